@@ -1,0 +1,109 @@
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.helpers import encoded, picture
+from univ_ray.data.images import View
+from univ_ray.data.samples import File, Sample, collect, single_labels
+from univ_ray.data.shards import Codec, Piece, Shards, mixed_batches, shuffled
+from univ_ray.data.splits import as_source, as_target
+from univ_ray.errors import InputError
+from univ_ray.storage import Location
+
+
+def listing(**splits):
+    rows = [
+        Sample(f"{split}/{name}/{i}", File("", ""), [name], split)
+        for split, counts in splits.items()
+        for name, count in counts.items()
+        for i in range(count)
+    ]
+    return collect(Location.of("data"), rows)
+
+
+def counts(samples):
+    return Counter(
+        zip(samples.splits().tolist(), single_labels(samples.table).tolist(), strict=True)
+    )
+
+
+def test_a_target_without_splits_gets_a_seeded_stratified_one():
+    samples = listing(unsplit={"a": 100, "b": 10, "c": 1})
+    assert counts(as_target(samples, 0)) == {
+        **{("train", 0): 56, ("val", 0): 14, ("test", 0): 30},
+        **{("train", 1): 6, ("val", 1): 1, ("test", 1): 3},
+        ("train", 2): 1,
+    }
+    assert as_target(samples, 0).table == as_target(samples, 0).table
+    assert as_target(samples, 0).table != as_target(samples, 1).table
+
+
+@pytest.mark.parametrize("held", ["val", "test"])
+def test_given_held_out_images_are_the_test_split_and_nothing_else(held):
+    target = as_target(listing(train={"a": 10, "b": 10}, **{held: {"a": 3, "b": 3}}), 0)
+    for row in target.table.to_pylist():
+        assert (row["split"] == "test") == row["id"].startswith(held)
+    assert counts(target)["val", 0] == 2
+
+
+def test_a_sources_test_split_is_left_alone():
+    source = as_source(listing(train={"a": 4, "b": 4}, val={"a": 1}, test={"b": 5}), 0)
+    assert Counter(source.splits().tolist()) == {"train": 8, "val": 1}
+
+
+@pytest.mark.parametrize(
+    ("splits", "cause"),
+    [
+        ({"train": {"a": 5, "b": 5}, "test": {"A": 2}}, "no training images for 'A'"),
+        ({"unsplit": {"a": 9}}, "two classes"),
+        ({"unsplit": {"a": 2, "b": 2}}, "too few images"),
+        ({"val": {"a": 3, "b": 3}, "test": {"a": 3}}, "no train split"),
+    ],
+)
+def test_unusable_targets_are_refused(splits, cause):
+    with pytest.raises(InputError, match=cause):
+        as_target(listing(**splits), 0)
+
+
+def test_files_sorted_by_class_give_mixed_batches_in_a_new_order_each_epoch():
+    labels = single_labels(shuffled(listing(train={"a": 400, "b": 400}), seed=0))
+    chunks = [(np.arange(start, start + 50), labels[start:][:50]) for start in range(0, 800, 50)]
+    first, second = (
+        list(mixed_batches(chunks, 32, window=100, rng=np.random.default_rng(epoch)))
+        for epoch in range(2)
+    )
+    assert all(0 < batch.mean() < 1 for _, batch in first)
+    assert all(np.array_equal(labels[rows], batch) for rows, batch in first)
+    assert sorted(np.concatenate([rows for rows, _ in first])) == list(range(800))
+    assert set(first[0][0]) != set(second[0][0])
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.integers(1, 4), st.integers(1, 5))
+def test_ranks_take_equal_steps_over_different_rows(sizes, ranks, batch):
+    pieces = tuple(Piece(str(index), "train", 0, size) for index, size in enumerate(sizes))
+    shards = Shards(Location.of("."), Codec(View(8, 8)), pieces)
+    steps, seen = sum(sizes) // (ranks * batch), []
+    for rank in range(ranks):
+        rng = np.random.default_rng(0)
+        share = shards.share(rank, steps * batch, rng)
+        rows = [100 * int(p.file) + np.arange(p.start, p.stop) for p in share.pieces]
+        batches = list(mixed_batches(zip(rows, rows, strict=True), batch, 7, rng))
+        assert len(batches) == steps
+        seen += [row for rows, _ in batches for row in rows]
+    assert len(set(seen)) == steps * batch * ranks
+
+
+@pytest.mark.parametrize(("jpeg", "error"), [(False, 0), (True, 4)])
+def test_a_codec_returns_the_pixels(jpeg, error):
+    codec = Codec(View(16, 16), jpeg)
+    files = [
+        encoded(picture(i, colour, noise=5)) for i, colour in enumerate(["red", "blue", "cyan"])
+    ]
+    column = pa.chunked_array([[codec.encode(file) for file in files]]).slice(1)
+    expected = np.stack([codec.view.read(file) for file in files[1:]]).astype(int)
+    assert np.abs(codec.decode(column) - expected).mean() <= error

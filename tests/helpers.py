@@ -1,0 +1,68 @@
+import csv
+import io
+import zlib
+
+import numpy as np
+from PIL import Image
+
+from univ_ray.data.images import decode
+from univ_ray.data.reading import read_images
+
+COLOURS = {
+    "red": (200, 40, 40),
+    "green": (40, 200, 40),
+    "blue": (40, 40, 200),
+    "yellow": (200, 200, 40),
+    "cyan": (40, 200, 200),
+    "pink": (200, 40, 200),
+}
+
+
+def picture(key, colour="red", side=20, noise=30):
+    """A noisy patch of colour. The same key gives the same pixels."""
+    rng = np.random.default_rng(zlib.crc32(str(key).encode()))
+    base = np.array(COLOURS.get(colour, (128, 128, 128))) + rng.normal(0, noise / 2, 3)
+    pixels = base + rng.normal(0, noise, (side, side + 4, 3))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, Image.Image):
+        content = encoded(content)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def class_folders(root, classes, count, noise=30):
+    for name in classes:
+        for index in range(count):
+            key = (root.name, name, index)
+            write(root / name / f"{index}.png", picture(key, name, noise=noise))
+    return root
+
+
+def contents(samples):
+    """What a data set says, whatever its layout: each image's pixels, classes and split."""
+    rows, pixels, skipped = read_images(samples.root, samples.table, lambda b: decode(b).tobytes())
+    assert not skipped
+    return sorted(
+        (zlib.crc32(image), [samples.classes[label] for label in row["labels"]], row["split"])
+        for row, image in zip(rows.to_pylist(), pixels, strict=True)
+    )
+
+
+def labels_by_id(samples):
+    rows = samples.table.to_pylist()
+    return {row["id"]: [samples.classes[label] for label in row["labels"]] for row in rows}
+
+
+def read_csv(path_or_text):
+    text = path_or_text if isinstance(path_or_text, str) else path_or_text.read_text("utf-8")
+    return list(csv.DictReader(io.StringIO(text)))

@@ -1,0 +1,71 @@
+"""Detecting a data set's layout from its path. Each layout gives the same table of samples."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from univ_ray.data.demo import DEMO_ORIGINS
+from univ_ray.data.images import is_image_name
+from univ_ray.data.layouts.coco import find_coco, read_coco
+from univ_ray.data.layouts.cub import read_cub
+from univ_ray.data.layouts.folders import read_folders
+from univ_ray.data.layouts.manifest import MANIFEST_NAME, find_manifests, read_manifests
+from univ_ray.data.layouts.parquet import read_parquet
+from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.layouts.voc import read_voc
+from univ_ray.data.layouts.webdataset import TAR_NAME, read_webdataset
+from univ_ray.data.named import locate
+from univ_ray.data.samples import Sample, Samples, collect
+from univ_ray.errors import InputError
+from univ_ray.storage import Location
+
+_PARQUET_NAME = r"[^/]*\.parquet"
+
+
+def read_samples(path: str, labelled: bool = True) -> Samples:
+    """List a data set without decoding it. If not `labelled`, list every image, with no classes."""
+    where = locate(path)
+    try:
+        samples = (
+            _read_folder(Tree(where), labelled) if where.is_dir() else _read_file(where, labelled)
+        )
+    except OSError as error:
+        raise InputError(f"{where}: cannot be read ({error}).") from error
+    return replace(samples, notes=(DEMO_ORIGINS[path],)) if path in DEMO_ORIGINS else samples
+
+
+def _read_folder(tree: Tree, labelled: bool) -> Samples:
+    packed = tree.find(_PARQUET_NAME) or tree.find(TAR_NAME)
+    # A picture or two may lie beside the shards, for the data set's card.
+    if packed and not any("/" in path for path in tree.images) and len(tree.images) < 3:
+        read = read_parquet if tree.find(_PARQUET_NAME) else read_webdataset
+        return read(tree, packed, labelled)
+    if not labelled:
+        return collect(tree.root, (Sample(path, tree.files[path], []) for path in tree.images))
+    if samples := read_voc(tree) or read_cub(tree):
+        return samples
+    if files := find_coco(tree):
+        return read_coco(tree, files)
+    if files := find_manifests(tree):
+        return read_manifests(tree, files)
+    return read_folders(tree)
+
+
+def _read_file(file: Location, labelled: bool) -> Samples:
+    tree, name = Tree(file.parent), file.name
+    for pattern, read in (
+        (MANIFEST_NAME, read_manifests),
+        (_PARQUET_NAME, read_parquet),
+        (TAR_NAME, read_webdataset),
+    ):
+        if re.fullmatch(pattern, name, re.IGNORECASE):
+            return read(tree, [name], labelled)
+    if name.lower().endswith(".json"):
+        return read_coco(tree, [name])
+    if is_image_name(name) and not labelled:
+        return collect(tree.root, [Sample(name, tree.stat([name])[0], [])])
+    raise InputError(
+        f"{file}: not a data set. Give a folder, a manifest (.csv, .tsv, .txt, .jsonl), "
+        "COCO .json, .parquet or .tar."
+    )

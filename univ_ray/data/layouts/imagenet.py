@@ -1,0 +1,80 @@
+"""Labels for a flat validation folder, from the files that ImageNet's distributions come with."""
+
+from __future__ import annotations
+
+import io
+import posixpath
+import re
+
+from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.samples import stem
+from univ_ray.data.tables import read_lines, read_text
+from univ_ray.errors import InputError
+
+
+def validation_labels(tree: Tree, images: list[str], classes: list[str]) -> dict[str, str]:
+    """The class of each of the sorted `images`; empty if there is no label file."""
+    if found := tree.find(r"val_annotations\.txt|LOC_val_solution\.csv"):
+        return _by_image_name(tree, found[0], images, classes)
+    if found := tree.find(r"[^/]*validation_synset_labels\.txt"):
+        labels = [row.cells[0] for row in read_lines(tree.root / found[0])]
+        return _by_position(tree, found[0], images, labels)
+    if found := tree.find(r"[^/]*validation_ground_truth\.txt"):
+        return _by_position(tree, found[0], images, _devkit_labels(tree, found[0]))
+    if found := tree.find(r"(val|valid|validation)(_labels|_map)?\.(txt|csv|tsv)"):
+        return _by_image_name(tree, found[0], images, classes)
+    return {}
+
+
+def _by_image_name(tree: Tree, file: str, images: list[str], classes: list[str]) -> dict[str, str]:
+    """Lines that start with an image's name and its class. Boxes may follow."""
+    paths, known = {stem(path): path for path in images}, set(classes)
+    by_index = not any(name.isdecimal() for name in classes)
+    labels = {}
+    for number, line in enumerate(read_text(tree.root / file).splitlines(), start=1):
+        name, label, *_ = (*re.findall(r'[^\s,;"]+', line), "", "")
+        path = paths.get(stem(name.replace("\\", "/")))
+        if path is None:
+            continue
+        # Caffe's lists count the class folders in sorted order.
+        if by_index and label.isdecimal() and int(label) < len(classes):
+            label = classes[int(label)]
+        if label not in known:
+            raise InputError(
+                f"{tree.root / file}, line {number}: {label!r} is not a class folder of the "
+                "training split. Correct the line, or add the class."
+            )
+        labels[path] = label
+    return labels
+
+
+def _by_position(tree: Tree, file: str, images: list[str], labels: list[str]) -> dict[str, str]:
+    """Line n labels ILSVRC2012_val_0000000n, also when only some of the images are there."""
+    numbers = [re.search(r"_val_(\d{8})$", stem(path)) for path in images]
+    lines = [int(number[1]) for number in numbers if number]
+    if len(lines) == len(images) and min(lines) >= 1 and max(lines) <= len(labels):
+        return {path: labels[line - 1] for path, line in zip(images, lines, strict=True)}
+    if len(labels) != len(images):
+        raise InputError(
+            f"{tree.root / file}: {len(labels):,} labels for {len(images):,} validation images. "
+            "It needs one line per image, in the order of their names."
+        )
+    return dict(zip(images, labels, strict=True))
+
+
+def _devkit_labels(tree: Tree, file: str) -> list[str]:
+    """The development kit's numbers follow meta.mat, not the order of the class folders."""
+    from scipy.io import loadmat
+
+    meta = tree.root / posixpath.dirname(file) / "meta.mat"
+    if not meta.exists():
+        raise InputError(
+            f"{tree.root / file}: its numbers are ILSVRC ids, which only the development kit's "
+            "meta.mat maps to classes. Put meta.mat beside it."
+        )
+    synsets = loadmat(io.BytesIO(meta.read_bytes()), simplify_cells=True)["synsets"]
+    wnids = {str(int(synset["ILSVRC2012_ID"])): str(synset["WNID"]) for synset in synsets}
+    rows = read_lines(tree.root / file)
+    if unknown := [row for row in rows if row.cells[0] not in wnids]:
+        raise InputError(f"{tree.root / file}, line {unknown[0].line}: not an id in {meta.name}.")
+    return [wnids[row.cells[0]] for row in rows]

@@ -1,0 +1,206 @@
+"""Manifests: CSV, TSV, JSON Lines or `path label` lines that list images with their labels."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+from dataclasses import dataclass
+
+from univ_ray.data.images import IMAGE_SUFFIXES, is_image_name
+from univ_ray.data.layouts.label_cells import NoLabelColumn, parse_labels
+from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.samples import (
+    UNSPLIT,
+    Sample,
+    Samples,
+    Skipped,
+    Task,
+    collect,
+    split_named,
+    split_of_file,
+    split_within,
+    stem,
+)
+from univ_ray.data.tables import Row, column_name, padded, read_rows, read_text
+from univ_ray.errors import InputError, some
+from univ_ray.storage import Location
+
+MANIFEST_NAME = r"[^/]*\.(csv|tsv|txt|jsonl|ndjson|lst)"
+_PATH_COLUMNS = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "file"),
+    *("image", "img", "imagename", "imagefile", "imageid", "id"),
+)
+_SPLIT_COLUMNS = ("split", "set", "subset", "partition")
+_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_PATH_LABEL_LINE = re.compile(rf'([^"\t]+?(?:{_SUFFIX})) +([^,;|\t ].*)', re.IGNORECASE)
+
+
+@dataclass
+class _Columns:
+    lines: list[int]
+    paths: list[str]
+    others: list[tuple[str, list]]  # each other column's header and cells
+
+
+def find_manifests(tree: Tree) -> list[str]:
+    """The manifests that describe a whole folder: one for all images, or one for each split."""
+    candidates = [
+        path
+        for path in tree.find(MANIFEST_NAME)
+        if path.count("/") <= 1 and _lists_labelled_images(tree.root / path)
+    ]
+    by_split = [path for path in candidates if split_of_file(path) != UNSPLIT]
+    whole = [path for path in candidates if path not in by_split]
+    if len(whole) > 1:
+        raise InputError(f"{tree.root}: it has several manifests ({some(whole)}). Name one.")
+    return whole or (by_split if "train" in map(split_of_file, by_split) else [])
+
+
+def read_manifests(tree: Tree, files: list[str], labelled: bool = True) -> Samples:
+    samples: dict[str, Sample] = {}
+    skipped, notes, multi_label = [], [], False
+    for file in files:
+        where, here = tree.root / file, posixpath.dirname(file)
+        columns = _read_columns(where)
+        splits = _pop_splits(columns, where) or [split_of_file(file)] * len(columns.paths)
+        labels, several = (
+            parse_labels(columns.others, columns.lines, where)
+            if labelled
+            else ([[] for _ in splits], True)
+        )
+        multi_label |= several
+        folders = [posixpath.join(here, folder) for folder in ("", "images", stem(file))]
+        images = tree.locate(columns.paths, folders)
+        if not any(image.stamp for image in images):
+            raise InputError(
+                f"{where}: none of its images exist, such as {columns.paths[0]!r}. "
+                "Paths must be absolute, or relative to the manifest's folder."
+            )
+        for line, image, names, split in zip(columns.lines, images, labels, splits, strict=True):
+            earlier = samples.get(image.path)
+            if not names and not several:
+                skipped.append(Skipped(image.path, "it has no class"))
+            elif earlier is None:
+                samples[image.path] = Sample(image.path, image, names, split)
+            elif earlier.split != split and labelled:
+                raise InputError(
+                    f"{where}, line {line}: {image.path!r} is in both {earlier.split} and {split}. "
+                    "Keep it in one split."
+                )
+            else:
+                samples[image.path] = earlier._replace(labels=sorted({*earlier.labels, *names}))
+    repeated = [sample.id for sample in samples.values() if len(sample.labels) > 1]
+    if repeated and not multi_label:
+        notes.append(f"It is multi-label, because rows give several labels to {some(repeated, 3)}.")
+    task: Task = "multi-label" if multi_label or repeated else "single-label"
+    return collect(tree.root, samples.values(), task, skipped, notes)
+
+
+def _lists_labelled_images(file: Location) -> bool:
+    """Tell a manifest from the other text files in a folder, such as captions or a read-me."""
+    words = re.findall("[a-z]+", stem(file.name).casefold())
+    if not (split_within(file.name) or {"manifest", "metadata", "labels", "data"} & set(words)):
+        return False
+    with file.open() as stream:
+        if not re.search(_SUFFIX.encode(), stream.read(2**20), re.IGNORECASE):
+            return False
+    columns = _read_columns(file)
+    _pop_splits(columns, file)
+    try:
+        parse_labels(columns.others, columns.lines, file, guess_column=False)
+    except NoLabelColumn:
+        return False
+    return True
+
+
+def _read_columns(file: Location) -> _Columns:
+    is_json = file.name.lower().endswith((".jsonl", ".ndjson"))
+    header, rows = _json_rows(file) if is_json else _text_rows(file)
+    cells = [padded(row, len(header), file) for row in rows]
+    names = [column_name(name) for name in header]
+    with_images = [i for i, cell in enumerate(cells[0]) if is_image_name(str(cell))]
+    named = [names.index(name) for name in _PATH_COLUMNS if name in names]
+    candidates = [i for i in named if i in with_images] or with_images or named
+    if not candidates:
+        raise InputError(f"{file}: none of its columns ({some(header)}) is `path`. Name one so.")
+    path = candidates[0]
+    for row, values in zip(rows, cells, strict=True):
+        if not values[path] or not isinstance(values[path], str):
+            raise InputError(f"{file}, line {row.line}: it has no image path. Remove the line.")
+    return _Columns(
+        lines=[row.line for row in rows],
+        paths=[values[path].replace("\\", "/") for values in cells],
+        others=[(name, [row[i] for row in cells]) for i, name in enumerate(header) if i != path],
+    )
+
+
+def _json_rows(file: Location) -> tuple[list[str], list[Row]]:
+    records = {}
+    for number, line in enumerate(read_text(file).split("\n"), start=1):
+        try:
+            if line.strip():
+                records[number] = {key.strip(): value for key, value in json.loads(line).items()}
+        except (ValueError, AttributeError):
+            raise InputError(
+                f"{file}, line {number}: not a JSON object. Write one a line."
+            ) from None
+    if not records:
+        raise InputError(f"{file}: the file is empty.")
+    header = list(dict.fromkeys(key for record in records.values() for key in record))
+    return header, [
+        Row(n, [record.get(key, "") for key in header]) for n, record in records.items()
+    ]
+
+
+def _text_rows(file: Location) -> tuple[list[str], list[Row]]:
+    """The header (empty names if there is none) and the rows below it, without any title."""
+    rows = _path_label_lines(file) or read_rows(file)
+    has_image = (i for i, row in enumerate(rows) if any(map(is_image_name, row.cells)))
+    first = next(has_image, len(rows))
+    for index in reversed(range(min(first, len(rows) - 1))):
+        cells = rows[index].cells
+        if len(cells) > 1 and not set(map(column_name, cells)).isdisjoint(_PATH_COLUMNS):
+            header = cells
+            return header, [row for row in rows[index + 1 :] if row.cells != header]
+    if first == len(rows):
+        raise InputError(f"{file}: no image paths found. A manifest has a path and a label a row.")
+    if first and sum(map(bool, rows[first - 1].cells)) >= max(2, len(rows[first].cells) - 1):
+        return rows[first - 1].cells, rows[first:]
+    return [""] * len(rows[first].cells), rows[first:]
+
+
+def _path_label_lines(file: Location) -> list[Row] | None:
+    """`path label [split]` lines, in which both may hold spaces. None for any other table."""
+    rows, matched = [], False
+    for number, line in enumerate(read_text(file).splitlines(), start=1):
+        if match := _PATH_LABEL_LINE.fullmatch(line.strip()):
+            rows.append(Row(number, [match[1], match[2]]))
+            matched = True
+        elif is_image_name(line.strip()) and not re.search("[,;|\t]", line):
+            rows.append(Row(number, [line.strip(), ""]))
+        elif line.strip() and (rows or re.search(_SUFFIX, line, re.IGNORECASE)):
+            return None
+    if not matched:
+        return None
+    words = [row.cells[1].rsplit(maxsplit=1) for row in rows]
+    if all(len(pair) == 2 and split_named(pair[1]) for pair in words):
+        return [Row(row.line, [row.cells[0], *pair]) for row, pair in zip(rows, words, strict=True)]
+    return rows
+
+
+def _pop_splits(columns: _Columns, file: Location) -> list[str] | None:
+    for index, (name, cells) in enumerate(columns.others):
+        splits = [split_named(str(cell)) for cell in cells]
+        if column_name(name) in _SPLIT_COLUMNS or (all(splits) and len(columns.others) > 1):
+            del columns.others[index]
+            if not any(cell != "" for cell in cells):
+                return None
+            if None in splits:
+                row = splits.index(None)
+                raise InputError(
+                    f"{file}, line {columns.lines[row]}: {cells[row]!r} is not a split. "
+                    "Write train, val or test."
+                )
+            return [split or UNSPLIT for split in splits]
+    return None

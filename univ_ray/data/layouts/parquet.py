@@ -1,0 +1,109 @@
+"""Parquet as Hugging Face's `datasets` writes it: an image struct, and labels with their names."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.samples import Sample, Samples, Skipped, Task, collect, split_of_file
+from univ_ray.errors import InputError, some
+from univ_ray.storage import Location
+
+_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
+
+
+def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Samples:
+    samples: list[Sample] = []
+    skipped: list[Skipped] = []
+    task: Task = "single-label"
+    for file in tree.stat(files):
+        where = tree.root / file.path
+        try:
+            parquet = pq.ParquetFile(where.open())
+        except pa.ArrowException as error:
+            raise InputError(f"{where}: not a Parquet file ({error}).") from None
+        _image_column(parquet.schema_arrow, where)
+        values: list[Any] = [[]] * parquet.metadata.num_rows
+        names = None
+        if labelled:
+            column, names = _label_column(parquet.schema_arrow, where)
+            values = parquet.read([column])[column].to_pylist()
+        for row, value in enumerate(values):
+            name = f"{file.path}#{row}"
+            if isinstance(value, list):
+                task = "multi-label"
+            elif value is None or value == -1:
+                skipped.append(Skipped(name, "it has no class"))
+                continue
+            labels = value if isinstance(value, list) else [value]
+            if names and not all(0 <= label < len(names) for label in labels):
+                raise InputError(f"{where}, row {row}: label {value} has no name in the metadata.")
+            labels = [names[label] if names else str(label) for label in labels]
+            samples.append(Sample(name, file, labels, split_of_file(file.path), part=row))
+    return collect(tree.root, samples, task, skipped)
+
+
+def parquet_images(file: Location, rows: set[int]) -> Iterator[tuple[int, bytes]]:
+    """The encoded images of these rows, reading only the row groups that hold them."""
+    parquet = pq.ParquetFile(file.open(), buffer_size=2**20, pre_buffer=False)
+    column = _image_column(parquet.schema_arrow, file)
+    end, first, last = 0, min(rows), max(rows)
+    for group in range(parquet.num_row_groups):
+        start, end = end, end + parquet.metadata.row_group(group).num_rows
+        if end <= first or start > last:
+            continue
+        batches = parquet.iter_batches(64, [group], [column])
+        cells = (cell for batch in batches for cell in batch[column])
+        for row, cell in enumerate(cells, start):
+            if row > last:
+                return
+            if row in rows:
+                value = cell.as_py()
+                if isinstance(value, dict) and not value["bytes"] and value.get("path"):
+                    beside = file.parent / value["path"]
+                    value = beside.read_bytes() if beside.exists() else None
+                yield row, (value["bytes"] if isinstance(value, dict) else value) or b""
+
+
+def _image_column(schema: pa.Schema, file: Location) -> str:
+    columns = [
+        field.name
+        for field in schema
+        if field.type in (pa.binary(), pa.large_binary())
+        or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
+    ]
+    if "image" in columns:
+        return "image"
+    if len(columns) != 1:
+        raise InputError(
+            f"{file}: one column of encoded images is needed, and its columns are "
+            f"{some(schema.names)}. Name that column `image`."
+        )
+    return columns[0]
+
+
+def _label_column(schema: pa.Schema, file: Location) -> tuple[str, list[str] | None]:
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+    features = metadata.get("info", {}).get("features", {})
+    named = {column: names for column in schema.names if (names := _names(features.get(column)))}
+    usual = [c for name in _LABEL_COLUMNS for c in schema.names if c.casefold() == name]
+    if not usual and len(named) != 1:
+        raise InputError(
+            f"{file}: cannot tell which of {some(schema.names)} is the label. Name it `label`."
+        )
+    column = (usual or list(named))[0]
+    return column, named.get(column)
+
+
+def _names(feature: Any) -> list[str] | None:
+    """The names of a ClassLabel, alone or in a list."""
+    if isinstance(feature, list) and feature:
+        return _names(feature[0])
+    if isinstance(feature, dict):
+        return feature.get("names") or _names(feature.get("feature"))
+    return None

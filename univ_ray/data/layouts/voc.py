@@ -1,0 +1,48 @@
+"""Pascal VOC's classification lists."""
+
+from __future__ import annotations
+
+import posixpath
+from collections import defaultdict
+
+from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.samples import Sample, Samples, collect, split_of_file, stem
+from univ_ray.data.tables import read_lines
+from univ_ray.errors import InputError, some
+
+
+def read_voc(tree: Tree) -> Samples | None:
+    lists = tree.find(r"ImageSets/Main/[^/]+_(train|val|trainval|test)\.txt")
+    if not lists:
+        return None
+    years = sorted({posixpath.normpath(f"{path}/../../..") for path in lists})
+    if len(years) > 1:
+        raise InputError(f"{tree.root}: it holds several editions ({some(years)}). Name one.")
+    if any(path.endswith("_train.txt") for path in lists):
+        lists = [path for path in lists if not path.endswith("_trainval.txt")]
+
+    flags: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for path in lists:
+        name, split = stem(path).rpartition("_")[0], split_of_file(path)
+        for line, cells in read_lines(tree.root / path):
+            if len(cells) != 2 or cells[1] not in ("1", "0", "-1"):
+                raise InputError(f"{tree.root / path}, line {line}: expected `IMAGE 1`, 0 or -1.")
+            flags[cells[0], split][name] = cells[1]
+
+    # From 2008 on the test labels are withheld, and those lists hold only zeros.
+    labelled = {split for (_, split), row in flags.items() if "1" in row.values()}
+    flags = {key: row for key, row in flags.items() if key[1] in labelled}
+    files = tree.stat(f"{years[0]}/JPEGImages/{image}.jpg" for image, _ in flags)
+    samples = [
+        Sample(
+            file.path,
+            file,
+            labels=[name for name, flag in row.items() if flag == "1"],
+            split=split,
+            ignored=[name for name, flag in row.items() if flag == "0"],
+        )
+        for file, ((_, split), row) in zip(files, flags.items(), strict=True)
+    ]
+    # Later editions name their images by year, as in 2008_000001.
+    is_2007 = not any("_" in image for image, _ in flags)
+    return collect(tree.root, samples, "voc2007" if is_2007 else "multi-label")

@@ -1,0 +1,79 @@
+"""Data that has a name in place of a path: `demo:glyphs`, `torchvision:CIFAR100`."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import shutil
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from univ_ray.errors import InputError
+from univ_ray.storage import Location, user_cache
+
+_NAMED = re.compile(r"(demo|torchvision):([\w.-]+)(/.+)?")
+_DATA_SUFFIX = re.compile(r"\.(csv|tsv|txt|lst|jsonl?|ndjson|parquet|tar|tar\.gz|tgz)$", re.I)
+
+
+def locate(path: str) -> Location:
+    """Where the data is. Named data is generated or downloaded the first time it is asked for."""
+    named = _NAMED.fullmatch(path)
+    if not named:
+        return Location.of(path).required()
+    provider, name, inside = named.groups(default="")
+    if provider == "demo":
+        from univ_ray.data.demo import VERSION, generator
+
+        folder = _once(user_cache() / f"demo-{VERSION}" / name, generator(name))
+    else:
+        from univ_ray.data.downloads import downloader
+
+        folder = _once(user_cache() / "torchvision" / name.casefold(), downloader(name))
+    return Location.of(f"{folder}{inside}").required()
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """Each data set's folder or file name, with as many parents as tell it from the others."""
+    parts = [_path_parts(path) for path in paths]
+    if twice := [path for path, own in zip(paths, parts, strict=True) if parts.count(own) > 1]:
+        raise InputError(f"{twice[-1]}: it is given twice. Remove one.")
+    depths = [1] * len(paths)
+    while True:
+        names = ["/".join(own[-depth:]) for own, depth in zip(parts, depths, strict=True)]
+        bare = [_DATA_SUFFIX.sub("", name) for name in names]
+        # Files that differ in nothing else keep their suffix.
+        chosen = [
+            name if depth > len(own) else short
+            for name, short, own, depth in zip(names, bare, parts, depths, strict=True)
+        ]
+        counts = Counter(chosen)
+        if len(counts) == len(paths):
+            return chosen
+        depths = [depth + (counts[name] > 1) for depth, name in zip(depths, chosen, strict=True)]
+
+
+def _path_parts(path: str) -> list[str]:
+    text = path.replace(":", "/") if _NAMED.fullmatch(path) else Location.of(path).path
+    return posixpath.normpath(text).strip("/").split("/")
+
+
+def _once(folder: Path, make: Callable[[Path], None]) -> Path:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            partial = Path(f"{folder}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            make(partial)
+            partial.rename(folder)
+    return folder
+
+
+def check_paths(paths: Sequence[str]) -> None:
+    """Refuse a mistyped path before the time is spent to list the others."""
+    for path in paths:
+        if not _NAMED.fullmatch(path):
+            Location.of(path).required()

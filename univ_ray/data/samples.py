@@ -1,0 +1,141 @@
+"""The table of samples that every layout is read into."""
+
+from __future__ import annotations
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from univ_ray.errors import InputError
+from univ_ray.storage import Location
+
+MAX_CLASSES = 100_000
+UNSPLIT = "unsplit"
+SPLITS = ("train", "val", "test")
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+# "voc2007" is multi-label too, but scored with that year's 11-point average precision.
+Task = Literal["single-label", "multi-label", "voc2007"]
+
+
+class File(NamedTuple):
+    path: str  # relative to the data set's root, unless it lies outside
+    stamp: str  # size and time of change; empty if the file is missing
+
+
+class Sample(NamedTuple):
+    id: str
+    file: File
+    labels: Sequence[str]
+    split: str = UNSPLIT
+    ignored: Sequence[str] = ()  # classes for which it counts neither way: VOC's "difficult"
+    part: int | None = None  # its row or member, if the file holds many images
+
+
+class Skipped(NamedTuple):
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Names and labels only, no pixels. Labels index `classes`, which is sorted by name."""
+
+    root: Location
+    table: pa.Table  # id, split, labels, ignored, file, stamp, part
+    classes: tuple[str, ...]
+    task: Task
+    skipped: tuple[Skipped, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    @property
+    def packed(self) -> bool:
+        """Whether the images lie inside Parquet or tar files, which are read in their own order."""
+        return self.table["part"].null_count < len(self)
+
+    def splits(self) -> np.ndarray:
+        return self.table["split"].to_numpy().astype("U7")
+
+    def fingerprint(self) -> str:
+        """Changes when an image, a label or a split does, and not when the folder is moved."""
+        hasher = hashlib.sha256(repr((self.classes, self.task)).encode())
+        for batch in self.table.combine_chunks().to_batches(65536):
+            hasher.update(repr(batch.to_pydict()).encode())
+        return hasher.hexdigest()
+
+
+def collect(
+    root: Location,
+    samples: Iterable[Sample],
+    task: Task = "single-label",
+    skipped: Iterable[Skipped] = (),
+    notes: Iterable[str] = (),
+) -> Samples:
+    rows = sorted(samples, key=lambda sample: sample.id)
+    if not rows:
+        raise InputError(f"{root}: no labelled images found. See docs/data.md for the layouts.")
+    classes = sorted({name for row in rows for name in (*row.labels, *row.ignored)})
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"{root}: {len(classes):,} classes, more than the limit of {MAX_CLASSES:,}. "
+            "Check that the labels are class names."
+        )
+    index = {name: position for position, name in enumerate(classes)}
+    indices = pa.list_(pa.int32())
+    table = pa.table(
+        {
+            "id": [row.id for row in rows],
+            "split": [row.split for row in rows],
+            "labels": pa.array([sorted({index[n] for n in row.labels}) for row in rows], indices),
+            "ignored": pa.array([[index[n] for n in row.ignored] for row in rows], indices),
+            "file": [row.file.path for row in rows],
+            "stamp": [row.file.stamp for row in rows],
+            "part": pa.array([row.part for row in rows], pa.int64()),
+        }
+    )
+    return Samples(root, table, tuple(classes), task, tuple(skipped), tuple(notes))
+
+
+def split_named(word: str) -> str | None:
+    return _SPLIT_NAMES.get(word.strip().casefold())
+
+
+def split_within(name: str) -> str | None:
+    """The split in a name such as `seg_train`, `instances_val2017` or `test-00000.parquet`."""
+    words = re.findall("[a-z]+", name.casefold())
+    return next(filter(None, map(split_named, reversed(words))), None)
+
+
+def split_of_file(path: str) -> str:
+    """The split that a file's name gives or, failing that, the nearest folder's."""
+    return next(filter(None, map(split_within, reversed(path.split("/")))), UNSPLIT)
+
+
+def stem(path: str) -> str:
+    return posixpath.splitext(posixpath.basename(path))[0]
+
+
+def single_labels(table: pa.Table) -> np.ndarray:
+    return pc.list_flatten(table["labels"]).to_numpy().astype(np.int64)
+
+
+def indicator(column: pa.ChunkedArray, classes: int) -> np.ndarray:
+    """Lists of class indices as a rows x classes matrix of booleans."""
+    lists = column.combine_chunks()
+    matrix = np.zeros((len(lists), classes), dtype=bool)
+    matrix[pc.list_parent_indices(lists).to_numpy(), lists.flatten().to_numpy()] = True
+    return matrix

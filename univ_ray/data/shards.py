@@ -1,0 +1,152 @@
+"""Shards: Parquet files of resized images, in a shuffled order, one split to a file."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from PIL import Image
+
+from univ_ray.data.images import View
+from univ_ray.data.samples import Samples
+from univ_ray.storage import Location
+
+COLUMNS = ["row", "id", "split", "labels", "ignored"]
+_SHARD_BYTES = 32 * 2**20
+_JPEG_RATIO = 6
+
+Batch = tuple[np.ndarray, np.ndarray]  # uint8 images, n x side x side x 3, and their classes
+
+
+@dataclass(frozen=True)
+class Codec:
+    """How the `image` column holds pixels: raw RGB, or JPEG where those would be too large."""
+
+    view: View
+    jpeg: bool = False
+
+    @property
+    def image_bytes(self) -> int:
+        return 3 * self.view.size**2
+
+    @property
+    def rows_per_shard(self) -> int:
+        return min(1024, _SHARD_BYTES * (_JPEG_RATIO if self.jpeg else 1) // self.image_bytes)
+
+    def encode(self, content: bytes) -> bytes:
+        pixels = self.view.read(content)
+        if not self.jpeg:
+            return pixels.tobytes()
+        buffer = io.BytesIO()
+        Image.fromarray(pixels).save(buffer, "JPEG", quality=92, subsampling=0)
+        return buffer.getvalue()
+
+    def decode(self, column: pa.ChunkedArray) -> np.ndarray:
+        if self.jpeg:
+            return np.stack([np.asarray(Image.open(io.BytesIO(cell.as_py()))) for cell in column])
+        cells = column.combine_chunks().cast(pa.large_binary())
+        _, offsets, values = cells.buffers()
+        start = np.frombuffer(offsets, np.int64)[cells.offset]
+        pixels = np.frombuffer(values, np.uint8, len(cells) * self.image_bytes, start)
+        return pixels.reshape(len(cells), self.view.size, self.view.size, 3)
+
+
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of a shard."""
+
+    file: str
+    split: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Shards:
+    """An ingested data set. It holds no pixels, so it is cheap to hand to a worker."""
+
+    folder: Location
+    codec: Codec
+    pieces: tuple[Piece, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.stop - piece.start for piece in self.pieces)
+
+    def of(self, split: str | None) -> Shards:
+        return replace(self, pieces=tuple(p for p in self.pieces if split in (None, p.split)))
+
+    def share(self, rank: int, rows: int, rng: np.random.Generator) -> Shards:
+        """The shards in a random order, cut into runs of exactly `rows`: run number `rank`."""
+        own, position = [], -rank * rows
+        for index in rng.permutation(len(self.pieces)):
+            piece = self.pieces[index]
+            start, stop = max(0, -position), min(piece.stop, rows - position)
+            if start < stop:
+                own.append(piece._replace(start=start, stop=stop))
+            position += piece.stop
+        return replace(self, pieces=tuple(own))
+
+    def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
+        """The piece's rows and their images."""
+        table = pq.ParquetFile((self.folder / piece.file).open()).read(use_threads=False)
+        table = table.slice(piece.start, piece.stop - piece.start)
+        return table.select(COLUMNS), self.codec.decode(table["image"])
+
+
+def shuffled(samples: Samples, seed: int) -> pa.Table:
+    """The samples in their stored order, numbered by `row`.
+
+    Shuffling the listing gives a global shuffle without moving a pixel twice.
+    """
+    table = samples.table.take(np.random.default_rng(seed).permutation(len(samples)))
+    return table.sort_by("split").append_column("row", pa.array(np.arange(len(samples))))
+
+
+def write_shards(folder: Location, rows: pa.Table) -> list[Piece]:
+    """Write rows with an `image` column. Names follow from the rows, so a retry is harmless."""
+    written = []
+    for split in pc.unique(rows["split"]).to_pylist():
+        shard = rows.filter(pc.field("split") == split).select([*COLUMNS, "image"])
+        name = f"{split}-{shard['row'][0].as_py():09}.parquet"
+        pq.write_table(
+            shard,
+            (folder / name).path,
+            filesystem=folder.fs,
+            compression="zstd",
+            use_dictionary=["split"],
+            write_statistics=False,
+        )
+        written.append(Piece(name, split, 0, len(shard)))
+    return written
+
+
+def mixed_batches(
+    chunks: Iterable[Batch], batch_size: int, window: int, rng: np.random.Generator
+) -> Iterator[Batch]:
+    """Full batches, shuffled within windows of about `window` rows.
+
+    Their number depends on the row count alone, so ranks with equal shares take equal steps.
+    """
+    held: list[Batch] = []
+
+    def drain() -> Iterator[Batch]:
+        images, labels = (np.concatenate(arrays) for arrays in zip(*held, strict=True))
+        held.clear()
+        order = rng.permutation(len(labels))
+        whole = len(order) - len(order) % batch_size
+        held.append((images[order[whole:]], labels[order[whole:]]))
+        for rows in order[:whole].reshape(-1, batch_size):
+            yield images[rows], labels[rows]
+
+    for chunk in chunks:
+        held.append(chunk)
+        if sum(len(labels) for _, labels in held) >= window:
+            yield from drain()
+    if held:
+        yield from drain()

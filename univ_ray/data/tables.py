@@ -1,0 +1,132 @@
+"""The one reader and writer of text tables: manifests, class tables and scores."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from univ_ray.errors import InputError
+from univ_ray.storage import Location
+
+MAX_TEXT_BYTES = 2**30
+# A comma comes last: it also appears inside names and numbers.
+_SEPARATORS = "\t;,|"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_text(file: Location) -> str:
+    if file.required().is_dir():
+        raise InputError(f"{file}: this is a folder, and a text file is needed here.")
+    if file.info().size > MAX_TEXT_BYTES:
+        raise InputError(f"{file}: larger than the limit of 1 GiB for a text file. Split it.")
+    try:
+        return file.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{file}: not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+
+
+def read_lines(file: Location) -> list[Row]:
+    """Each line that is not blank, split at white space."""
+    lines = enumerate(read_text(file).splitlines(), start=1)
+    return [Row(number, line.split()) for number, line in lines if line.strip()]
+
+
+def read_rows(file: Location, max_space_columns: int | None = None) -> list[Row]:
+    """The rows that hold anything, with trimmed cells, whatever separates them.
+
+    Rows are not padded and titles are kept: which row is the header depends on the table's kind.
+    Where spaces separate, the last of `max_space_columns` takes the rest of the line.
+    """
+    text = read_text(file)
+    try:
+        separator = _find_separator(text)
+        rows = list(_split(text, separator))
+    except csv.Error as error:
+        raise InputError(f"{file}: not a valid table ({error}). Check its quotes.") from None
+    if not rows:
+        raise InputError(f"{file}: the file is empty.")
+    if separator == " " and max_space_columns:
+        last = max_space_columns - 1
+        rows = [Row(line, [*cells[:last], " ".join(cells[last:]).strip()]) for line, cells in rows]
+    return _without_empty_columns(rows)
+
+
+def column_name(cell: str) -> str:
+    """A header cell without its letter case and punctuation: `File Name` is `filename`."""
+    return re.sub(r"[\W_]+", "", cell).casefold()
+
+
+def padded(row: Row, width: int, file: Location) -> list[str]:
+    if any(row.cells[width:]):
+        raise InputError(
+            f"{file}, line {row.line}: {len(row.cells)} cells where the table has {width} columns. "
+            "Put quotes around a cell that contains the separator."
+        )
+    return row.cells[:width] + [""] * (width - len(row.cells))
+
+
+def to_csv(rows: Iterable[Sequence[object]]) -> str:
+    """CSV in which no text is taken for a formula by a spreadsheet."""
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    return buffer.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+    if isinstance(value, float):
+        return "" if value != value else round(value, 4) + 0.0
+    return value
+
+
+def _unguarded(cell: str) -> str:
+    cell = cell.strip()
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
+def _split(text: str, separator: str) -> Iterator[Row]:
+    if separator == " ":
+        text = text.replace("\t", " ")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        if any("\n" in cell.strip() and cell.count(separator) > 1 for cell in cells):
+            raise csv.Error(f"a quote before line {reader.line_num} swallows whole rows")
+        cells = [_unguarded(cell) for cell in cells]
+        if any(cells):
+            yield Row(reader.line_num, cells)
+
+
+def _find_separator(text: str) -> str:
+    """The separator that gives the most rows one and the same width; a space if none does.
+
+    `csv.Sniffer` is misled by title rows and decimal commas.
+    """
+    best, best_share = " ", 0.5
+    lines = [line[: 2**16] for line in text[: 2**22].splitlines()[:200]]
+    for separator in _SEPARATORS:
+        # Line by line, so that a stray quote cannot hide the rest.
+        rows = [row for line in lines for row in _split(line, separator)]
+        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+        share = max(widths.values()) / len(rows) if widths else 0
+        if share > best_share:
+            best, best_share = separator, share
+    return best
+
+
+def _without_empty_columns(rows: list[Row]) -> list[Row]:
+    filled = sorted({index for row in rows for index, cell in enumerate(row.cells) if cell})
+    if len(filled) == max(len(row.cells) for row in rows):
+        return rows
+    return [Row(line, [cells[i] for i in filled if i < len(cells)]) for line, cells in rows]

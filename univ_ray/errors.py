@@ -1,0 +1,34 @@
+"""The errors that the command line shows as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input or settings. The message gives the file, the cause and the remedy."""
+
+
+class StageError(RuntimeError):
+    """A stage failed after the inputs were accepted."""
+
+
+def some(names: Iterable[object], limit: int = 5) -> str:
+    """A list short enough for a message."""
+    quoted = [repr(str(name)) for name in names]
+    more = f" and {len(quoted) - limit:,} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + more
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The remedy for a mistyped name."""
+    choices = list(known)
+    close = difflib.get_close_matches(name, choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from {some(choices, 20)}."
+
+
+def check_format(found: object, supported: int, file: object) -> None:
+    if found != supported:
+        raise InputError(
+            f"{file}: its format version is {found}, and this univ-ray reads version {supported}. "
+            "If a newer univ-ray wrote it, upgrade."
+        )

@@ -1,0 +1,110 @@
+"""Paths on any pyarrow file system."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import posixpath
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs as arrow_fs
+
+from univ_ray.errors import InputError
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder. It can be pickled, so workers reach the same place as the driver."""
+
+    path: str
+    scheme: str
+    fs: arrow_fs.FileSystem = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, where: str | os.PathLike[str]) -> Location:
+        text = os.fspath(where)
+        if "://" not in text:
+            # Not resolve(): a data set behind a link keeps the link's name.
+            path = os.path.normpath(Path(text).expanduser().absolute())
+            return cls(Path(path).as_posix(), "", arrow_fs.LocalFileSystem())
+        try:
+            fs, path = arrow_fs.FileSystem.from_uri(text)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{text.partition('?')[0]}: cannot be opened ({error}).") from error
+        return cls(path.rstrip("/"), text.partition("://")[0] + "://", fs)
+
+    def __str__(self) -> str:
+        return self.scheme + self.path
+
+    def __truediv__(self, relative: str) -> Location:
+        return replace(self, path=posixpath.normpath(posixpath.join(self.path, relative)))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> Location:
+        return self / ".."
+
+    def info(self) -> arrow_fs.FileInfo:
+        return self.fs.get_file_info(self.path)
+
+    def exists(self) -> bool:
+        return self.info().type != arrow_fs.FileType.NotFound
+
+    def is_dir(self) -> bool:
+        return self.info().type == arrow_fs.FileType.Directory
+
+    def required(self) -> Location:
+        if not self.exists():
+            raise InputError(f"{self}: no such file or folder. Check the path.")
+        return self
+
+    def walk(self) -> list[arrow_fs.FileInfo]:
+        """Every file below this folder."""
+        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, recursive=True))
+        return [info for info in found if info.is_file]
+
+    def open(self) -> pa.NativeFile:
+        return self.fs.open_input_file(self.path)
+
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def write_bytes(self, content: bytes) -> None:
+        with self.fs.open_output_stream(self.path, compression=None) as file:
+            file.write(content)
+
+    def read_json(self) -> Any:
+        """The file's value, or None if it is missing or its writer did not finish."""
+        try:
+            return json.loads(self.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def write_json(self, value: Any) -> None:
+        self.write_bytes(json.dumps(value, indent=1).encode())
+
+    def mkdir(self) -> None:
+        self.fs.create_dir(self.path)
+
+    def remove_dir(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.delete_dir(self.path)
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def user_cache() -> Path:
+    """Where generated and downloaded data sets are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "univ-ray"
