@@ -1,0 +1,106 @@
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.svm import LinearSVC
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from univ_ray.linear import LinearProbe
+
+
+def blobs(rows=600, width=40, classes=6, seed=0):
+    """Overlapping classes in correlated, non-negative features, as a network's are."""
+    rng = np.random.default_rng(seed)
+    labels = np.arange(rows) % classes
+    latent = rng.normal(size=(classes, 12))[labels] + 1.3 * rng.normal(size=(rows, 12))
+    features = latent @ rng.normal(size=(12, width)) + rng.normal(size=(rows, width))
+    return features.clip(min=0), labels
+
+
+def exact_svc(cost):
+    """A large intercept_scaling lifts liblinear's penalty from the intercept."""
+    return LinearSVC(C=cost, intercept_scaling=1000, dual=False, tol=1e-10, max_iter=100_000)
+
+
+@pytest.mark.parametrize("lam", [1e-1, 1e-3])
+@pytest.mark.parametrize("rows", [600, 30], ids=["tall", "wide"])
+def test_it_solves_the_problem_that_linear_svc_solves(lam, rows):
+    features, labels = blobs(rows)
+    probe = LinearProbe(lam).fit(features, labels)
+    expected = exact_svc(probe.cost_).fit(features, labels).decision_function(features)
+    assert np.abs(probe.decision_function(features) - expected).max() < 0.02
+
+
+def test_the_logistic_loss_is_logistic_regression():
+    features, labels = blobs()
+    probe = LinearProbe(1e-3, loss="logistic").fit(features, labels)
+    expected = LogisticRegression(C=probe.cost_, tol=1e-9, max_iter=10_000).fit(features, labels)
+    assert np.abs(probe.coef_ - expected.coef_).max() < 0.01 * np.abs(expected.coef_).max()
+
+
+@pytest.mark.parametrize("loss", ["squared_hinge", "logistic"])
+def test_an_ignored_row_counts_for_the_other_classes_only(loss):
+    features, labels = blobs()
+    truth = np.stack([labels < 2, labels % 2 == 0], axis=1).astype(int)
+    truth[:200, 0] = -1
+    probe = LinearProbe(1e-3, loss).fit(features, truth)
+    for column, rows in enumerate([slice(200, None), slice(None)]):
+        logistic = LogisticRegression(C=probe.cost_, tol=1e-9, max_iter=10_000)
+        other = logistic if loss == "logistic" else exact_svc(probe.cost_)
+        expected = other.fit(features[rows], truth[rows, column]).decision_function(features)
+        assert np.abs(probe.decision_function(features)[:, column] - expected).max() < 0.03
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(255, 0), (1e-6, 0), (1e20, 0), (1, 1000)])
+def test_the_scale_of_the_features_does_not_matter(scale, shift):
+    features, labels = blobs()
+    plain = LinearProbe().fit(features, labels)
+    scaled = LinearProbe().fit(features * scale + shift, labels)
+    assert scaled.lam_ == plain.lam_
+    assert np.mean(scaled.predict(features * scale + shift) == plain.predict(features)) > 0.995
+
+
+def test_it_chooses_the_penalty_that_is_best_on_the_validation_rows():
+    features, labels = blobs(300, 100)
+    held = np.arange(300) >= 180
+    probe = LinearProbe().fit(features, labels, validation=held)
+    assert probe.validation_scores_[probe.lam_] == max(probe.validation_scores_.values())
+    alone = LinearProbe(probe.lam_).fit(features[~held], labels[~held])
+    score = alone.score(features[held], labels[held])
+    assert probe.validation_scores_[probe.lam_] == pytest.approx(score, abs=0.02)
+
+
+def test_a_signal_in_a_faint_direction_is_found():
+    rng = np.random.default_rng(0)
+    labels = np.arange(2000) % 2
+    features = rng.normal(size=(2000, 10))
+    features[:, 0] = 1e-2 * (labels + 0.1 * rng.normal(size=2000))
+    assert (
+        LinearProbe().fit(features[:1000], labels[:1000]).score(features[1000:], labels[1000:])
+        > 0.99
+    )
+
+
+@parametrize_with_checks([LinearProbe()])
+def test_scikit_learns_conventions(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_gpu_gives_the_same_classifier():
+    features, labels = blobs()
+    cpu, gpu = (LinearProbe(1e-3, device=d).fit(features, labels) for d in ("cpu", "cuda"))
+    assert np.abs(cpu.decision_function(features) - gpu.decision_function(features)).max() < 0.02
+
+
+def test_accuracy_equals_linear_svcs_on_real_features(real_data):
+    table = pq.read_table(real_data / "features/cub200.parquet")
+    features = np.stack(table["features"].to_numpy()).astype(np.float32)
+    labels = table["label"].to_numpy()
+    train = np.arange(len(labels)) % 3 == 0
+    probe = LinearProbe().fit(features[train], labels[train])
+    svc = LinearSVC(C=probe.cost_, dual=False).fit(features[train], labels[train])
+    ours, theirs = (model.score(features[~train], labels[~train]) for model in (probe, svc))
+    assert ours > 0.5
+    assert abs(ours - theirs) <= 0.003

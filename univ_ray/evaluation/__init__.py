@@ -1,0 +1,1 @@
+"""Metrics, transfer protocols and universality scores."""

@@ -1,0 +1,171 @@
+"""Ways to score frozen features on a target. Every choice is made before the test split is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from univ_ray.data.samples import Task, indicator, single_labels
+from univ_ray.evaluation import metrics
+from univ_ray.evaluation.classifier import Classifier
+from univ_ray.linear import LinearProbe
+from univ_ray.settings import ProbeSettings
+
+_NEIGHBOUR_COUNTS = (1, 3, 5, 10, 20, 50)
+_VOTE_TEMPERATURE = 0.07
+
+
+@dataclass(frozen=True)
+class Target:
+    features: np.ndarray
+    truth: np.ndarray  # class indices, or a multi-label matrix of 1, 0 and -1 (ignored)
+    splits: np.ndarray
+    classes: list[str]
+    task: Task
+
+    @classmethod
+    def from_table(
+        cls, table: pa.Table, features: np.ndarray, classes: list[str], task: Task
+    ) -> Target:
+        if task == "single-label":
+            truth = single_labels(table)
+        else:
+            truth = indicator(table["labels"], len(classes)).astype(np.int8)
+            truth[indicator(table["ignored"], len(classes))] = -1
+        return cls(features, truth, table["split"].to_numpy().astype(str), classes, task)
+
+    def positives(self, rows: np.ndarray) -> np.ndarray:
+        """Rows x classes: 1 where the row has the class."""
+        truth = self.truth[rows]
+        matrix = truth == 1 if truth.ndim == 2 else truth[:, None] == np.arange(len(self.classes))
+        return matrix.astype(np.float32)
+
+    def measure(self, split: str, scores: np.ndarray, metric: str) -> dict[str, float]:
+        """Every metric of the task, the one that counts first."""
+        truth = self.truth[self.splits == split]
+        if self.task != "single-label":
+            return {"map": metrics.mean_average_precision(truth, scores, self.task == "voc2007")}
+        both = {
+            "accuracy": metrics.accuracy(truth, scores),
+            "mean_per_class_accuracy": metrics.mean_per_class_accuracy(truth, scores),
+        }
+        return {metric: both.pop(metric), **both}
+
+    def validation_score(self, scores: np.ndarray, metric: str) -> float:
+        return next(iter(self.measure("val", scores, metric).values()))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    test: dict[str, float]  # the metric that counts comes first
+    details: dict[str, float] = field(default_factory=dict)
+    classifier: Classifier | None = None
+
+
+def evaluate(target: Target, settings: ProbeSettings, seed: int, device: str = "cpu") -> Outcome:
+    return _PROTOCOLS[settings.protocol](target, settings, seed, device)
+
+
+def _fit(
+    target: Target, rows: np.ndarray, probe: LinearProbe, metric: str | None = None
+) -> Classifier:
+    """With a `metric`, the probe chooses its penalty by it on the validation split."""
+    multi_label, truth = target.task != "single-label", target.truth[rows]
+    # A class can lack training rows if all of them were unreadable; it is then never predicted.
+    fitted = np.arange(len(target.classes)) if multi_label else np.unique(truth)
+
+    def rate(scores: np.ndarray) -> float:
+        complete = np.full((len(scores), len(target.classes)), -np.inf)
+        complete[:, fitted] = scores
+        return target.validation_score(complete, metric or "")
+
+    probe.fit(target.features[rows], truth, target.splits[rows] == "val", rate)
+    weights = np.zeros((len(target.classes), probe.coef_.shape[1]), np.float32)
+    biases = np.full(len(target.classes), -np.inf, np.float32)
+    weights[fitted], biases[fitted] = probe.coef_, probe.intercept_
+    return Classifier(weights, biases, target.classes, multi_label, probe.loss)
+
+
+def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    is_logistic = settings.protocol == "logistic"
+    probe = LinearProbe(settings.lam, "logistic" if is_logistic else "squared_hinge", device)
+    classifier = _fit(target, target.splits != "test", probe, settings.metric)
+    details = {"lambda": probe.lam_}
+    if probe.validation_scores_:
+        details["validation"] = probe.validation_scores_[probe.lam_]
+    scores = classifier.margins(target.features[target.splits == "test"])
+    return Outcome(target.measure("test", scores, settings.metric), details, classifier)
+
+
+def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    """The penalty is fixed: a validation split would be more labels than the shots allow."""
+    rng, pool = np.random.default_rng(seed), np.flatnonzero(target.splits != "test")
+    members = [pool[column > 0] for column in target.positives(pool).T]
+    test_features, draws = target.features[target.splits == "test"], []
+    for _ in range(settings.draws):
+        rows = np.unique(np.concatenate([rng.permutation(m)[: settings.shots] for m in members]))
+        probe = LinearProbe(settings.lam or 1 / len(rows), device=device)
+        scores = _fit(target, rows, probe).margins(test_features)
+        draws.append(target.measure("test", scores, settings.metric))
+    means = {name: float(np.mean([draw[name] for draw in draws])) for name in draws[0]}
+    spread = float(np.std([next(iter(draw.values())) for draw in draws], ddof=1))
+    return Outcome(means, {"std_over_draws": spread})
+
+
+def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    """Votes weighted by cosine similarity (Wu et al., 2018); k is chosen on validation rows."""
+
+    def votes(known: np.ndarray, asked: np.ndarray, counts: tuple[int, ...]) -> list[np.ndarray]:
+        similarity, index = _search(target.features[known], target.features[asked], max(counts))
+        weights, positives = np.exp((similarity - 1) / _VOTE_TEMPERATURE), target.positives(known)
+        sums, tallies = np.zeros((len(index), len(target.classes)), np.float32), {}
+        for rank in range(index.shape[1]):
+            sums += weights[:, rank, None] * positives[index[:, rank]]
+            if rank + 1 in counts or rank + 1 == index.shape[1]:
+                tallies[rank + 1] = sums / weights[:, : rank + 1].sum(1, keepdims=True)
+        return [tallies[min(count, index.shape[1])] for count in counts]
+
+    train, val, test = (target.splits == split for split in ("train", "val", "test"))
+    rated = [
+        target.validation_score(scores, settings.metric)
+        for scores in votes(train, val, _NEIGHBOUR_COUNTS)
+    ]
+    count = _NEIGHBOUR_COUNTS[int(np.argmax(rated))]
+    (scores,) = votes(train | val, test, (count,))
+    details = {"neighbours": count, "validation": max(rated)}
+    return Outcome(target.measure("test", scores, settings.metric), details)
+
+
+def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    """Test images query all the others; a hit is relevant if it shares a class."""
+    test = target.splits == "test"
+    _, index = _search(target.features[~test], target.features[test], settings.retrieved)
+    gallery = target.positives(~test).T.astype(bool)
+    relevant, available = [], []
+    for classes, hits in zip(target.positives(test), index, strict=True):
+        matches = gallery[classes > 0].any(0)
+        relevant.append(matches[hits])
+        available.append(matches.sum())
+    score = metrics.retrieval_map(np.array(relevant), np.array(available))
+    return Outcome({f"map@{settings.retrieved}": score})
+
+
+def _search(known: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    import faiss  # Here only: on macOS its OpenMP runtime can clash with torch's.
+
+    known, asked = np.array(known, np.float32, order="C"), np.array(asked, np.float32, order="C")
+    faiss.normalize_L2(known)
+    faiss.normalize_L2(asked)
+    return faiss.knn(asked, known, min(count, len(known)), faiss.METRIC_INNER_PRODUCT)
+
+
+_PROTOCOLS: dict[str, Callable[[Target, ProbeSettings, int, str], Outcome]] = {
+    "svm": _linear,
+    "logistic": _linear,
+    "kshot": _few_shot,
+    "knn": _nearest_neighbours,
+    "retrieval": _retrieval,
+}

@@ -1,0 +1,161 @@
+"""All of a problem's linear classifiers at once, by preconditioned conjugate gradients.
+
+It minimises `lam / 2 * |W|^2 + mean loss`, with an intercept that is not penalised. An iteration
+is two matrix products for all classes together; the line search needs none. Shapes: n rows,
+d features, C classes.
+"""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+
+_MAX_ITERATIONS = 1000
+
+
+class Loss(Protocol):
+    """A sum over rows, as a function of the n x C scores."""
+
+    def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The gradient and the diagonal of the Hessian."""
+
+    def total(self, per_class: torch.Tensor) -> torch.Tensor:
+        """Add up over the classes that must take their steps together."""
+
+    def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first and second derivative in the direction `move`."""
+
+
+class SquaredHinge:
+    """One-vs-rest SVMs. `signs` is +1 or -1, or 0 where a row does not count for a class."""
+
+    def __init__(self, signs: torch.Tensor) -> None:
+        self.signs = signs
+
+    def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gradient = (self.signs * scores).sub_(1).clamp_(max=0).mul_(self.signs).mul_(2)
+        return gradient, gradient.sign().abs_().mul_(2)
+
+    def total(self, per_class: torch.Tensor) -> torch.Tensor:
+        return per_class
+
+    def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gradient, curvature = self.derivatives(scores)
+        return gradient.mul_(move).sum(0), curvature.mul_(move).mul_(move).sum(0)
+
+
+class Logistic(SquaredHinge):
+    """One-vs-rest logistic regression, for multi-label problems."""
+
+    def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        wrong = torch.sigmoid(-self.signs * scores)
+        return -self.signs * wrong, wrong * (1 - wrong) * self.signs.abs()
+
+
+class Softmax:
+    def __init__(self, signs: torch.Tensor) -> None:
+        self.truth = signs.clamp(min=0)
+
+    def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        chances = scores.softmax(1)
+        return chances - self.truth, chances * (1 - chances)
+
+    def total(self, per_class: torch.Tensor) -> torch.Tensor:
+        return per_class.sum().expand_as(per_class)
+
+    def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        chances = scores.softmax(1)
+        centred = move - (chances * move).sum(1, keepdim=True)
+        slope, bend = (chances - self.truth) * move, chances * centred**2
+        return self.total(slope.sum(0)), self.total(bend.sum(0))
+
+
+class Design:
+    """Features centred, scaled to a mean squared norm of one, and turned to their principal axes.
+
+    The penalty does not notice the turn, and along those axes a diagonal preconditioner is good.
+    """
+
+    def __init__(self, features: torch.Tensor) -> None:
+        self.mean = features.mean(0)
+        centred = features - self.mean
+        peak = float(centred.abs().max()) or 1.0  # so that squares neither overflow nor vanish
+        self.scale = peak * float(centred.div_(peak).square().sum(1).mean().sqrt()) or 1.0
+        centred.mul_(peak / self.scale)
+        rows, width = centred.shape
+        if rows >= width:
+            self.axes = torch.linalg.eigh(centred.T @ centred).eigenvectors
+        else:  # The solution lies in the span of the rows.
+            self.axes = torch.linalg.svd(centred, full_matrices=False).Vh.T
+        self.rows = self.project(features)
+        self.variances = self.rows.square().mean(0)
+
+    def project(self, features: torch.Tensor) -> torch.Tensor:
+        """In the solver's coordinates, with a last column of ones for the intercept."""
+        turned = (features - self.mean).div_(self.scale) @ self.axes
+        return torch.cat([turned, torch.ones_like(turned[:, :1])], dim=1)
+
+    def unproject(self, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Coefficients, d x C, and intercepts for the features as they were given."""
+        coefficients = self.axes @ weights[:-1] / self.scale
+        return coefficients, weights[-1] - self.mean @ coefficients
+
+
+def solve(
+    rows: torch.Tensor,
+    variances: torch.Tensor,
+    loss: Loss,
+    lam: float,
+    start: torch.Tensor,
+    tolerance: float,
+) -> torch.Tensor:
+    """The weights, (d + 1) x C. It stops when a step moves the scores by less than `tolerance`."""
+    count = len(rows)
+    penalty = torch.full_like(variances, lam * count)[:, None]
+    penalty[-1] = 0
+    weights, scores = start.clone(), rows @ start
+    direction, previous = torch.zeros_like(weights), torch.zeros_like(weights)
+    previous_size = torch.full_like(weights[0], torch.inf)
+
+    for _ in range(_MAX_ITERATIONS):
+        slopes, curvature = loss.derivatives(scores)
+        gradient = rows.T @ slopes + penalty * weights
+        scaled = gradient / (penalty + variances[:, None] * curvature.sum(0).clamp_(min=1e-2))
+        # Polak-Ribiere, restarting where it would turn negative.
+        keep = loss.total((scaled * (gradient - previous)).sum(0)) / previous_size
+        direction = keep.clamp_(min=0) * direction - scaled
+        previous, previous_size = gradient, loss.total((scaled * gradient).sum(0)) + 1e-30
+
+        move = rows @ direction
+        step = _line_search(loss, scores, move, weights, direction, penalty)
+        weights.addcmul_(direction, step)
+        scores += move.mul_(step)
+        if float(move.square_().mean().sqrt()) < tolerance:
+            break
+    return weights
+
+
+def _line_search(
+    loss: Loss,
+    scores: torch.Tensor,
+    move: torch.Tensor,
+    weights: torch.Tensor,
+    direction: torch.Tensor,
+    penalty: torch.Tensor,
+) -> torch.Tensor:
+    """A step for each class: Newton's method on the slope, kept inside a shrinking bracket."""
+    base_slope = loss.total((penalty * weights * direction).sum(0))
+    base_bend = loss.total((penalty * direction**2).sum(0)) + 1e-30
+    step = low = torch.zeros_like(base_slope)
+    high = torch.full_like(step, torch.inf)
+    for _ in range(10):
+        slope, bend = loss.along(torch.addcmul(scores, move, step), move)
+        slope = slope + base_slope + step * base_bend
+        low, high = torch.where(slope <= 0, step, low), torch.where(slope > 0, step, high)
+        newton = step - slope / (bend + base_bend)
+        inside = (newton >= low) & (newton <= high)
+        step, before = torch.where(inside, newton, (low + high) / 2), step
+        if bool(((step - before).abs() <= 0.25 * step + 1e-3).all()):
+            break
+    return step

@@ -1,0 +1,23 @@
+"""How users name a representation: a folder, a pretrained model, or several joined by `+`."""
+
+from __future__ import annotations
+
+from univ_ray.errors import InputError
+from univ_ray.storage import Location
+
+
+def members(name: str) -> list[str]:
+    return [name] if Location.of(name).exists() else [part.strip() for part in name.split("+")]
+
+
+def is_saved_model(name: str) -> bool:
+    """Whether it is a folder of ours, and not something for a model library to resolve."""
+    where = Location.of(name)
+    if (where / "model.json").exists():
+        return True
+    if (where / "config.json").exists():  # saved by transformers
+        return False
+    looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+    if looks_like_path or (where.exists() and "/" in name) or (where / "models").exists():
+        raise InputError(f"{where}: no model.json there. Give a folder such as OUT/models/muldip.")
+    return False

@@ -1,0 +1,97 @@
+"""A frozen representation: networks whose features are normalised and concatenated."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from univ_ray.data.images import View, upright_rgb
+from univ_ray.networks.names import is_saved_model, members
+from univ_ray.networks.network import Network, as_input, upload
+from univ_ray.networks.pretrained import fetch
+from univ_ray.networks.spec import ModelSpec
+from univ_ray.storage import Location
+
+# A batch's activations stay near the CPU's cache; a GPU wants far more at once.
+_BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}
+
+
+def fuse(features: Sequence[torch.Tensor], normalize: bool = True) -> torch.Tensor:
+    """Divide each network's features, image by image, by their L-infinity norm; concatenate."""
+    if normalize:
+        features = [part / part.abs().amax(1, keepdim=True).clamp_min(1e-12) for part in features]
+    return torch.cat(list(features), dim=1)
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """An image, its file or its bytes, to a 3 x size x size tensor in [0, 1].
+
+    Where fused networks see different views, it gives a tuple with a tensor for each.
+    """
+
+    views: list[View]
+
+    def __call__(
+        self, image: Image.Image | bytes | str | os.PathLike[str]
+    ) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        if isinstance(image, Image.Image):
+            pixels = [view.cut(upright_rgb(image)) for view in self.views]
+        else:
+            content = image if isinstance(image, bytes) else Location.of(image).read_bytes()
+            pixels = [view.read(content) for view in self.views]
+        tensors = tuple(as_input(torch.from_numpy(one)[None])[0] for one in pixels)
+        return tensors[0] if len(tensors) == 1 else tensors
+
+
+class Representation(nn.Module):
+    def __init__(self, networks: Sequence[Network], normalize: bool) -> None:
+        super().__init__()
+        self.networks = nn.ModuleList(networks)
+        self.normalize = normalize
+        self.views = list(dict.fromkeys(network.spec.view for network in networks))
+        self.view_of = [self.views.index(network.spec.view) for network in networks]
+        self.width = sum(network.width for network in networks)
+        self.preprocess = Preprocess(self.views)
+        self.eval()
+
+    @classmethod
+    def load(cls, folder: Location) -> Representation:
+        spec = ModelSpec.read(folder)
+        return cls([Network.load(folder, i) for i in range(len(spec.networks))], spec.normalize)
+
+    def forward(self, images: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
+        inputs = [images] if isinstance(images, torch.Tensor) else images
+        pairs = zip(self.networks, self.view_of, strict=True)
+        return fuse([network(inputs[view]) for network, view in pairs], self.normalize)
+
+    @torch.inference_mode()
+    def embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """The features of uint8 images, n x size x size x 3, given once for each view."""
+        device = next(self.parameters()).device
+        step = max(1, _BATCH_PIXELS[device.type] // max(view.size for view in self.views) ** 2)
+        features = [
+            self([as_input(upload(view[start : start + step], device)) for view in images])
+            for start in range(0, len(images[0]), step)
+        ]
+        return torch.cat(features).cpu().numpy()
+
+
+def open_model(name: str) -> Representation:
+    """A saved model's folder, a pretrained model's name, or several of these joined by `+`."""
+    names = members(name)
+    parts = [
+        Representation.load(Location.of(one))
+        if is_saved_model(one)
+        else Representation([fetch(one)], normalize=False)
+        for one in names
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    return Representation([n for part in parts for n in part.networks], normalize=True)  # type: ignore[misc]

@@ -1,0 +1,84 @@
+"""How a saved model is described: model.json, beside one safetensors file per network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from univ_ray.data.images import View
+from univ_ray.errors import InputError, check_format
+from univ_ray.storage import Location
+
+MODEL_FORMAT = 1
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Up to this side, images are stored as they are seen and augmented by whole-pixel shifts.
+SMALL_IMAGE = 64
+
+
+class NetworkSpec(BaseModel):
+    """All that is needed to build a network and to feed it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backbone: str  # `small`, `timm/NAME`, `torchvision/NAME` or `transformers/NAME`
+    view: View
+    mean: tuple[float, float, float] = IMAGENET_MEAN
+    std: tuple[float, float, float] = IMAGENET_STD
+    neck: int | None = None  # the width of the dense layer on top of the backbone
+    config: dict[str, Any] | None = None  # a transformers model's own description
+
+
+class ModelSpec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = MODEL_FORMAT
+    networks: list[NetworkSpec]
+    normalize: bool = True  # divide each network's features by their largest magnitude
+    probes: list[str] = []  # the targets that have a saved classifier
+
+    @classmethod
+    def read(cls, folder: Location) -> ModelSpec:
+        file = folder / "model.json"
+        content = file.read_json() if folder.is_dir() else None
+        if not isinstance(content, dict):
+            raise InputError(
+                f"{folder}: no readable model.json. Give a folder such as OUT/models/muldip."
+            )
+        check_format(content.get("format"), MODEL_FORMAT, file)
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"{file}: damaged at {problem['loc']}: {problem['msg']}.") from None
+
+    def write(self, folder: Location) -> None:
+        (folder / "model.json").write_json(self.model_dump(mode="json"))
+
+
+def weights_file(folder: Location, index: int = 0) -> Location:
+    return folder / f"network-{index}.safetensors"
+
+
+def probe_file(folder: Location, index: int = 0) -> Location:
+    return folder / f"probe-{index}.safetensors"
+
+
+def assemble(
+    folder: Location, networks: Sequence[Location], normalize: bool, probes: dict[str, Location]
+) -> None:
+    """Write the fusion of one-network models, with the probes that were fitted on it."""
+    folder.remove_dir()
+    folder.mkdir()
+    for index, network in enumerate(networks):
+        weights_file(folder, index).write_bytes(weights_file(network).read_bytes())
+    for index, probe in enumerate(probes.values()):
+        probe_file(folder, index).write_bytes(probe.read_bytes())
+    specs = [ModelSpec.read(network).networks[0] for network in networks]
+    ModelSpec(networks=specs, normalize=normalize, probes=list(probes)).write(folder)
+
+
+def default_view(size: int) -> View:
+    """Large images keep ImageNet's usual margin around the central crop."""
+    return View(size, size if size <= SMALL_IMAGE else round(size / 0.875))

@@ -1,0 +1,1 @@
+"""Source problems: other ways to label the same images."""
