@@ -1,0 +1,1 @@
+../univ_ray/demo.yaml

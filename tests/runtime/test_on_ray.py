@@ -1,0 +1,92 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.helpers import COLOURS, class_folders, encoded, picture, write
+from univ_ray.data import shards as shards_module
+from univ_ray.data.images import View
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.samples import single_labels
+from univ_ray.data.shards import Codec
+from univ_ray.data.splits import as_source
+from univ_ray.errors import InputError
+from univ_ray.networks.spec import NetworkSpec
+from univ_ray.problems.groupings import Problem
+from univ_ray.runtime.features import Features, feature_parts
+from univ_ray.runtime.ingest import Ingest
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.problems import GivenProblem
+from univ_ray.runtime.scheduler import run_stages
+from univ_ray.runtime.stages import with_needs
+from univ_ray.runtime.train import Recipe, Train
+from univ_ray.settings import TrainSettings
+from univ_ray.storage import Location
+
+pytestmark = pytest.mark.usefixtures("ray_session")
+VIEW = View(16, 16)
+
+
+@pytest.fixture(autouse=True)
+def small_shards(monkeypatch):
+    monkeypatch.setattr(shards_module, "_SHARD_BYTES", 25 * 3 * 16 * 16)
+
+
+def run(stage, workers=1):
+    for _ in run_stages(with_needs([stage]), Plan(2 // workers, workers, 1, False)):
+        pass
+    return stage
+
+
+def ingest(path, store):
+    return Ingest(Location.of(store), "data", as_source(read_samples(str(path)), 0), Codec(VIEW), 0)
+
+
+def folders(root, files):
+    for name, index, content in files:
+        write(root / name / f"{index}.png", content)
+
+
+def parquet(root, files):
+    root.mkdir()
+    rows = [{"image": content, "label": name} for name, _, content in files]
+    pq.write_table(pa.Table.from_pylist(rows), root / "all.parquet", row_group_size=16)
+
+
+@pytest.mark.parametrize("layout", [folders, parquet])
+def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(layout, tmp_path):
+    files = [(n, i, encoded(picture((n, i), n))) for n in ("blue", "red") for i in range(60)]
+    layout(tmp_path / "data", [*files, ("red", 60, files[0][2][:99]), ("red", 61, b"")])
+    stage = run(ingest(tmp_path / "data", tmp_path / "store"))
+
+    stored = [stage.shards.read(piece) for piece in stage.shards.pieces]
+    labels = np.concatenate([single_labels(rows) for rows, _ in stored])
+    images = np.concatenate([images for _, images in stored])
+    found = [(stage.samples.classes[n], im.tobytes()) for n, im in zip(labels, images, strict=True)]
+    assert sorted(found) == sorted((name, VIEW.read(file).tobytes()) for name, _, file in files)
+    assert np.sum(labels[1:] != labels[:-1]) > 40
+    assert max(len(rows) for rows, _ in stored) <= 25
+    assert [reason[:7] for _, reason in stage.unreadable()] == ["damaged", "the fil"]
+    stage.check(0.02)
+    with pytest.raises(InputError, match="2 of 122 images are unreadable"):
+        stage.check(0.01)
+
+
+def test_two_workers_learn_with_ddp_from_streamed_shards_and_no_row_is_lost(tmp_path):
+    class_folders(tmp_path / "data/train", COLOURS, 31)
+    class_folders(tmp_path / "data/val", ["red"], 5)
+    class_folders(tmp_path / "data/val", ["blue", "green"], 3)
+    source = ingest(tmp_path / "data", tmp_path / "store")
+    problem = GivenProblem(source.store, "original", Problem.from_keys(source.samples.classes))
+    settings = TrainSettings(epochs=4, width=16, batch_size=16)
+    recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0)
+    network = Train("ddp", source, problem, recipe, hold_gb=0)
+    features = run(Features(network, source, "val"), workers=2)
+
+    curve = network.result["curve"]
+    assert (network.result["workers"], curve[-1]["step"]) == (2, 4 * (186 // 16))
+    assert curve[-1]["loss"] < curve[0]["loss"] / 2
+    assert curve[-1]["val_top1"] > 90
+    assert network.result["val_images"] == 11
+    ids = [name for rows, _ in feature_parts(features.folder) for name in rows["id"].to_pylist()]
+    assert len(ids) == len(set(ids)) == 11

@@ -1,0 +1,98 @@
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from univ_ray.errors import InputError, StageError
+from univ_ray.runtime.plan import FEED_CPUS, Plan, make_plan
+from univ_ray.runtime.scheduler import run_stages
+from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.settings import ResourceSettings
+from univ_ray.storage import Location
+
+GPU_NODE = {"CPU": 32, "GPU": 4}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wanted", "asked", "expected"),
+    [
+        ([{"CPU": 2}], 6, {}, Plan(2, 1, 1, False)),
+        ([{"CPU": 16}], 4, {}, Plan(4, 1, 4, False)),
+        ([{"CPU": 2}], 6, {"workers": 2}, Plan(1, 2, 1, False)),
+        ([{"CPU": 8}], 6, {"concurrent": 1}, Plan(1, 1, 8, False)),
+        ([{}, {"CPU": 6}, {"CPU": 6}], 3, {}, Plan(3, 1, 3, False)),
+        ([{"CPU": 4}, GPU_NODE, GPU_NODE], 4, {}, Plan(4, 2, 4, True)),
+        ([GPU_NODE], 6, {}, Plan(4, 1, 4, True)),
+        ([GPU_NODE], 2, {"gpu": False}, Plan(2, 1, 16, False)),
+    ],
+)
+def test_plans(nodes, wanted, asked, expected):
+    assert make_plan(nodes, wanted, ResourceSettings(**asked)) == expected
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 64), min_size=1, max_size=5), st.integers(0, 40))
+def test_a_plan_always_leaves_ray_data_room(cpus, wanted):
+    plan = make_plan([{"CPU": count} for count in cpus], wanted, ResourceSettings())
+    assert plan.lanes * plan.workers * plan.threads <= sum(cpus)
+    assert sum(cpus) - plan.lanes * plan.workers * plan.booked_cpus >= FEED_CPUS * plan.lanes
+
+
+@pytest.mark.parametrize("asked", [{"gpu": True}, {"workers": 3}])
+def test_what_can_never_fit_is_refused(asked):
+    with pytest.raises(InputError, match="Ray has"):
+        make_plan([{"CPU": 2}], 1, ResourceSettings(**asked))
+
+
+class Step(Stage):
+    kind = "step"
+
+    def __init__(self, store, name, needs=(), work=lambda stage: None):
+        super().__init__(Location.of(store), name, {"name": name}, needs)
+        self.work = work
+
+    def run(self, plan):
+        self.work(self)
+        return {"trail": "".join(need.result["trail"] for need in self.needs) + self.label}
+
+
+def run(*stages, lanes=2):
+    return max(map(len, run_stages(with_needs(stages), Plan(lanes, 1, 1, False))))
+
+
+def test_a_shared_need_runs_once_and_a_finished_stage_never_again(tmp_path):
+    calls = []
+
+    def graph():
+        return [Step(tmp_path, n, [Step(tmp_path, "a", work=calls.append)]) for n in "bc"]
+
+    run(*graph())
+    run(*graph())
+    assert len(calls) == 1
+    assert [stage.result["trail"] for stage in graph()] == ["ab", "ac"]
+
+
+def test_a_changed_need_changes_the_key(tmp_path):
+    first, second = (Step(tmp_path, "z", [Step(tmp_path, name)]) for name in "ab")
+    assert first.key != second.key
+
+
+def test_stages_fill_the_lanes_and_the_rest_queue(tmp_path):
+    pair = threading.Barrier(2)
+    assert run(*(Step(tmp_path, name, work=lambda _: pair.wait(30)) for name in "abcdef")) == 2
+
+
+def test_a_failed_or_half_committed_stage_is_not_done_and_starts_clean(tmp_path):
+    def fail(stage):
+        (stage.folder / "part").write_bytes(b"half")
+        raise OSError("no space left")
+
+    with pytest.raises(StageError, match="step a failed: no space left"):
+        run(Step(tmp_path, "a", work=fail))
+    stage = Step(tmp_path, "a")
+    assert not stage.done
+    (stage.folder / "done.json").write_bytes(b'{"kind": "st')
+    assert not stage.done
+    run(stage)
+    assert [info.base_name for info in stage.folder.walk()] == ["done.json"]

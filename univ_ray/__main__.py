@@ -1,0 +1,5 @@
+import sys
+
+from univ_ray.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Each command as one function that reads top to bottom."""

@@ -1,0 +1,92 @@
+"""Running a job's stages while the terminal and MLflow watch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from univ_ray.pipelines import facts
+from univ_ray.runtime.ingest import Ingest
+from univ_ray.runtime.scheduler import run_stages
+from univ_ray.runtime.session import session
+from univ_ray.runtime.stages import Stage
+from univ_ray.runtime.train import Train
+from univ_ray.settings import JobSettings
+from univ_ray.tracking.findings import duration
+from univ_ray.tracking.runs import Tracker
+from univ_ray.tracking.terminal import Progress
+
+
+def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) -> None:
+    """Ingest comes first, so that bad data is refused before any training."""
+    pending = [stage for stage in stages if not stage.done]
+    ingests = [stage for stage in stages if isinstance(stage, Ingest)]
+    with Progress() as progress, contextlib.ExitStack() as stack:
+        watcher = _Watcher(pending, progress, tracker)
+        progress.note(f"{len(pending)} stages to run, {len(stages) - len(pending)} reused")
+        for stage in stages:
+            if isinstance(stage, Train) and stage.done:
+                watcher.log_curve(stage)
+        if pending:
+            plan = stack.enter_context(session(settings.resources, _lanes_wanted(pending)))
+            progress.note(f"Ray is up; stages run {plan}")
+        for batch in (ingests, stages):
+            for running in run_stages(batch, plan) if pending else ():
+                watcher.update(running)
+            if batch is ingests:
+                for ingest in ingests:
+                    ingest.check(settings.max_unreadable)
+
+
+def _lanes_wanted(pending: Sequence[Stage]) -> int:
+    """One for each network, with its FSFT counted in; if none is trained, one for each stage."""
+    keys = {stage.key for stage in pending}
+    trains = [stage for stage in pending if isinstance(stage, Train)]
+    chains = [stage for stage in trains if not (stage.start and stage.start.key in keys)]
+    return len(chains) or sum(stage.kind in ("features", "probe") for stage in pending)
+
+
+class _Watcher:
+    def __init__(self, pending: Sequence[Stage], progress: Progress, tracker: Tracker) -> None:
+        self.progress, self.tracker = progress, tracker
+        self.total, self.spent = sum(stage.cost for stage in pending) or 1, 0.0
+        self.running: list[Stage] = []
+
+    def update(self, running: list[Stage]) -> None:
+        for stage in self.running:
+            if stage not in running:
+                self.spent += stage.cost
+                self._announce(stage)
+        self.running = running
+        for stage in running:
+            if isinstance(stage, Train) and stage.curve:
+                self.log_curve(stage, finished=False)
+        overall = (self.spent + sum(stage.cost * stage.fraction for stage in running)) / self.total
+        self.progress.show(overall, [(f"{s.kind} {s.label}", s.fraction) for s in running])
+
+    def log_curve(self, stage: Train, finished: bool = True) -> None:
+        if finished:
+            stage.refresh()
+        recipe = stage.recipe
+        parameters = {
+            **recipe.settings.model_dump(),
+            "problem": stage.problem.label,
+            "classes": len(stage.problem.problem.groups),
+            "backbone_rate": recipe.backbone_rate,
+            "network_seed": recipe.seed,
+        }
+        self.tracker.log_training(stage.key, stage.label, parameters, stage.curve, finished)
+
+    def _announce(self, stage: Stage) -> None:
+        if isinstance(stage, Ingest):
+            data = facts.of_data(stage, "")
+            skipped = f", {len(data.skipped):,} skipped (see skipped.csv)" if data.skipped else ""
+            counts = f"{stage.rows():,} images in {data.classes:,} classes{skipped}."
+            self.progress.note(" ".join([f"{stage.label}: {counts}", *data.notes]))
+        elif isinstance(stage, Train):
+            self.log_curve(stage)
+            network = facts.of_network(stage)
+            self.progress.note(
+                f"trained {network.name} in {duration(network.seconds)}: "
+                f"{network.top1:.1f}% top-1 on {network.classes:,} classes"
+            )

@@ -1,0 +1,16 @@
+"""Universality from anyone's table of results."""
+
+from __future__ import annotations
+
+import sys
+
+from univ_ray.evaluation.score_files import read_scores
+from univ_ray.storage import Location
+from univ_ray.tracking.files import universality_csv
+
+
+def score(table: str, reference: str, maximum: float | None = None) -> None:
+    scores = read_scores(Location.of(table), reference, maximum)
+    sys.stdout.write(universality_csv(scores))
+    for note in scores.notes():
+        print(note, file=sys.stderr)

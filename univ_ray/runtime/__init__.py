@@ -1,0 +1,1 @@
+"""The only package that talks to Ray: the session, the resource plan and the stages."""

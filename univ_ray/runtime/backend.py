@@ -1,0 +1,24 @@
+"""Ray Train's backend on a private Ray."""
+
+from dataclasses import dataclass
+
+from ray.train.backend import Backend, BackendConfig
+
+
+class _Unconnected(Backend):
+    share_cuda_visible_devices = True
+
+
+@dataclass
+class UnconnectedWorkers(BackendConfig):
+    """Leaves it to the workers to meet through a file.
+
+    torch's own meeting place listens on every interface, even for a single worker. Without it,
+    Ray's controller also has no torch to import, which saves seconds for each trainer.
+    """
+
+    backend: str | None = None
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _Unconnected

@@ -1,0 +1,157 @@
+"""Feature extraction with Ray Data: into a stage, or streamed to the caller."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from univ_ray.data.reading import in_storage_order, read_views
+from univ_ray.data.samples import Samples, Skipped
+from univ_ray.data.shards import COLUMNS, Shards
+from univ_ray.runtime.datasets import piece_dataset, pieces_in
+from univ_ray.runtime.ingest import Ingest
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.stages import NetworkStage, Stage
+from univ_ray.storage import Location
+
+if TYPE_CHECKING:
+    from univ_ray.networks.representation import Representation
+
+IMAGES_PER_TASK = 256
+
+
+class Features(Stage):
+    """One network's raw features of one data set, shared by every method that uses the network."""
+
+    kind = "features"
+
+    def __init__(self, network: NetworkStage, data: Ingest, split: str | None = None) -> None:
+        label = f"{data.label} by {network.label}"
+        super().__init__(network.store, label, {"split": split}, [network, data], len(data.samples))
+        self.network, self.data, self.split = network, data, split
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        import ray
+
+        shards = self.data.shards.of(self.split)
+        arguments = (self.network.folder, replace(shards, pieces=()), self.folder, plan)
+        options: dict[str, Any]
+        if plan.gpu:
+            # Only an actor keeps its GPU between batches.
+            pool = ray.data.ActorPoolStrategy(size=min(plan.workers, len(shards.pieces)))
+            options = {"fn": _Extractor, "fn_constructor_args": arguments, "compute": pool}
+        else:
+            # Tasks reuse Ray's workers; an actor would import torch anew for each stage.
+            pool = ray.data.TaskPoolStrategy(size=min(plan.workers, len(shards.pieces)))
+            options = {"fn": _extract, "fn_args": arguments, "compute": pool}
+        written = piece_dataset(shards).map_batches(
+            **options, batch_size=None, num_cpus=plan.booked_cpus, num_gpus=int(plan.gpu)
+        )
+        rows = 0
+        for row in written.iter_rows():
+            rows += int(row["rows"])
+            self.fraction = rows / shards.rows
+        return {"rows": rows}
+
+
+def feature_parts(folder: Location) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """A features stage's rows and their matrix, a file at a time, in the order of the shards."""
+    for path in sorted(info.path for info in folder.walk() if info.extension == "parquet"):
+        table = pq.ParquetFile(path, filesystem=folder.fs).read()
+        yield table.select(COLUMNS), feature_matrix(table["features"])
+
+
+def feature_column(features: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
+
+
+def feature_matrix(column: pa.ChunkedArray) -> np.ndarray:
+    return column.combine_chunks().flatten().to_numpy().reshape(len(column), -1)
+
+
+def stream_features(
+    model: Representation, samples: Samples, plan: Plan
+) -> Iterator[tuple[pa.Table, list[Skipped]]]:
+    """Tables of `id` and `features`, with each readable image in exactly one, and the others."""
+    import ray
+
+    parts = in_storage_order(samples.table, IMAGES_PER_TASK)
+    embedded = ray.data.from_arrow(parts).map_batches(
+        _Embedder,
+        fn_constructor_args=(ray.put(model), samples.root, plan),
+        compute=ray.data.ActorPoolStrategy(size=min(len(parts), plan.lanes * plan.workers)),
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=plan.booked_cpus,
+        num_gpus=int(plan.gpu),
+    )
+    for batch in embedded.iter_batches(batch_size=None, batch_format="pyarrow"):
+        for part in batch.to_pylist():
+            features = np.frombuffer(part["features"], np.float32).reshape(-1, model.width)
+            ids = pa.array(part["ids"], pa.string())
+            skipped = [Skipped(*pair) for pair in json.loads(part["skipped"])]
+            yield pa.table({"id": ids, "features": feature_column(features)}), skipped
+
+
+def _ready(model: Representation, plan: Plan) -> Representation:
+    import torch
+
+    from univ_ray.networks.network import on_device
+
+    on_device(model, torch.device(plan.device))
+    torch.set_num_threads(plan.threads)
+    return model
+
+
+class _Extractor:
+    """Writes a file of features for each shard, under the shard's name."""
+
+    def __init__(self, network: Location, shards: Shards, out: Location, plan: Plan) -> None:
+        from univ_ray.networks.network import Network
+        from univ_ray.networks.representation import Representation
+
+        self.model = _ready(Representation([Network.load(network)], normalize=False), plan)
+        self.shards, self.out = shards, out
+
+    def __call__(self, block: dict[str, np.ndarray]) -> Iterator[dict[str, list[int]]]:
+        size = self.model.views[0].size
+        for piece in pieces_in(block):
+            rows, images = self.shards.read(piece)
+            start = round((images.shape[1] - size) / 2)  # A source is stored with a margin.
+            features = self.model.embed([images[:, start : start + size, start : start + size]])
+            rows = rows.append_column("features", feature_column(features))
+            path = (self.out / piece.file).path
+            pq.write_table(rows, path, filesystem=self.out.fs, use_dictionary=False)
+            yield {"rows": [len(rows)]}
+
+
+_cached_extractor = functools.lru_cache(maxsize=2)(_Extractor)
+
+
+def _extract(block: dict[str, np.ndarray], *arguments: Any) -> Iterator[dict[str, list[int]]]:
+    yield from _cached_extractor(*arguments)(block)
+
+
+class _Embedder:
+    def __init__(self, model: Any, root: Location, plan: Plan) -> None:
+        import ray
+
+        self.model, self.root = _ready(ray.get(model), plan), root
+
+    def __call__(self, rows: pa.Table) -> pa.Table:
+        """One row for the whole part, so that a part with nothing readable has a row too."""
+        kept, images, skipped = read_views(self.root, rows, self.model.views)
+        return pa.table(
+            {
+                "ids": pa.array([kept["id"].to_pylist()], pa.list_(pa.string())),
+                "features": [self.model.embed(images).tobytes() if images else b""],
+                "skipped": [json.dumps(skipped)],
+            }
+        )

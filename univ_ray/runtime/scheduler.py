@@ -1,0 +1,64 @@
+"""Running stages side by side, as their inputs become ready and lanes become free."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+
+from univ_ray.errors import InputError, StageError
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.stages import Stage
+
+_TICK_SECONDS = 1.0
+
+
+def run_stages(stages: Sequence[Stage], plan: Plan) -> Iterator[list[Stage]]:
+    """Run those that are not done. Yields the running ones on each change, and every second.
+
+    `stages` is in the order that `with_needs` gives. The caller's thread does all the reporting,
+    which keeps MLflow to one writer.
+    """
+    waiting = _most_urgent_first([stage for stage in stages if not stage.done])
+    unfinished = {stage.key for stage in waiting}
+    running: list[Stage] = []
+    ended: queue.Queue[tuple[Stage, BaseException | None]] = queue.Queue()
+
+    def execute(stage: Stage) -> None:
+        try:
+            stage.execute(plan)
+            ended.put((stage, None))
+        except BaseException as error:
+            ended.put((stage, error))
+
+    while unfinished:
+        ready = [s for s in waiting if unfinished.isdisjoint(need.key for need in s.needs)]
+        for stage in ready[: plan.lanes - len(running)]:
+            waiting.remove(stage)
+            running.append(stage)
+            # A daemon, so that Ctrl-C does not wait for a trainer.
+            threading.Thread(target=execute, args=(stage,), daemon=True).start()
+        for stage in running:
+            stage.refresh()
+        yield list(running)
+        try:
+            stage, error = ended.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            continue
+        if isinstance(error, InputError):
+            raise error
+        if error:
+            raise StageError(f"{stage.kind} {stage.label} failed: {error}") from error
+        running.remove(stage)
+        unfinished.remove(stage.key)
+    yield []
+
+
+def _most_urgent_first(stages: list[Stage]) -> list[Stage]:
+    """By the cost of the longest chain that waits for each, so that no lane idles at the end."""
+    behind: dict[str, float] = {}
+    for stage in reversed(stages):
+        behind[stage.key] = behind.get(stage.key, 0) + stage.cost
+        for need in stage.needs:
+            behind[need.key] = max(behind.get(need.key, 0), behind[stage.key])
+    return sorted(stages, key=lambda stage: -behind[stage.key])

@@ -1,0 +1,91 @@
+"""Starting Ray or joining it, quietly.
+
+Ray reads some of its environment variables on import, and takes seconds that a cached run does
+not need. So this package imports it inside functions, after `session` has been entered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from univ_ray.runtime.plan import Plan, make_plan
+from univ_ray.settings import ResourceSettings
+
+T = TypeVar("T")
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # `ray.train.report` waits for the controller's next poll, by default up to 2 s an epoch.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+}
+_LOCAL = {
+    # Despite its name, this is what makes Ray bind to 127.0.0.1 on any system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # These serve dashboards and the draining of nodes; a laptop has neither.
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
+}
+
+
+@contextlib.contextmanager
+def session(settings: ResourceSettings, wanted_lanes: int = 1) -> Iterator[Plan]:
+    """Join the cluster at RAY_ADDRESS, which `ray job submit` sets, or start a private Ray.
+
+    A session that the caller has already opened is used, and left open.
+    """
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    for name, value in (_ALWAYS | (_LOCAL if address == "local" else {})).items():
+        os.environ.setdefault(name, value)
+
+    import ray
+    import ray.data
+    import ray.train
+
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            local = {"num_cpus": settings.cpus, "include_dashboard": False}
+            stack.callback(ray.shutdown)
+            ray.init(
+                address,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                **(local if address == "local" else {}),
+            )
+            for name in ("ray.data", "ray.train"):
+                for handler in logging.getLogger(name).handlers:
+                    if handler.name and "console" in handler.name:
+                        handler.setLevel(logging.CRITICAL)
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        yield make_plan(nodes, wanted_lanes, settings)
+
+
+def is_private() -> bool:
+    """Whether Ray is one node that only this machine can reach."""
+    import ray
+
+    addresses = [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]]
+    return addresses in (["127.0.0.1"], ["::1"])
+
+
+def run_remotely(plan: Plan, function: Callable[..., T], *arguments: Any) -> T:
+    """Run one function in the lane, on a GPU if the plan has them."""
+    import ray
+
+    task = ray.remote(num_cpus=plan.booked_cpus, num_gpus=int(plan.gpu))(_with_threads)
+    return ray.get(task.remote(plan.threads, function, *arguments))
+
+
+def _with_threads(threads: int, function: Callable[..., T], *arguments: Any) -> T:
+    import torch
+
+    torch.set_num_threads(threads)
+    return function(*arguments)

@@ -1,0 +1,98 @@
+"""A stage is a function of its inputs: a folder named by their hash, and a marker written last."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from univ_ray.data.images import View
+from univ_ray.runtime.plan import Plan
+from univ_ray.storage import Location, digest
+
+_MARKER = "done.json"
+
+
+class Stage:
+    kind: ClassVar[str]
+    # Part of the key. Raise it when the folder's files or the computation change.
+    format: ClassVar[int] = 1
+    # Whether `run` continues from what an interrupted attempt left in the folder.
+    resumes: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        store: Location,
+        label: str,
+        inputs: Mapping[str, Any],
+        needs: Sequence[Stage] = (),
+        cost: float = 0,
+    ) -> None:
+        """`inputs` and `needs` must hold all that the result depends on.
+
+        `cost` weighs the stage in the estimate of the time left, in forward passes of one image.
+        """
+        self.store, self.label, self.needs, self.cost = store, label, tuple(needs), cost
+        self._identity = {
+            "kind": self.kind,
+            "format": self.format,
+            "inputs": dict(inputs),
+            "needs": [stage.key for stage in needs],
+        }
+        self.key: str = digest(self._identity)
+        self.folder = store / self.kind / self.key
+        self.fraction = 0.0
+        self._marker: dict[str, Any] | None = None
+
+    @property
+    def done(self) -> bool:
+        if self._marker is None:
+            self._marker = (self.folder / _MARKER).read_json()
+        return self._marker is not None
+
+    @property
+    def result(self) -> dict[str, Any]:
+        if not self.done or self._marker is None:
+            raise RuntimeError(f"{self.kind} {self.label} has not run")
+        return self._marker["result"]
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        """Fill the folder, and return a JSON summary."""
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Bring `fraction` up to date, for a stage whose work happens elsewhere."""
+
+    def tidy(self) -> None:
+        """Remove what only an unfinished stage needs."""
+
+    def execute(self, plan: Plan) -> None:
+        if not self.resumes:
+            self.folder.remove_dir()
+        self.folder.mkdir()
+        started = time.monotonic()
+        result = self.run(plan)
+        seconds = time.monotonic() - started
+        (self.folder / _MARKER).write_json(self._identity | {"seconds": seconds, "result": result})
+        self.tidy()
+
+
+class NetworkStage(Stage):
+    """Its folder is a saved one-network model. Its result has `width` and `parameters`."""
+
+    view: View
+
+
+def with_needs(stages: Iterable[Stage]) -> list[Stage]:
+    """The stages and all that they rest on, each once, and each after what it needs."""
+    ordered: dict[str, Stage] = {}
+
+    def visit(stage: Stage) -> None:
+        if stage.key not in ordered:
+            for need in stage.needs:
+                visit(need)
+            ordered[stage.key] = stage
+
+    for stage in stages:
+        visit(stage)
+    return list(ordered.values())
