@@ -13,9 +13,9 @@ BASE = "source: s\ntargets: [a, b]\ntrain:\n  epochs: 3\n  width: 64\n"
 
 def test_flags_replace_the_config_and_overrides_replace_both(tmp_path):
     flags = {"targets": ["c"], "out": "flag", "source": None}
-    overrides = ["out=2024", "train.epochs=7", "train.learning_rate=1e-3", "methods=[fsft,muldip]"]
+    overrides = ["out=1.10", "train.epochs=7", "train.learning_rate=1e-3", "methods=[fsft,muldip]"]
     found = load_settings(MuldipSettings, write(tmp_path / "c.yaml", BASE), flags, overrides)
-    assert (found.source, found.targets, found.out) == ("s", ["c"], "2024")
+    assert (found.source, found.targets, found.out) == ("s", ["c"], "1.10")
     assert (found.train.epochs, found.train.width, found.train.learning_rate) == (7, 64, 0.001)
     assert found.methods == ["fsft", "muldip"]
 

@@ -46,9 +46,7 @@ Grouping = Literal["categorical", "hierarchical", "clustering"]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class HierarchySettings(Section):
@@ -175,7 +173,15 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would settle silently in favour of the last."""
+    """Refuses a repeated key, which YAML would settle silently in favour of the last.
+
+    Values stay text until a setting's type is known: `out=1.10` is not the number 1.1.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -243,4 +249,4 @@ def _explain(kind: type[Section], error: Mapping[str, Any]) -> str:
     if error["type"] == "model_type":
         keys = [name for name in setting_names(kind) if name.startswith(f"{key}.")]
         return f"{key!r} is a section, not a value. Set one of {', '.join(keys)}."
-    return f"{key}={error['input']!r}: {error['msg']}."
+    return f"{key}={error['input']}: {error['msg']}."

@@ -69,7 +69,12 @@ class Location:
     def walk(self) -> list[arrow_fs.FileInfo]:
         """Every file below this folder."""
         found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, recursive=True))
-        return [info for info in found if info.is_file]
+        try:
+            return [info for info in found if info.is_file and info.path]
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"{error.object!r}: the file's name is not UTF-8. Rename it."
+            ) from None
 
     def open(self) -> pa.NativeFile:
         return self.fs.open_input_file(self.path)

@@ -239,9 +239,11 @@ def test_a_class_missing_from_validation_is_matched_by_name(tmp_path):
     assert labels_by_id(read_samples(str(tmp_path)))["val/red/0.png"] == ["red"]
 
 
-def test_a_class_called_train_is_not_a_split(tmp_path):
-    samples = read_samples(str(class_folders(tmp_path, ["bus", "train", "test_tube"], 2)))
-    assert samples.classes == ("bus", "test_tube", "train")
+@pytest.mark.parametrize("inside", [[""], ["2019", "2020"]])
+def test_a_class_called_train_is_not_a_split(tmp_path, inside):
+    folders = [f"{name}/{part}" for name in ("bus", "car", "train") for part in inside]
+    samples = read_samples(str(class_folders(tmp_path, folders, 2)))
+    assert samples.classes == ("bus", "car", "train")
     assert set(samples.splits()) == {"unsplit"}
 
 
@@ -277,6 +279,35 @@ def test_devkit_numbers_are_never_guessed(tmp_path):
 def test_a_damaged_file_is_named(name, tmp_path):
     with pytest.raises(InputError, match=name):
         read_samples(str(write(tmp_path / name, "this is not it\n" * 50)))
+
+
+def test_a_flat_test_folder_takes_whole_names_from_its_list(tmp_path):
+    class_folders(tmp_path / "train", ["big", "big cat"], 1)
+    write(tmp_path / "test/x 1.png", picture(1))
+    write(tmp_path / "test.csv", "file,label\nx 1.png,big cat\n")
+    assert labels_by_id(read_samples(str(tmp_path)))["test/x 1.png"] == ["big cat"]
+
+
+def test_a_split_column_in_parquet(tmp_path, expected):
+    rows = [{"image": encoded(picture(k, n)), "label": n, "Split": s} for k, n, s in ITEMS]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "all.parquet")
+    assert contents(read_samples(str(tmp_path))) == expected
+
+
+def test_a_tar_cut_between_members_is_refused(tmp_path):
+    webdataset(tmp_path)
+    with tarfile.open(file := tmp_path / "train-000.tar") as tar:
+        cut = tar.getmembers()[6].offset
+    with pytest.raises(InputError, match="ends early"):
+        read_samples(str(write(file, file.read_bytes()[:cut])))
+
+
+def test_coco_images_in_two_splits_are_refused(tmp_path):
+    coco(tmp_path)
+    content = (tmp_path / "annotations/instances_val2017.json").read_text()
+    write(tmp_path / "annotations/instances_test_val2017.json", content)
+    with pytest.raises(InputError, match="listed twice"):
+        read_samples(str(tmp_path))
 
 
 def test_the_class_limit(tmp_path, monkeypatch):

@@ -60,6 +60,7 @@ def test_a_manifest_as_people_save_it(read, text):
         f"path,label\n{A},\"['cat', 'dog']\"\n{B},['dog']\n{C},['cat']",
         f"path,cat,dog\n{A},1,1\n{B},0,1\n{C},1,0",
         f"path,label\n{A},cat\n{B},dog\n{C},cat\n{A},dog",
+        f"path cat dog\n{A} 1 1\n{B} 0 1\n{C} 1 0",
         f"{A} cat,dog\n{B} dog\n{C} cat",
     ],
 )
@@ -76,6 +77,27 @@ def test_json_lines(read):
 def test_a_comma_inside_a_name_is_kept(read):
     samples = read(f'path,label\n{A},"cat, tabby"\n{B},"tench, Tinca"\n{C},"cat, tabby"')
     assert (samples.classes, samples.task) == (("cat, tabby", "tench, Tinca"), "single-label")
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        (f"{A} steam train\n{B} toy train", ("steam train", "toy train")),
+        (f"path,class\n{A},Animalia;Aves\n{B},Plantae", ("Animalia;Aves", "Plantae")),
+        (f'path,labels\n{A},"cat,dog"\n{B},cat\n{C},"ant,bee"', ("ant", "bee", "cat", "dog")),
+    ],
+)
+def test_where_a_name_ends(read, text, classes):
+    assert read(text).classes == classes
+
+
+def test_a_folders_manifest_wins_over_its_subfolders_or_is_pointed_out(read, tmp_path):
+    write(tmp_path / "more/d.png", picture("d"))
+    text = CLEAN.replace("label", "species")
+    read(text, "survey.csv")
+    assert "'survey.csv'" in read_samples(str(tmp_path)).notes[-1]
+    read(text, "labels.csv")
+    assert labels_by_id(read_samples(str(tmp_path))) == SINGLE
 
 
 def test_numbers_are_one_class_however_they_are_written(read):
@@ -98,6 +120,12 @@ def test_absolute_paths(read, tmp_path):
         (f"path,label\n{A},Dog\n{B},dog\n{C},cat", "letter case"),
         (f"path,colour,shape\n{A},red,round\n{B},red,flat", "which column holds the labels"),
         (f"path,cat,dog\n{A},1,0\n{B},0,1\n{C},2,0", "line 4: '2' under 'cat'"),
+        (f"path,labels\n{A},red car\n{B},blue car\n{C},red bus\n{C},blue bus", "or several"),
+        (f"path,cat,tag\n{A},1,0\n{B},0,1", "could be the label"),
+        (f'path,label\n{A},"[0, 1]"\n{B},"[1, 0]"', "vectors of 0 and 1"),
+        (f"{A} 0 1\n{B} 1 0", "Add a header"),
+        (f"{A} cat train\n{B} dog test\n{C} dog tset", "'tset' is not a split"),
+        (f"path,label,fold\n{A},cat,train\n{B},dog,eval", "'eval' is not a split"),
         (CLEAN.replace("test", "tset"), "line 4: 'tset' is not a split"),
         (f"{CLEAN}{B},dog,test", "in both train and test"),
         (CLEAN.replace("img/", "elsewhere/"), "none of its images exist"),

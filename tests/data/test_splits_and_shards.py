@@ -69,6 +69,13 @@ def test_unusable_targets_are_refused(splits, cause):
         as_target(listing(**splits), 0)
 
 
+def test_a_test_split_with_its_labels_withheld_is_refused():
+    rows = [Sample(str(i), File("", ""), ["a", "b"], "train") for i in range(9)]
+    rows.append(Sample("x", File("", ""), [], "test"))
+    with pytest.raises(InputError, match="no test image has a label"):
+        as_target(collect(Location.of("data"), rows, "multi-label"), 0)
+
+
 def test_files_sorted_by_class_give_mixed_batches_in_a_new_order_each_epoch():
     labels = single_labels(shuffled(listing(train={"a": 400, "b": 400}), seed=0))
     chunks = [(np.arange(start, start + 50), labels[start:][:50]) for start in range(0, 800, 50)]

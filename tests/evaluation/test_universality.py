@@ -44,6 +44,9 @@ SAVED_FORMS = {
     "unnamed first column": WIDE.replace("method", ""),
     "row numbers": "\n".join(f"{i or ''},{row}" for i, row in enumerate(WIDE.splitlines())),
     "a column of means": "\n".join(f"{r},{i or 'Avg'}" for i, r in enumerate(WIDE.splitlines())),
+    "a column of costs": "\n".join(f"{r},{i or 'Params (M)'}" for i, r in enumerate(WIDE.split())),
+    "a row of means": WIDE + "Mean,36.7,78.5,91.7\n",
+    "a wide title": "Results,2024,v2,final\n" + WIDE.replace("method", "system"),
     "a row per target": "target,base,new,old\nbirds,50,60,0\ncars,80,70.5,85\ndogs,90,90,95\n",
     "spaces": WIDE.replace(",", "   "),
 }
@@ -64,6 +67,7 @@ def test_a_table_as_people_save_it(score, text):
         (WIDE + "New,1,2,3\n", "second score"),
         (WIDE + "newest,,,\n", "'newest' on 'birds'"),
         (LONG.replace("old,dogs,accuracy,95.0\n", ""), "no score for 'old on dogs'"),
+        (LONG.replace("new,cars,accuracy", "new,cars,top5"), "Use one metric"),
         (WIDE.replace("base", "bases"), "Did you mean 'bases'"),
         (WIDE.partition("\n")[2], "no header"),
         ("method,a\nbase,0.5\nnew,0.6\n", "--maximum 1"),
@@ -73,6 +77,10 @@ def test_an_ambiguous_table_is_refused_with_the_cause(score, text, cause):
     status, message = score(text)
     assert status == 2
     assert cause in message
+
+
+def test_a_method_may_be_called_mean(score):
+    assert score(WIDE.replace("old", "mean")) == (0, EXPECTED.replace("old", "mean"))
 
 
 def test_fractions(score):

@@ -62,6 +62,12 @@ def test_a_second_job_on_one_output_is_refused(here, capsys):
     assert "another job" in capsys.readouterr().err
 
 
+def test_transfer_does_not_write_over_its_input(here, capsys):
+    write(here / "out/models/dino/config.json", "{}")
+    assert main(["transfer", "--model", "out/models/dino", "--target", "data", "--out", "out"]) == 2
+    assert "write over it" in capsys.readouterr().err
+
+
 def test_the_job_script_refuses_without_loading_the_heavy_libraries():
     script = Path(__file__).parents[2] / "jobs/muldip.py"
     command = [sys.executable, "-X", "importtime", script, "--source", "nowhere", "--target", "."]

@@ -74,6 +74,12 @@ def test_levels_follow_the_longest_path(file, header, step):
     assert len(by_level(CLASSES, hierarchy).groups) == 2
 
 
+def test_the_direction_is_found_when_classes_match_by_name(file):
+    classes = ["Cat", "Dog", "Oak"]
+    hierarchy = read_hierarchy(file("cat,pet\ndog,pet\noak,tree\npet,all\ntree,all"), None, classes)
+    assert names(by_level(classes, hierarchy, 1)) == ["pet", "pet", "tree"]
+
+
 def test_equal_paths_do_not_depend_on_the_order_of_the_file(file):
     edges = ["root b", "root a", "b x", "a x", "b y"]
     for lines in (edges, edges[::-1]):

@@ -72,11 +72,11 @@ def _contents(root: Location, rows: pa.Table) -> Iterator[tuple[int, bytes | Unr
         elif not stamp:
             yield row, UnreadableImage("the file does not exist")
         else:
-            # Other errors, such as a lost connection, say nothing about the image and propagate.
+            # A refused or failed read says nothing about the image, and must not be cached.
             try:
                 yield row, (root / file).read_bytes()
             except PermissionError:
-                yield row, UnreadableImage("no permission to read it")
+                raise InputError(f"{root / file}: no permission to read it. Grant it.") from None
     for file, row_of_part in packed.items():
         read = parquet_images if file.lower().endswith(".parquet") else tar_images
         for part, content in read(root / file, set(row_of_part)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,7 @@ from univ_ray.storage import Location
 MAX_CLASSES = 100_000
 UNSPLIT = "unsplit"
 SPLITS = ("train", "val", "test")
+SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -88,6 +90,11 @@ def collect(
     rows = sorted(samples, key=lambda sample: sample.id)
     if not rows:
         raise InputError(f"{root}: no labelled images found. See docs/data.md for the layouts.")
+    for one, other in itertools.pairwise(rows):
+        if one.id == other.id:
+            raise InputError(
+                f"{root}: {one.id!r} is listed twice ({one.split}, {other.split}). Keep one."
+            )
     classes = sorted({name for row in rows for name in (*row.labels, *row.ignored)})
     if len(classes) > MAX_CLASSES:
         raise InputError(
@@ -112,6 +119,12 @@ def collect(
 
 def split_named(word: str) -> str | None:
     return _SPLIT_NAMES.get(word.strip().casefold())
+
+
+def parse_split(cell: object, where: str) -> str:
+    if split := split_named(str(cell)):
+        return split
+    raise InputError(f"{where}: {cell!r} is not a split. Write train, val or test.")
 
 
 def split_within(name: str) -> str | None:

@@ -104,5 +104,8 @@ def _with_splits(samples: Samples, splits: np.ndarray, notes: list[str]) -> Samp
         )
     if "val" not in splits:
         raise InputError(f"{root}: too few images to hold some out. Give each class at least 3.")
+    for split in sorted(set(splits.tolist())):
+        if not len(single_labels(table.filter(splits == split))):
+            raise InputError(f"{root}: no {split} image has a label. Label or remove that split.")
     table = table.set_column(table.column_names.index("split"), "split", pa.array(splits.tolist()))
     return replace(samples, table=table, notes=(*samples.notes, *notes))

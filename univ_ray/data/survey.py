@@ -69,9 +69,9 @@ def contact_sheet(samples: Samples) -> Image.Image:
         for label in members.keys() & labels:
             members[label].append(row)
 
-    columns = min(3, -(-len(shown) // 10))
+    columns = min(3, len(shown) // 10 + 1)
     width, height = _PER_CLASS * _TILE + _CAPTION, _TILE + 2 * _CAPTION
-    sheet = Image.new("RGB", (columns * width, -(-len(shown) // columns) * height), "white")
+    sheet = Image.new("RGB", (columns * width, max(1, -(-len(shown) // columns)) * height), "white")
     for position, (label, rows) in enumerate(members.items()):
         left, top = position % columns * width, position // columns * height
         caption = f"{samples.classes[label][:60]} ({len(rows):,})"

@@ -16,7 +16,21 @@ from univ_ray.storage import Location
 _METHOD = ("method", "model", "representation", "name")
 _TARGET = ("target", "dataset", "task")
 _SCORE = ("score", "value", "accuracy", "acc", "result")
-_SUMMARIES = {*AGGREGATES, "average", "mean", "median", "total", "bc"}
+_SUMMARIES = {"avg", "average", "mean", "median", "total", "overall"}
+_NOT_TARGETS = {
+    *AGGREGATES,
+    "bc",
+    "",
+    "id",
+    "index",
+    "no",
+    "rank",
+    "year",
+    "epochs",
+    "width",
+    "dim",
+}
+_COSTS = {"params", "parameters", "flops", "gflops", "time"}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -25,6 +39,7 @@ class _Cell(NamedTuple):
     method: str
     target: str
     text: str
+    metric: str = ""
 
 
 def read_scores(file: Location, reference: str, maximum: float | None = None) -> ScoreTable:
@@ -36,7 +51,8 @@ def read_scores(file: Location, reference: str, maximum: float | None = None) ->
 
     scores: dict[tuple[str, str], float] = {}
     spellings: dict[tuple[bool, str], str] = {}
-    for line, method, target, text in cells:
+    metrics: dict[str, str] = {}
+    for line, method, target, text, metric in cells:
         if not method or not target:
             raise InputError(f"{file}, line {line}: a score without its method's or target's name.")
         method = spellings.setdefault((True, method.casefold()), method)
@@ -44,6 +60,10 @@ def read_scores(file: Location, reference: str, maximum: float | None = None) ->
         where = f"{file}, line {line}: {method!r} on {target!r}"
         if (method, target) in scores:
             raise InputError(f"{where} has a second score. Keep one for each method and target.")
+        if metrics.setdefault(target, metric.casefold()) != metric.casefold():
+            raise InputError(
+                f"{where} is in {metric!r}, others in {metrics[target]!r}. Use one metric."
+            )
         scores[method, target] = _number(text, where, maximum or 100)
 
     methods = list(dict.fromkeys(method for method, _ in scores))
@@ -67,10 +87,16 @@ def _is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text.removesuffix("%").strip()) is not None
 
 
+def _value(text: str) -> float:
+    return float(text.removesuffix("%").replace(",", "."))
+
+
 def _number(text: str, where: str, maximum: float) -> float:
     if not _is_number(text):
         raise InputError(f"{where} is {text!r}, which is not a number. Give a plain score.")
-    value = float(text.removesuffix("%").replace(",", "."))
+    if "%" in text and maximum != 100:
+        raise InputError(f"{where} is {text}, in percent. Leave out --maximum.")
+    value = _value(text)
     if not 0 <= value <= maximum:
         raise InputError(f"{where} is {text}, outside 0 to {maximum:g}. Correct it, or --maximum.")
     return value
@@ -86,6 +112,14 @@ def _header_and_rows(file: Location) -> tuple[list[str], list[Row]]:
         (i for i in named if filled[i] >= max(2, width - 1)),
         next(i for i, row in enumerate(rows) if filled[i] + (not row.cells[0]) >= width),
     )
+    # A title as wide as the table has the header, with no number in it, below it.
+    if (
+        start not in named
+        and rows[start + 2 :]
+        and not any(map(_is_number, rows[start + 1].cells))
+        and filled[start + 1] >= width
+    ):
+        start += 1
     header = rows[start].cells
     if any(_is_number(cell) and re.search("[.,]", cell) for cell in header):
         raise InputError(f"{file}: it has no header. Add a row that names the targets.")
@@ -106,24 +140,54 @@ def _long_cells(header: list[str], rows: list[Row], file: Location) -> list[_Cel
     method, target, score = (_column(header, kind) for kind in (_METHOD, _TARGET, _SCORE))
     if method is None or target is None or score is None:
         raise InputError(f"{file}: none of its columns ({some(header)}) is `method`. Name one so.")
-    return [_Cell(line, cells[method], cells[target], cells[score]) for line, cells in rows]
+    metric = _column(header, ("metric",))
+    return [
+        _Cell(
+            line,
+            cells[method],
+            cells[target],
+            cells[score],
+            "" if metric is None else cells[metric],
+        )
+        for line, cells in rows
+    ]
 
 
 def _wide_cells(header: list[str], rows: list[Row], file: Location) -> list[_Cell]:
     if _column(header[:1], _TARGET) is not None:  # a row per target
-        turned = _wide_cells(["method", *header[1:]], rows, file)
-        return [cell._replace(method=cell.target, target=cell.method) for cell in turned]
+        return [
+            _Cell(line, name, cells[0], text)
+            for line, cells in rows
+            if _is_target(cells[0]) or not cells[0]
+            for name, text in zip(header[1:], cells[1:], strict=True)
+        ]
     method = _column(header, _METHOD) or 0
-    # Row numbers and summaries are neither targets nor methods.
     targets = [
         index
         for index, name in enumerate(header)
-        if index != method and column_name(name) not in _SUMMARIES
-        if index > method or column_name(name) not in ("", "id", "index", "no", "rank")
+        if index != method and (_is_target(name) or (not name and index > method))
     ]
+    # Higher up, `mean` is a method: a kind of pooling, say.
+    if (
+        len(rows) > 2
+        and column_name(rows[-1].cells[method]) in _SUMMARIES
+        and _sums_up(rows, targets)
+    ):
+        rows = rows[:-1]
     return [
-        _Cell(line, cells[method], header[index], cells[index])
-        for line, cells in rows
-        if column_name(cells[method]) not in _SUMMARIES
-        for index in targets
+        _Cell(line, cells[method], header[i], cells[i]) for line, cells in rows for i in targets
     ]
+
+
+def _is_target(name: str) -> bool:
+    words = set(re.findall("[a-z]+", name.casefold()))
+    return column_name(name) not in _NOT_TARGETS and words.isdisjoint(_SUMMARIES | _COSTS)
+
+
+def _sums_up(rows: list[Row], columns: list[int]) -> bool:
+    """Whether the last row is the mean, the median or the sum of the others, up to rounding."""
+    if not all(_is_number(row.cells[column]) for row in rows for column in columns):
+        return True
+    values = np.array([[_value(row.cells[column]) for column in columns] for row in rows])
+    summaries = (summary(values[:-1], axis=0) for summary in (np.mean, np.median, np.sum))
+    return any(np.allclose(values[-1], found, rtol=0.005) for found in summaries)

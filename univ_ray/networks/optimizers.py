@@ -39,7 +39,7 @@ def build_optimizers(
             ]
             if not parameters:
                 continue
-            group = {
+            group: dict[str, Any] = {
                 "params": parameters,
                 "peak_lr": rate * share,
                 "weight_decay": decay * is_matrix,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,8 +70,12 @@ def assemble(
     folder: Location, networks: Sequence[Location], normalize: bool, probes: dict[str, Location]
 ) -> None:
     """Write the fusion of one-network models, with the probes that were fitted on it."""
-    folder.remove_dir()
     folder.mkdir()
+    for info in folder.walk():  # An earlier run's files go; what the user put here stays.
+        if re.fullmatch(
+            r"model\.json|(network|probe)-\d+\.safetensors", info.path[len(folder.path) + 1 :]
+        ):
+            folder.fs.delete_file(info.path)
     for index, network in enumerate(networks):
         weights_file(folder, index).write_bytes(weights_file(network).read_bytes())
     for index, probe in enumerate(probes.values()):

@@ -114,8 +114,7 @@ def compare(
             + [facts.of_data(shards[name, one_view], "target") for name in targets],
             settings=parameters,
         )
-        by_name = sorted(methods, key=lambda method: method.name)  # `a` before `a/b`
-        models = {m.name: _save_model(m, probes[m.name], out / "models" / m.name) for m in by_name}
+        models = {m.name: _save_model(m, probes[m.name], out / "models" / m.name) for m in methods}
         files = [*write_tables(findings, out), write_report(findings, out / "report.html")]
         tracker.log_findings(findings, models, files)
 

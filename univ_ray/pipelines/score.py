@@ -12,5 +12,7 @@ from univ_ray.tracking.files import universality_csv
 def score(table: str, reference: str, maximum: float | None = None) -> None:
     scores = read_scores(Location.of(table), reference, maximum)
     sys.stdout.write(universality_csv(scores))
-    for note in scores.notes():
+    # Says which columns were taken for targets, where a person is there to read it.
+    read = [f"Targets: {', '.join(scores.targets)}"] if sys.stderr.isatty() else []
+    for note in (*read, *scores.notes()):
         print(note, file=sys.stderr)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from univ_ray.data.named import check_paths, short_names
 from univ_ray.errors import InputError, suggest
 from univ_ray.networks.names import is_saved_model, members
@@ -16,6 +18,10 @@ from univ_ray.tracking.findings import Findings
 def transfer(settings: TransferSettings) -> Findings:
     check_paths(settings.targets)
     names = _method_names(settings.models)
+    written = Path(settings.out, "models").resolve()
+    for part in (part for model in settings.models for part in members(model)):
+        if Path(part).exists() and Path(part).resolve().is_relative_to(written):
+            raise InputError(f"{part}: this job would write over it. Choose another --out.")
     reference = settings.reference or settings.models[0]
     reference = names.get(reference, reference)
     if reference not in names.values():

@@ -22,16 +22,19 @@ class Hierarchy:
     names: dict[str, str]
     file: Location
 
-    def nodes_of(self, classes: Sequence[str]) -> list[str]:
-        """Each class's node, found by its id or, failing that, by its name."""
+    def matches(self, classes: Sequence[str]) -> list[list[str]]:
+        """The nodes that each class could be: by its id or, failing that, by its name."""
         by_name: dict[str, list[str]] = {}
         for node in self.graph:
             for text in {node, *self.names.get(node, "").split(","), self.names.get(node, "")}:
                 by_name.setdefault(_plain(text), []).append(node)
-        found = [
+        return [
             [name] if name in self.graph else sorted(set(by_name.get(_plain(name), ())))
             for name in classes
         ]
+
+    def nodes_of(self, classes: Sequence[str]) -> list[str]:
+        found = self.matches(classes)
         if unknown := [name for name, nodes in zip(classes, found, strict=True) if not nodes]:
             raise InputError(f"{self.file}: it has no node for {some(unknown)}. Add their edges.")
         for name, nodes in zip(classes, found, strict=True):
@@ -90,16 +93,19 @@ def read_groups(file: Location, classes: Sequence[str]) -> list[str]:
 
 def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str]) -> Hierarchy:
     """Rows of `parent child`, or WordNet's data.noun or the folder that holds it."""
+    known_names = _read_names(names) if names else {}
     if is_a.is_dir():
         is_a = is_a / ("dict/data.noun" if (is_a / "dict").exists() else "data.noun")
     if is_a.name == "data.noun":
-        graph, known_names = _read_wordnet(is_a)
+        graph, own_names = _read_wordnet(is_a)
+        known_names = own_names | known_names
     else:
         rows, named_parent_first = _pairs(is_a)
-        graph, known_names = nx.DiGraph(row.cells for row in rows), {}
-        roots = {node for node, parents in graph.in_degree if not parents}
-        leaves = {node for node, children in graph.out_degree if not children}
-        upside_down = len(roots.intersection(classes)) > len(leaves.intersection(classes))
+        graph = nx.DiGraph(row.cells for row in rows)
+        matches = Hierarchy(graph, known_names, is_a).matches(classes)
+        # Classes are leaves, so if more of them look like roots, the columns are the other way.
+        nodes = {node for found in matches for node in found}
+        upside_down = sum(bool(graph.out_degree[n]) - bool(graph.in_degree[n]) for n in nodes) > 0
         if named_parent_first is False or (named_parent_first is None and upside_down):
             graph = graph.reverse()
     if not nx.is_directed_acyclic_graph(graph):
@@ -107,7 +113,7 @@ def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str
         raise InputError(
             f"{is_a}: it has a cycle, {' > '.join([*cycle, cycle[0]])}. Remove an edge."
         )
-    return Hierarchy(graph, known_names | (_read_names(names) if names else {}), is_a)
+    return Hierarchy(graph, known_names, is_a)
 
 
 def read_nodes(file: Location, hierarchy: Hierarchy) -> set[str]:

@@ -131,7 +131,10 @@ class Train(NetworkStage):
         (self.folder / _RAY_RUN).remove_dir()
 
     def _batch_size(self, workers: int) -> int:
-        """For all workers together. A small source gets smaller batches, and so enough steps."""
+        """For all workers together. A small source gets smaller batches, and so enough steps.
+
+        It does not depend on the workers, whose number may differ when a run resumes.
+        """
         rows = self.source.rows("train")
         size = min(rows, self.recipe.settings.batch_size or min(256, max(16, rows // 32)))
         if size < 2 * workers:
@@ -139,4 +142,4 @@ class Train(NetworkStage):
                 f"A batch of {size} images is too small for {workers} workers, which need two "
                 "each. Raise train.batch_size, or lower resources.workers."
             )
-        return size - size % workers
+        return size

@@ -40,7 +40,6 @@ class Tracker:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
         from mlflow import MlflowClient
-        from mlflow.exceptions import MlflowException
 
         for logger in ("mlflow", "alembic"):
             logging.getLogger(logger).setLevel(logging.ERROR)
@@ -49,8 +48,8 @@ class Tracker:
         try:
             self._client = MlflowClient(self._uri)
             self._experiment = self._open_experiment(settings.experiment, out)
-        except MlflowException as error:
-            cause = _without_password(str(error).splitlines()[0])[:300]
+        except Exception as error:  # Database drivers raise their own types.
+            cause = _without_password(str(error).partition("\n")[0])[:300]
             raise InputError(
                 f"{_without_password(self._uri)}: MLflow cannot use it ({cause}). "
                 "Check tracking.uri, or leave it unset for a local store."
@@ -153,6 +152,8 @@ class Tracker:
 
     def _open_experiment(self, name: str, out: Path) -> str:
         if experiment := self._client.get_experiment_by_name(name):
+            if experiment.lifecycle_stage != "active":
+                raise ValueError(f"its experiment {name!r} was deleted; set tracking.experiment")
             return experiment.experiment_id
         # A server keeps artifacts itself; a bare database would put them in ./mlruns.
         is_server = self._uri.startswith(("http", "databricks"))

@@ -10,14 +10,19 @@ from univ_ray.data.images import is_image_name
 from univ_ray.data.layouts.coco import find_coco, read_coco
 from univ_ray.data.layouts.cub import read_cub
 from univ_ray.data.layouts.folders import read_folders
-from univ_ray.data.layouts.manifest import MANIFEST_NAME, find_manifests, read_manifests
-from univ_ray.data.layouts.parquet import read_parquet
+from univ_ray.data.layouts.manifest import (
+    MANIFEST_NAME,
+    find_manifests,
+    mentions_images,
+    read_manifests,
+)
+from univ_ray.data.layouts.parquet import holds_images, read_parquet
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.voc import read_voc
 from univ_ray.data.layouts.webdataset import TAR_NAME, read_webdataset
 from univ_ray.data.named import locate
 from univ_ray.data.samples import Sample, Samples, collect
-from univ_ray.errors import InputError
+from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
 _PARQUET_NAME = r"[^/]*\.parquet"
@@ -36,11 +41,13 @@ def read_samples(path: str, labelled: bool = True) -> Samples:
 
 
 def _read_folder(tree: Tree, labelled: bool) -> Samples:
-    packed = tree.find(_PARQUET_NAME) or tree.find(TAR_NAME)
     # A picture or two may lie beside the shards, for the data set's card.
-    if packed and not any("/" in path for path in tree.images) and len(tree.images) < 3:
-        read = read_parquet if tree.find(_PARQUET_NAME) else read_webdataset
-        return read(tree, packed, labelled)
+    if len(tree.images) < 3 and not any("/" in path for path in tree.images):
+        files = tree.find(_PARQUET_NAME)
+        if files and (not tree.images or holds_images(tree.root / files[0])):
+            return read_parquet(tree, files, labelled)
+        if files := tree.find(TAR_NAME):
+            return read_webdataset(tree, files, labelled)
     if not labelled:
         return collect(tree.root, (Sample(path, tree.files[path], []) for path in tree.images))
     if samples := read_voc(tree) or read_cub(tree):
@@ -49,7 +56,12 @@ def _read_folder(tree: Tree, labelled: bool) -> Samples:
         return read_coco(tree, files)
     if files := find_manifests(tree):
         return read_manifests(tree, files)
-    return read_folders(tree)
+    samples = read_folders(tree)
+    beside = [path for path in tree.find(MANIFEST_NAME) if "/" not in path]
+    if unread := [path for path in beside if mentions_images(tree.root / path)]:
+        note = f"Its folders give the classes. To use {some(unread)} instead, give its path."
+        return replace(samples, notes=(*samples.notes, note))
+    return samples
 
 
 def _read_file(file: Location, labelled: bool) -> Samples:

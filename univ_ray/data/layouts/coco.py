@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import posixpath
-from collections import defaultdict
 from collections.abc import Iterator
 
 from univ_ray.data.layouts.tree import Tree
@@ -42,14 +41,14 @@ def _samples(tree: Tree, file: str) -> Iterator[Sample]:
         read_text(tree.root / file),
         object_hook=lambda item: {k: v for k, v in item.items() if k != "segmentation"},
     )
-    names = {category["id"]: str(category["name"]) for category in coco["categories"]}
-    labels = defaultdict(set)
+    names = {str(category["id"]): str(category["name"]) for category in coco["categories"]}
+    labels: dict[str, set[str]] = {str(image["id"]): set() for image in coco["images"]}
     for annotation in coco["annotations"]:
-        labels[annotation["image_id"]].add(names[annotation["category_id"]])
+        labels[str(annotation["image_id"])].add(names[str(annotation["category_id"])])
 
     here, subset = posixpath.dirname(file), stem(file).rpartition("_")[2]
     places = ("", "images", subset, f"images/{subset}", "data")
     folders = [posixpath.join(here, up, place) for up in ("", "..") for place in places]
     images = tree.locate([i["file_name"].replace("\\", "/") for i in coco["images"]], folders)
     for image, found in zip(coco["images"], images, strict=True):
-        yield Sample(found.path, found, sorted(labels[image["id"]]), split_of_file(file))
+        yield Sample(found.path, found, sorted(labels[str(image["id"])]), split_of_file(file))

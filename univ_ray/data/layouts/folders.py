@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections import defaultdict
 
-from univ_ray.data.layouts.imagenet import validation_labels
+from univ_ray.data.layouts.imagenet import flat_labels
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.samples import (
     UNSPLIT,
@@ -32,8 +32,11 @@ def read_folders(tree: Tree) -> Samples:
     notes = []
     if nested:
         notes.append(f"Its folders are nested, so classes are named like {min(labels.values())!r}.")
-    if "val" in flat and labels:
-        labels |= validation_labels(tree, sorted(by_split["val"]), sorted(set(labels.values())))
+    elif any(len(inner - {""}) > 1 for inner in _children(foldered).values()):
+        notes.append("Subfolders count as parts of the class folder above them.")
+    classes = sorted(set(labels.values()))
+    for split in flat if classes else ():
+        labels |= flat_labels(tree, split, sorted(by_split[split]), classes)
 
     samples = []
     for split, images in by_split.items():
@@ -80,10 +83,11 @@ def _by_split(folders: Folders) -> tuple[dict[str, Folders], list[Skipped]]:
         folders = {path: (f[1], f[0], *f[2:]) if f else f for path, f in folders.items()}
         children = _children(folders)
 
-    # A folder of trains is a class: split folders hold classes, and one class is not a split.
+    # A folder of trains is a class: split folders hold classes, and do not stand alone among many.
     split_tops = {top for top in children if split_within(top)}
     holds_classes = any(len(children[top] - {""}) > 1 for top in split_tops)
-    if not (split_tops == children.keys() or holds_classes) or not split_tops:
+    others = len(children) - len(split_tops)
+    if not split_tops or (others and not holds_classes) or (others > 1 and len(split_tops) == 1):
         return {UNSPLIT: folders}, []
 
     by_top: dict[str, Folders] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""Labels for a flat validation folder, from the files that ImageNet's distributions come with."""
+"""Labels for a flat validation or test folder, from files such as those ImageNet comes with."""
 
 from __future__ import annotations
 
@@ -7,13 +7,23 @@ import posixpath
 import re
 
 from univ_ray.data.layouts.tree import Tree
-from univ_ray.data.samples import stem
+from univ_ray.data.samples import split_within, stem
 from univ_ray.data.tables import read_lines, read_text
 from univ_ray.errors import InputError
 
 
-def validation_labels(tree: Tree, images: list[str], classes: list[str]) -> dict[str, str]:
+def flat_labels(tree: Tree, split: str, images: list[str], classes: list[str]) -> dict[str, str]:
     """The class of each of the sorted `images`; empty if there is no label file."""
+    own = [
+        path
+        for path in tree.find(r"[a-z]+(_labels|_map)?\.(txt|csv|tsv)")
+        if split_within(stem(path)) == split
+    ]
+    found = _imagenet_labels(tree, images, classes) if split == "val" else {}
+    return found or (_by_image_name(tree, own[0], images, classes) if own else {})
+
+
+def _imagenet_labels(tree: Tree, images: list[str], classes: list[str]) -> dict[str, str]:
     if found := tree.find(r"val_annotations\.txt|LOC_val_solution\.csv"):
         return _by_image_name(tree, found[0], images, classes)
     if found := tree.find(r"[^/]*validation_synset_labels\.txt"):
@@ -21,8 +31,6 @@ def validation_labels(tree: Tree, images: list[str], classes: list[str]) -> dict
         return _by_position(tree, found[0], images, labels)
     if found := tree.find(r"[^/]*validation_ground_truth\.txt"):
         return _by_position(tree, found[0], images, _devkit_labels(tree, found[0]))
-    if found := tree.find(r"(val|valid|validation)(_labels|_map)?\.(txt|csv|tsv)"):
-        return _by_image_name(tree, found[0], images, classes)
     return {}
 
 
@@ -32,10 +40,13 @@ def _by_image_name(tree: Tree, file: str, images: list[str], classes: list[str])
     by_index = not any(name.isdecimal() for name in classes)
     labels = {}
     for number, line in enumerate(read_text(tree.root / file).splitlines(), start=1):
-        name, label, *_ = (*re.findall(r'[^\s,;"]+', line), "", "")
-        path = paths.get(stem(name.replace("\\", "/")))
-        if path is None:
+        cells = re.split(r"[\t,;]", line.replace('"', ""))
+        name, cell, *_ = (*(cells if len(cells) > 1 else cells[0].split(maxsplit=1)), "", "")
+        path, label = paths.get(stem(name.strip().replace("\\", "/"))), cell.strip()
+        if path is None or not label:
             continue
+        if label not in known and (boxed := re.match(r"(\S+)( \d+){4}", label)):
+            label = boxed[1]
         # Caffe's lists count the class folders in sorted order.
         if by_index and label.isdecimal() and int(label) < len(classes):
             label = classes[int(label)]

@@ -12,6 +12,7 @@ from univ_ray.storage import Location
 _ONE_NAME = ("classname", "labelname", "class")
 _SINGULAR = ("label", "category", "target", "tag")
 _PLURAL = ("labels", "classes", "categories", "tags")
+LABEL_COLUMNS = (*_ONE_NAME, *_SINGULAR, *_PLURAL)
 _FLAGS = {
     **dict.fromkeys(("1", "true", "yes", "x"), True),
     **dict.fromkeys(("0", "false", "no", ""), False),
@@ -27,14 +28,20 @@ def parse_labels(
 ) -> tuple[list[list[str]], bool]:
     """Each row's class names, and whether the data set is multi-label."""
     names = [column_name(name) for name, _ in columns]
-    known = [names.index(name) for name in (*_ONE_NAME, *_SINGULAR, *_PLURAL) if name in names]
+    known = [names.index(name) for name in LABEL_COLUMNS if name in names]
     if known and names.count(names[known[0]]) > 1:
         raise InputError(f"{file}: two columns are named {columns[known[0]][0]!r}. Rename one.")
     # An unnamed column, or one named `id`, is a row number.
     classes = [c for c, name in zip(columns, names, strict=True) if name not in ("", "id", "index")]
+    all_flags = len(classes) > 1 and all(_mostly_flags(cells) for _, cells in classes)
+    if known and all_flags and not names[known[0]].startswith("label"):
+        raise InputError(
+            f"{file}: {columns[known[0]][0]!r} could be the label, or one 0/1 column among others. "
+            "Name it `label` if it is the label, or something else if it is a class."
+        )
     if known:
         labels, several = _from_cells(*columns[known[0]], file)
-    elif len(classes) > 1 and all(_mostly_flags(cells) for _, cells in classes):
+    elif all_flags:
         labels = _from_flags(classes, lines, file)
         several = any(len(row) != 1 for row in labels)
     elif names == [""] or (len(classes) == 1 and guess_column):
@@ -85,29 +92,45 @@ def _from_cells(header: str, cells: list, file: Location) -> tuple[list[list[str
             rows = [re.split(delimiter, text) for text in texts]
         else:
             return [[text] if text else [] for text in texts], False
-    return [list(filter(None, map(_text, row))) for row in rows], True
+    labels = [list(filter(None, map(_text, row))) for row in rows]
+    if {*map(len, labels)} == {len(labels[0])} - {0, 1} and {n for row in labels for n in row} <= {
+        "0",
+        "1",
+    }:
+        raise InputError(f"{file}: its labels are vectors of 0 and 1. List the classes' names.")
+    return labels, True
 
 
 def _find_delimiter(header: str, cells: set[str], file: Location) -> str | None:
     """Commas and spaces also occur inside names, so they delimit only where the parts recur."""
     name = column_name(header)
-    if any(re.search("[;|]", cell) for cell in cells):
-        return "[;|]"
     if name in _ONE_NAME:
         return None
+    if any(re.search("[;|]", cell) for cell in cells):
+        return "[;|]"
     for delimiter in (",", " "):
         joined = sorted(cell for cell in cells if delimiter in cell)
         parts = {cell: {part.strip() for part in cell.split(delimiter)} for cell in cells}
         counts = Counter(part for cell in cells for part in parts[cell])
         within = {part for cell in joined for part in parts[cell]}
-        if sum(counts[part] > 1 for part in within) <= len(within) / 2:
+        recurring = sum(counts[part] > 1 for part in within)
+        mostly_recur, stand_alone = recurring > len(within) / 2, within <= cells
+        if not joined:
             continue
-        if name in _PLURAL or (not name and within <= cells):
+        if name not in _PLURAL:
+            several = not name and stand_alone
+            doubtful = stand_alone or (delimiter == "," and mostly_recur)
+        elif delimiter == ",":
+            several, doubtful = recurring > 0, True
+        else:
+            several = mostly_recur and (name == "tags" or not within.isdisjoint(cells))
+            doubtful = mostly_recur
+        if several:
             return delimiter
-        if delimiter == "," or within <= cells:
+        if doubtful:
             raise InputError(
-                f"{file}: {joined[0]!r} could be one class or several. Name the column `labels` "
-                "if it is several, or `class` if it is one."
+                f"{file}: {joined[0]!r} could be one class or several. Put `;` between classes if "
+                "it is several, or name the column `class` if it is one."
             )
     return None
 

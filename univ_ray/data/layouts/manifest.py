@@ -8,15 +8,17 @@ import re
 from dataclasses import dataclass
 
 from univ_ray.data.images import IMAGE_SUFFIXES, is_image_name
-from univ_ray.data.layouts.label_cells import NoLabelColumn, parse_labels
+from univ_ray.data.layouts.label_cells import LABEL_COLUMNS, NoLabelColumn, parse_labels
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.samples import (
+    SPLIT_COLUMNS,
     UNSPLIT,
     Sample,
     Samples,
     Skipped,
     Task,
     collect,
+    parse_split,
     split_named,
     split_of_file,
     split_within,
@@ -31,7 +33,6 @@ _PATH_COLUMNS = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file"),
     *("image", "img", "imagename", "imagefile", "imageid", "id"),
 )
-_SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _PATH_LABEL_LINE = re.compile(rf'([^"\t]+?(?:{_SUFFIX})) +([^,;|\t ].*)', re.IGNORECASE)
 
@@ -51,10 +52,12 @@ def find_manifests(tree: Tree) -> list[str]:
         if path.count("/") <= 1 and _lists_labelled_images(tree.root / path)
     ]
     by_split = [path for path in candidates if split_of_file(path) != UNSPLIT]
+    if "train" in map(split_of_file, by_split):
+        return by_split
     whole = [path for path in candidates if path not in by_split]
     if len(whole) > 1:
         raise InputError(f"{tree.root}: it has several manifests ({some(whole)}). Name one.")
-    return whole or (by_split if "train" in map(split_of_file, by_split) else [])
+    return whole
 
 
 def read_manifests(tree: Tree, files: list[str], labelled: bool = True) -> Samples:
@@ -97,14 +100,19 @@ def read_manifests(tree: Tree, files: list[str], labelled: bool = True) -> Sampl
     return collect(tree.root, samples.values(), task, skipped, notes)
 
 
+def mentions_images(file: Location) -> bool:
+    with file.open() as stream:
+        return bool(re.search(_SUFFIX.encode(), stream.read(2**20), re.IGNORECASE))
+
+
 def _lists_labelled_images(file: Location) -> bool:
     """Tell a manifest from the other text files in a folder, such as captions or a read-me."""
-    words = re.findall("[a-z]+", stem(file.name).casefold())
-    if not (split_within(file.name) or {"manifest", "metadata", "labels", "data"} & set(words)):
+    name = stem(file.name).casefold()
+    if name in ("manifest", "labels", "annotations"):
+        return mentions_images(file)
+    words = {"manifest", "metadata", "labels", "data"}.intersection(re.findall("[a-z]+", name))
+    if not (words or split_within(name)) or not mentions_images(file):
         return False
-    with file.open() as stream:
-        if not re.search(_SUFFIX.encode(), stream.read(2**20), re.IGNORECASE):
-            return False
     columns = _read_columns(file)
     _pop_splits(columns, file)
     try:
@@ -172,35 +180,48 @@ def _text_rows(file: Location) -> tuple[list[str], list[Row]]:
 
 def _path_label_lines(file: Location) -> list[Row] | None:
     """`path label [split]` lines, in which both may hold spaces. None for any other table."""
-    rows, matched = [], False
+    rows: list[Row] = []
+    above = Row(0, [])
     for number, line in enumerate(read_text(file).splitlines(), start=1):
         if match := _PATH_LABEL_LINE.fullmatch(line.strip()):
             rows.append(Row(number, [match[1], match[2]]))
-            matched = True
         elif is_image_name(line.strip()) and not re.search("[,;|\t]", line):
             rows.append(Row(number, [line.strip(), ""]))
         elif line.strip() and (rows or re.search(_SUFFIX, line, re.IGNORECASE)):
             return None
-    if not matched:
+        elif line.strip():
+            above = Row(number, line.split())
+    if not any(label for _, (_, label) in rows):
         return None
-    words = [row.cells[1].rsplit(maxsplit=1) for row in rows]
-    if all(len(pair) == 2 and split_named(pair[1]) for pair in words):
-        return [Row(row.line, [row.cells[0], *pair]) for row, pair in zip(rows, words, strict=True)]
-    return rows
+
+    if len(above.cells) > 1 and column_name(above.cells[0]) in _PATH_COLUMNS:
+        header, cuts = [above], len(above.cells) - 2
+    else:
+        endings = [split_named(label.rpartition(" ")[2]) for _, (_, label) in rows if " " in label]
+        splits = list(filter(None, endings))
+        # `steam train` is a class, so one split's name alone does not make a column.
+        header, cuts = [], int(len(splits) > len(rows) / 2 and len(set(splits)) > 1)
+        if all(re.fullmatch(r"\d+( +\d+)+", label) for _, (_, label) in rows):
+            raise InputError(
+                f"{file}: several numbers a line. Add a header that names each column."
+            )
+    return header + [Row(n, [path, *label.rsplit(maxsplit=cuts)]) for n, (path, label) in rows]
 
 
 def _pop_splits(columns: _Columns, file: Location) -> list[str] | None:
-    for index, (name, cells) in enumerate(columns.others):
-        splits = [split_named(str(cell)) for cell in cells]
-        if column_name(name) in _SPLIT_COLUMNS or (all(splits) and len(columns.others) > 1):
-            del columns.others[index]
-            if not any(cell != "" for cell in cells):
-                return None
-            if None in splits:
-                row = splits.index(None)
-                raise InputError(
-                    f"{file}, line {columns.lines[row]}: {cells[row]!r} is not a split. "
-                    "Write train, val or test."
-                )
-            return [split or UNSPLIT for split in splits]
-    return None
+    """The column that is named as the split or, failing that, one that mostly holds splits."""
+    names = [column_name(name) for name, _ in columns.others]
+    found = [index for index, name in enumerate(names) if name in SPLIT_COLUMNS] or [
+        index
+        for index, (_, cells) in enumerate(columns.others)
+        if len(names) > 1 and names[index] not in LABEL_COLUMNS
+        if 2 * sum(bool(split_named(str(cell))) for cell in cells) >= len(cells)
+    ]
+    if not found:
+        return None
+    _, cells = columns.others.pop(found[-1])
+    if all(cell == "" for cell in cells):
+        return None
+    return [
+        parse_split(cell, f"{file}, line {n}") for n, cell in zip(columns.lines, cells, strict=True)
+    ]

@@ -10,7 +10,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from univ_ray.data.layouts.tree import Tree
-from univ_ray.data.samples import Sample, Samples, Skipped, Task, collect, split_of_file
+from univ_ray.data.samples import (
+    SPLIT_COLUMNS,
+    Sample,
+    Samples,
+    Skipped,
+    Task,
+    collect,
+    parse_split,
+    split_of_file,
+)
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
@@ -33,6 +42,7 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Samples
         if labelled:
             column, names = _label_column(parquet.schema_arrow, where)
             values = parquet.read([column])[column].to_pylist()
+        splits = _splits(parquet, where, file.path)
         for row, value in enumerate(values):
             name = f"{file.path}#{row}"
             if isinstance(value, list):
@@ -41,10 +51,11 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Samples
                 skipped.append(Skipped(name, "it has no class"))
                 continue
             labels = value if isinstance(value, list) else [value]
-            if names and not all(0 <= label < len(names) for label in labels):
+            numbered = names if all(isinstance(label, int) for label in labels) else None
+            if numbered and not all(0 <= label < len(numbered) for label in labels):
                 raise InputError(f"{where}, row {row}: label {value} has no name in the metadata.")
-            labels = [names[label] if names else str(label) for label in labels]
-            samples.append(Sample(name, file, labels, split_of_file(file.path), part=row))
+            labels = [numbered[label] if numbered else str(label) for label in labels]
+            samples.append(Sample(name, file, labels, splits[row], part=row))
     return collect(tree.root, samples, task, skipped)
 
 
@@ -57,17 +68,28 @@ def parquet_images(file: Location, rows: set[int]) -> Iterator[tuple[int, bytes]
         start, end = end, end + parquet.metadata.row_group(group).num_rows
         if end <= first or start > last:
             continue
-        batches = parquet.iter_batches(64, [group], [column])
-        cells = (cell for batch in batches for cell in batch[column])
-        for row, cell in enumerate(cells, start):
-            if row > last:
-                return
-            if row in rows:
-                value = cell.as_py()
-                if isinstance(value, dict) and not value["bytes"] and value.get("path"):
-                    beside = file.parent / value["path"]
-                    value = beside.read_bytes() if beside.exists() else None
+        for batch in parquet.iter_batches(64, [group], [column]):
+            for row in sorted(rows.intersection(range(start, start + len(batch)))):
+                value = batch[column][row - start].as_py()
                 yield row, (value["bytes"] if isinstance(value, dict) else value) or b""
+            start += len(batch)
+            if start > last:
+                return
+
+
+def holds_images(file: Location) -> bool:
+    try:
+        return bool(_image_column(pq.read_schema(file.open()), file))
+    except (InputError, pa.ArrowException):
+        return False
+
+
+def _splits(parquet: pq.ParquetFile, file: Location, path: str) -> list[str]:
+    for column in parquet.schema_arrow.names:
+        if column.casefold() in SPLIT_COLUMNS:
+            cells = parquet.read([column])[column].to_pylist()
+            return [parse_split(cell, f"{file}, column {column!r}") for cell in cells]
+    return [split_of_file(path)] * parquet.metadata.num_rows
 
 
 def _image_column(schema: pa.Schema, file: Location) -> str:

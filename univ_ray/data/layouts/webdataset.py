@@ -32,7 +32,7 @@ def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> Samp
                 f"{where}: no KEY.cls or KEY.json labels, so it is not a WebDataset. "
                 "If it is an archive of folders, unpack it."
             )
-        for position, member in images.items():
+        for offset, member in images.items():
             name, label = f"{file.path}#{member}", labels.get(_key(member)) if labelled else []
             if label is None or label == "":
                 skipped.append(Skipped(name, "it has no class"))
@@ -43,31 +43,32 @@ def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> Samp
             if names and any(one.isdecimal() and one not in names for one in found):
                 raise InputError(f"{where}: the label of {member}, {label}, has no class name.")
             found = [names.get(one, one) for one in found]
-            samples.append(Sample(name, file, found, split_of_file(file.path), part=position))
+            samples.append(Sample(name, file, found, split_of_file(file.path), part=offset))
     return collect(tree.root, samples, task, skipped)
 
 
-def tar_images(file: Location, positions: set[int]) -> Iterator[tuple[int, bytes]]:
-    last = max(positions)
+def tar_images(file: Location, offsets: set[int]) -> Iterator[tuple[int, bytes]]:
+    """The members whose data starts at these offsets. Seeking spares a walk over the others."""
     with tarfile.open(fileobj=file.open()) as tar:
-        for position, member in enumerate(tar):
-            if position in positions:
-                yield position, _content(tar, member)
-            if position == last:
-                return
+        for offset in sorted(offsets):
+            tar.fileobj.seek(offset - tarfile.BLOCKSIZE)
+            member = tarfile.TarInfo.frombuf(
+                tar.fileobj.read(tarfile.BLOCKSIZE), "utf-8", "replace"
+            )
+            yield offset, tar.fileobj.read(member.size)
 
 
 def _index(file: Location) -> tuple[dict[int, str], dict[str, object]]:
-    """The images by their position in the archive, and the labels by key."""
+    """The images by their offset in the archive, and the labels by key."""
     images: dict[int, str] = {}
     labels: dict[str, object] = {}
     with tarfile.open(fileobj=file.open()) as tar:
-        for position, member in enumerate(tar):
+        for member in tar:
             name = posixpath.normpath(member.name)
             if not member.isfile() or is_clutter(name):
                 continue
             if is_image_name(name):
-                images[position] = name
+                images[member.offset_data] = name
             elif name.lower().endswith(".cls"):
                 labels[_key(name)] = _content(tar, member).decode("utf-8-sig").strip()
             elif name.lower().endswith(".json"):
@@ -75,6 +76,10 @@ def _index(file: Location) -> tuple[dict[int, str], dict[str, object]]:
                 for field in ("label", "labels", "cls", "class"):
                     if isinstance(fields, dict) and field in fields:
                         labels.setdefault(_key(name), fields[field])
+        # tarfile takes an archive that was cut between two members for a whole one.
+        tar.fileobj.seek(tar.offset)
+        if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it ends early")
     return images, labels
 
 
