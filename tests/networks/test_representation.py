@@ -84,6 +84,16 @@ def test_a_hugging_face_model_gives_its_own_features(tmp_path):
     assert_survives_saving(DINO, tmp_path)
 
 
+@needs(DINO)
+def test_a_size_in_the_name_keeps_the_crops_proportion():
+    sizes = {"size": {"shortest_edge": 160}, "crop_size": {"height": 140, "width": 140}}
+    processor = transformers.AutoImageProcessor.from_pretrained(DINO, **sizes)
+    model = transformers.AutoModel.from_pretrained(DINO)
+    assert_close(
+        features(f"{DINO}@140"), model(**processor(IMAGE, return_tensors="pt")).pooler_output
+    )
+
+
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 
 

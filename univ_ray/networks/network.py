@@ -56,7 +56,7 @@ class Network(nn.Module):
         except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(
                 f"{self.spec.backbone} cannot take {size}-pixel images "
-                f"({str(error).splitlines()[0]}). Set image_size to one that it can, such as 224."
+                f"({str(error).splitlines()[0]}). Choose a size that it can, such as 224."
             ) from None
         finally:
             self.backbone.train(was_training)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
@@ -16,10 +19,19 @@ from univ_ray.networks.spec import NetworkSpec
 
 
 def fetch(name: str) -> Network:
-    """The model without its classifier, downloaded by its own library if need be."""
-    qualified = backbones.qualified_name(name)
+    """The model without its classifier, downloaded by its own library if need be.
+
+    `NAME@SIZE` gives it images of another size, cropped in the same proportion.
+    """
+    sized = re.fullmatch(r"(.+)@([1-9]\d{0,3})", name)
+    size = int(sized[2]) if sized else None
+    qualified = backbones.qualified_name(sized[1] if sized else name)
     library, _, model = qualified.partition("/")
-    fetchers = {"timm": _timm, "torchvision": _torchvision, "transformers": _transformers}
+    fetchers = {
+        "timm": functools.partial(_timm, size=size),
+        "torchvision": _torchvision,
+        "transformers": _transformers,
+    }
     if library not in fetchers:
         raise InputError(f"{name!r} has no pretrained weights. Try timm/resnet18.a1_in1k.")
     try:
@@ -32,17 +44,20 @@ def fetch(name: str) -> Network:
             f"{name}: not a folder with a model, and it cannot be loaded from {library} ({cause}). "
             "Check the name and the network."
         ) from error
+    if size:
+        view = details["view"]
+        details["view"] = replace(view, size=size, resize=round(view.resize * size / view.size))
     return Network(NetworkSpec(backbone=qualified, **details), backbone).eval()
 
 
-def _timm(name: str) -> tuple[nn.Module, dict[str, Any]]:
+def _timm(name: str, size: int | None) -> tuple[nn.Module, dict[str, Any]]:
     import timm
 
-    backbone = backbones.timm_backbone(name, pretrained=True)
+    backbone = backbones.timm_backbone(name, size, pretrained=True)
     config = timm.data.resolve_model_data_config(backbone)
-    size = config["input_size"][-1]
-    resize = math.floor(size / config["crop_pct"])
-    view = View(size, resize, config["interpolation"], squash=config["crop_mode"] == "squash")
+    side = config["input_size"][-1]
+    resize = math.floor(side / config["crop_pct"])
+    view = View(side, resize, config["interpolation"], squash=config["crop_mode"] == "squash")
     return backbone, {"view": view, "mean": config["mean"], "std": config["std"]}
 
 
