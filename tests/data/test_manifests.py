@@ -29,6 +29,7 @@ SAVED_FORMS = {
     "title": "Our pets, 2024\n" + CLEAN,
     "padded title": "Our pets;;\n;;\n" + CLEAN.replace(",", ";"),
     "backslashes": CLEAN.replace("/", "\\"),
+    "a stray delimiter": CLEAN.replace("tabby cat", "tabby cat;"),
     "dot slash": CLEAN.replace("img/", "./img/"),
     "split spelling": CLEAN.replace("train", "Training").replace("test", "TEST"),
     "no header": CLEAN.partition("\n")[2],

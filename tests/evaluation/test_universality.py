@@ -45,6 +45,7 @@ SAVED_FORMS = {
     "row numbers": "\n".join(f"{i or ''},{row}" for i, row in enumerate(WIDE.splitlines())),
     "a column of means": "\n".join(f"{r},{i or 'Avg'}" for i, r in enumerate(WIDE.splitlines())),
     "a column of costs": "\n".join(f"{r},{i or 'Params (M)'}" for i, r in enumerate(WIDE.split())),
+    "a column of remarks": WIDE.replace("\n", ",checked\n"),
     "a row of means": WIDE + "Mean,36.7,78.5,91.7\n",
     "a wide title": "Results,2024,v2,final\n" + WIDE.replace("method", "system"),
     "a row per target": "target,base,new,old\nbirds,50,60,0\ncars,80,70.5,85\ndogs,90,90,95\n",

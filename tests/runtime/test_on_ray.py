@@ -72,7 +72,11 @@ def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(layo
         stage.check(0.01)
 
 
-def test_two_workers_learn_with_ddp_from_streamed_shards_and_no_row_is_lost(tmp_path):
+@pytest.mark.parametrize(
+    ("hold_gb", "private"), [(0, True), (1, False)], ids=["streamed", "held, as on a cluster"]
+)
+def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, hold_gb, private):
+    monkeypatch.setattr("univ_ray.runtime.train.is_private", lambda: private)
     class_folders(tmp_path / "data/train", COLOURS, 31)
     class_folders(tmp_path / "data/val", ["red"], 5)
     class_folders(tmp_path / "data/val", ["blue", "green"], 3)
@@ -80,7 +84,7 @@ def test_two_workers_learn_with_ddp_from_streamed_shards_and_no_row_is_lost(tmp_
     problem = GivenProblem(source.store, "original", Problem.from_keys(source.samples.classes))
     settings = TrainSettings(epochs=4, width=16, batch_size=16)
     recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0)
-    network = Train("ddp", source, problem, recipe, hold_gb=0)
+    network = Train("ddp", source, problem, recipe, hold_gb=hold_gb)
     features = run(Features(network, source, "val"), workers=2)
 
     curve = network.result["curve"]

@@ -166,6 +166,7 @@ def _wide_cells(header: list[str], rows: list[Row], file: Location) -> list[_Cel
         index
         for index, name in enumerate(header)
         if index != method and (_is_target(name) or (not name and index > method))
+        if any(_is_number(row.cells[index]) for row in rows)  # not a column of remarks
     ]
     # Higher up, `mean` is a method: a kind of pooling, say.
     if (

@@ -47,7 +47,8 @@ class Learner:
         network.backbone.requires_grad_(not self.frozen)
         head = nn.Linear(network.width, classes)
         self.model = self.parallel = on_device(nn.Sequential(network, head), device)
-        if distributed.is_initialized() and distributed.get_world_size() > 1:
+        self.workers = distributed.get_world_size() if distributed.is_initialized() else 1
+        if self.workers > 1:
             # static_graph copes with parameters that a backbone never uses.
             self.parallel = nn.parallel.DistributedDataParallel(self.model, static_graph=True)
         body = [(network.backbone, backbone_rate), (network.neck, 1.0)]

@@ -34,7 +34,8 @@ class Features(Stage):
 
     def __init__(self, network: NetworkStage, data: Ingest, split: str | None = None) -> None:
         label = f"{data.label} by {network.label}"
-        super().__init__(network.store, label, {"split": split}, [network, data], len(data.samples))
+        cost = network.forward_cost(len(data.samples))
+        super().__init__(network.store, label, {"split": split}, [network, data], cost)
         self.network, self.data, self.split = network, data, split
 
     def run(self, plan: Plan) -> dict[str, Any]:

@@ -30,7 +30,8 @@ class Stage:
     ) -> None:
         """`inputs` and `needs` must hold all that the result depends on.
 
-        `cost` weighs the stage in the estimate of the time left, in forward passes of one image.
+        `cost` weighs the stage in the estimate of the time left, in forward passes of a small
+        network over one 32-pixel image.
         """
         self.store, self.label, self.needs, self.cost = store, label, tuple(needs), cost
         self._identity = {
@@ -81,6 +82,9 @@ class NetworkStage(Stage):
     """Its folder is a saved one-network model. Its result has `width` and `parameters`."""
 
     view: View
+
+    def forward_cost(self, images: int) -> float:
+        return images * (self.view.size / 32) ** 2
 
 
 def with_needs(stages: Iterable[Stage]) -> list[Stage]:

@@ -72,10 +72,10 @@ class Train(NetworkStage):
             "settings": recipe.settings.model_dump(),
         }
         needs = [source, problem, *([start] if start else [])]
-        cost = 3 * len(source.samples) * recipe.settings.epochs
+        self.view, self.hold_gb = recipe.spec.view, hold_gb
+        cost = 3 * self.forward_cost(len(source.samples) * recipe.settings.epochs)
         super().__init__(source.store, label, inputs, needs, cost)
         self.source, self.problem, self.recipe, self.start = source, problem, recipe, start
-        self.view, self.hold_gb = recipe.spec.view, hold_gb
         self.curve: list[dict[str, float]] = []
 
     def refresh(self) -> None:

@@ -56,7 +56,7 @@ def train_worker(job: Assignment) -> None:
 
     if rank == 0:
         network.save(job.folder)
-        progress.state |= network.size() | {"workers": job.plan.workers}
+        progress.state |= network.size() | {"workers": learner.workers}
         progress.publish()
 
 

@@ -69,6 +69,24 @@ class Findings:
     data: list[DataFacts]
     settings: dict[str, Any]
 
+    @property
+    def ranked(self) -> list[MethodFacts]:
+        aggregates = self.table.universality()
+        return sorted(self.methods, key=lambda method: -aggregates[method.name]["mnrg"])
+
+    @property
+    def headline(self) -> str:
+        best, reference = self.ranked[0].name, self.table.reference
+        found = self.table.universality()[best]
+        if len(self.methods) == 1:
+            return f"{best} scores {found['avg']:.1f}% on average"
+        if found["mnrg"] <= 0:
+            return f"No method transfers better than {reference}"
+        return (
+            f"{best} transfers best: on the median target it removes "
+            f"{found['mnrg']:.1f}% of the error of {reference}"
+        )
+
 
 def versions() -> dict[str, str]:
     own = {"univ-ray": __version__, "python": platform.python_version()}

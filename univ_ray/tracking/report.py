@@ -34,12 +34,10 @@ def write_report(findings: Findings, file: Path) -> Path:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": duration, "thousands": "{:,}".format}
-    aggregates = findings.table.universality()
     page = environment.get_template("report.html").render(
         findings=findings,
         table=findings.table,
-        aggregates=aggregates,
-        ranked=sorted(findings.methods, key=lambda method: -aggregates[method.name]["mnrg"]),
+        aggregates=findings.table.universality(),
         titles=AGGREGATE_TITLES,
         aggregate_text=aggregate_text,
         protocol=_PROTOCOLS[findings.protocol],

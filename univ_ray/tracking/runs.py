@@ -127,6 +127,7 @@ class Tracker:
             )
         ]
         self._log_metrics(self.run_id, overview)
+        self._describe(self.run_id, f"{findings.headline}. See report.html under Artifacts.")
         for file in files:
             self._client.log_artifact(self.run_id, str(file))
 
@@ -135,6 +136,7 @@ class Tracker:
 
         parameters = {"method": method.name, "networks": method.networks, "width": method.width}
         run_id = self._child(method.name, method.name, parameters)
+        self._describe(run_id, method.about)
         scores = {
             f"{_name(target)}/{_name(metric.replace('@', '_at_'))}": value
             for target, result in method.results.items()
@@ -150,6 +152,10 @@ class Tracker:
         self._log_metrics(run_id, [(key, value, 0) for key, value in scores.items()])
         self._log_metrics(run_id, [(key, v, 0) for key, v in aggregates.items()], logged.model_id)
 
+    def _describe(self, run_id: str, text: str) -> None:
+        escaped = re.sub(r"([\\`*_\[\]<>~$])", r"\\\1", text)  # The UI reads it as Markdown.
+        self._client.set_tag(run_id, "mlflow.note.content", escaped[:_MAX_PARAMETER])
+
     def _open_experiment(self, name: str, out: Path) -> str:
         if experiment := self._client.get_experiment_by_name(name):
             if experiment.lifecycle_stage != "active":
@@ -158,7 +164,10 @@ class Tracker:
         # A server keeps artifacts itself; a bare database would put them in ./mlruns.
         is_server = self._uri.startswith(("http", "databricks"))
         return self._client.create_experiment(
-            name, None if is_server else (out / "mlartifacts").as_uri()
+            name,
+            None if is_server else (out / "mlartifacts").as_uri(),
+            # Without this, the UI opens the experiment on its pages for language models.
+            tags={"mlflow.experimentKind": "custom_model_development"},
         )
 
     def _child(self, key: str, name: str, parameters: Mapping[str, Any]) -> str:
@@ -182,7 +191,11 @@ class Tracker:
             if run.info.status != "FINISHED":
                 client.update_run(run.info.run_id, "RUNNING")
             return run.info.run_id, run.info.status == "FINISHED"
-        tags = tags | {_KEY_TAG: key}
+        tags = tags | {
+            _KEY_TAG: key,
+            "mlflow.source.name": "univ-ray",
+            "mlflow.source.type": "LOCAL",
+        }
         run_id = client.create_run(
             self._experiment, tags=tags, run_name=name[:_MAX_NAME]
         ).info.run_id

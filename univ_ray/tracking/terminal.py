@@ -67,7 +67,7 @@ class Progress:
         if not part:
             return ""
         since, then = self._first_seen.setdefault(name, (time.monotonic(), part))
-        if part - then < 0.02:
+        if part - then < 0.05:
             return ""
         return f"about {duration((time.monotonic() - since) * (1 - part) / (part - then))} left"
 

@@ -83,7 +83,7 @@ def _from_cells(header: str, cells: list, file: Location) -> tuple[list[list[str
     if any(isinstance(cell, list) for cell in cells):
         rows = [cell if isinstance(cell, list) else [cell] for cell in cells]
     else:
-        texts = [_text(cell) for cell in cells]
+        texts = [_text(cell).strip(";| ") for cell in cells]
         if any(texts) and all(re.fullmatch(r"(\[.*\])?", text) for text in texts):
             # A list as Python or JSON prints it.
             items = [re.findall(r"'([^']*)'|\"([^\"]*)\"|([^\s,\[\]][^,\]]*)", t) for t in texts]
