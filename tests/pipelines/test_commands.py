@@ -126,12 +126,16 @@ def test_inspect(here, capsys):
     write(here / "set/test/red/copy.bmp", encoded(Image.open(here / "set/train/red/1.png"), "BMP"))
     write(here / "set/test/blue/own.png", picture("own", "blue"))
     write(here / "set/test/blue/empty.png", b"")
+    (here / "set/train/red/link.png").symlink_to("gone.png")
     assert main(["inspect", "set", "--json", "--sheet", "sheet.png"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["images"], found["classes"]) == (8, ["blue", "red"])
     assert found["splits"] == {"train": 6, "test": 2}
     assert found["counts"]["blue"] == {"train": 3, "test": 1}
-    assert found["skipped"] == [{"path": "test/blue/empty.png", "reason": "the file is empty"}]
+    assert found["skipped"] == [
+        {"path": "test/blue/empty.png", "reason": "the file is empty"},
+        {"path": "train/red/link.png", "reason": "the file does not exist"},
+    ]
     (copies,) = found["duplicates"]
     assert [copy["path"] for copy in copies] == ["test/red/copy.bmp", "train/red/1.png"]
     sheet = Image.open(here / "sheet.png")

@@ -9,7 +9,8 @@ from univ_ray.data.named import locate, short_names
 from univ_ray.data.samples import Samples
 from univ_ray.data.shards import Codec
 from univ_ray.errors import InputError
-from univ_ray.networks.spec import NetworkSpec, default_view
+from univ_ray.networks.names import is_saved_model
+from univ_ray.networks.spec import ModelSpec, NetworkSpec, default_view
 from univ_ray.problems import groupings
 from univ_ray.problems.groupings import Problem
 from univ_ray.problems.hierarchy import read_groups, read_hierarchy, read_nodes
@@ -34,9 +35,7 @@ class Workshop:
         clusters = settings.clusters or groupings.default_group_count(len(source.classes))
         groupings.check_cluster_count(clusters, len(source.classes))
 
-        self.pretrained = (
-            Import(store, settings.train.backbone) if settings.train.pretrained else None
-        )
+        self.pretrained = _pretrained(settings, store)
         self.spec = self._spec()
         view = self.spec.view
         # Crops are drawn from the whole resized image; where there is room for them, it is large.
@@ -103,6 +102,15 @@ class Workshop:
         if self.pretrained:
             network.load_weights(self.pretrained.folder)
         return spec
+
+
+def _pretrained(settings: MuldipSettings, store: Location) -> Import | None:
+    name = settings.train.backbone
+    if not settings.train.pretrained:
+        return None
+    if is_saved_model(name) and len(ModelSpec.read(Location.of(name)).networks) > 1:
+        raise InputError(f"{name}: it fuses several networks. Start from a model that has one.")
+    return Import(store, name)
 
 
 def _label_tables(settings: MuldipSettings, classes: tuple[str, ...]) -> dict[str, Problem]:

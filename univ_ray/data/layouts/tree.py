@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
@@ -30,6 +31,12 @@ class Tree:
     @cached_property
     def files(self) -> dict[str, File]:
         found = {posixpath.relpath(info.path, self.root.path): info for info in self.root.walk()}
+        if not self.root.scheme:
+            # pyarrow passes over links that lead nowhere, and those are missing images.
+            for folder, _, names in os.walk(self.root.path, followlinks=True):
+                for path in (f"{folder}/{name}"[len(self.root.path) + 1 :] for name in names):
+                    if is_image_name(path) and path not in found:
+                        found[path] = FileInfo(path)
         return {path: _file(path, found[path]) for path in sorted(found) if not is_clutter(path)}
 
     @cached_property
