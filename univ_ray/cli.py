@@ -207,7 +207,11 @@ def _parser() -> argparse.ArgumentParser:
         "--out", metavar="FILE.parquet", type=Path, required=True, help="the file to write"
     )
     sub.add_argument(
-        "settings", metavar="KEY=VALUE", nargs="*", default=[], help="max_unreadable, resources.*"
+        "settings",
+        metavar="KEY=VALUE",
+        nargs="*",
+        default=[],
+        help="max_unreadable, precision, resources.*",
     )
 
     sub = command(

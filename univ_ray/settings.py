@@ -42,6 +42,7 @@ def _as_list(value: Any) -> Any:
 PathText = Annotated[str, Field(min_length=1), AfterValidator(_expand_variables)]
 PathList = Annotated[list[PathText], BeforeValidator(_as_list), Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Precision = Literal["auto", "fp32", "bf16"]
 Grouping = Literal["categorical", "hierarchical", "clustering"]
 
 
@@ -68,7 +69,7 @@ class TrainSettings(Section):
     weight_decay: NonNegativeFloat | None = None
     label_smoothing: Share = 0.1
     flip: bool = True
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Precision = "auto"
 
 
 class FsftSettings(Section):
@@ -104,6 +105,7 @@ class RunSettings(Section):
     """What every command that reads images on Ray has in common."""
 
     max_unreadable: Share = 0.1
+    precision: Precision = "auto"
     resources: ResourceSettings = ResourceSettings()
 
 

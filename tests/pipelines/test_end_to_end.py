@@ -281,7 +281,7 @@ def test_embed_writes_each_readable_image_once(job, tmp_path):
     assert sorted(table["id"]) == sorted(expected)
     model, preprocess = univ_ray.load(job.model)
     direct = model(torch.stack([preprocess(images / name) for name in table["id"]])).detach()
-    assert np.allclose(table["features"], direct, atol=1e-4)
+    assert np.allclose(table["features"], direct, atol=0.05)  # bf16, where the CPU has it
 
 
 def test_predict_names_the_classes_of_new_images(job, tmp_path, capsys):

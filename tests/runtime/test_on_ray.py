@@ -85,7 +85,7 @@ def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, ho
     settings = TrainSettings(epochs=4, width=16, batch_size=16)
     recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0)
     network = Train("ddp", source, problem, recipe, hold_gb=hold_gb)
-    features = run(Features(network, source, "val"), workers=2)
+    features = run(Features(network, source, "fp32", "val"), workers=2)
 
     curve = network.result["curve"]
     assert (network.result["workers"], curve[-1]["step"]) == (2, 4 * (186 // 16))

@@ -13,7 +13,7 @@ from torch import nn
 
 from univ_ray.data.images import View, upright_rgb
 from univ_ray.networks.names import is_saved_model, members
-from univ_ray.networks.network import Network, as_input, upload
+from univ_ray.networks.network import Network, as_input, autocast, upload
 from univ_ray.networks.pretrained import fetch
 from univ_ray.networks.spec import ModelSpec
 from univ_ray.storage import Location
@@ -69,17 +69,18 @@ class Representation(nn.Module):
     def forward(self, images: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
         inputs = [images] if isinstance(images, torch.Tensor) else images
         pairs = zip(self.networks, self.view_of, strict=True)
-        return fuse([network(inputs[view]) for network, view in pairs], self.normalize)
+        return fuse([network(inputs[view]).float() for network, view in pairs], self.normalize)
 
     @torch.inference_mode()
-    def embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
+    def embed(self, images: Sequence[np.ndarray], precision: str = "fp32") -> np.ndarray:
         """The features of uint8 images, n x size x size x 3, given once for each view."""
         device = next(self.parameters()).device
         step = max(1, _BATCH_PIXELS[device.type] // max(view.size for view in self.views) ** 2)
-        features = [
-            self([as_input(upload(view[start : start + step], device)) for view in images])
-            for start in range(0, len(images[0]), step)
-        ]
+        with autocast(device, precision):
+            features = [
+                self([as_input(upload(view[start : start + step], device)) for view in images])
+                for start in range(0, len(images[0]), step)
+            ]
         return torch.cat(features).cpu().numpy()
 
 

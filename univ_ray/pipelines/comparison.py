@@ -72,7 +72,10 @@ def compare(
         method.name: {
             name: Probe(
                 method.name,
-                [Features(network, shards[name, network.view]) for network in method.networks],
+                [
+                    Features(network, shards[name, network.view], settings.precision)
+                    for network in method.networks
+                ],
                 method.normalize,
                 settings.probe,
                 settings.seed,

@@ -34,7 +34,7 @@ def embed(model: str, path: str, out: Path, settings: RunSettings) -> None:
         pq.ParquetWriter(partial, schema) as writer,
         Progress() as progress,
     ):
-        for table, unreadable in stream_features(representation, samples, plan):
+        for table, unreadable in stream_features(representation, samples, settings.precision, plan):
             writer.write_table(table)
             written += len(table)
             skipped += unreadable

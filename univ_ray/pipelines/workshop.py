@@ -48,7 +48,7 @@ class Workshop:
             name: GivenProblem(store, name, table) for name, table in tables.items()
         }
         if "clustering" in (settings.groupings or ["clustering"]):
-            features = Features(self.network("original"), self.source, "train")
+            features = Features(self.network("original"), self.source, settings.precision, "train")
             self.problems["clustering"] = ClusteredProblem(features, clusters, settings.seed)
 
     def network(self, problem: str, replica: int = 0) -> Train:

@@ -32,17 +32,21 @@ class Features(Stage):
 
     kind = "features"
 
-    def __init__(self, network: NetworkStage, data: Ingest, split: str | None = None) -> None:
+    def __init__(
+        self, network: NetworkStage, data: Ingest, precision: str, split: str | None = None
+    ) -> None:
         label = f"{data.label} by {network.label}"
         cost = network.forward_cost(len(data.samples))
-        super().__init__(network.store, label, {"split": split}, [network, data], cost)
-        self.network, self.data, self.split = network, data, split
+        inputs = {"split": split, "precision": precision}
+        super().__init__(network.store, label, inputs, [network, data], cost)
+        self.network, self.data, self.precision, self.split = network, data, precision, split
 
     def run(self, plan: Plan) -> dict[str, Any]:
         import ray
 
         shards = self.data.shards.of(self.split)
-        arguments = (self.network.folder, replace(shards, pieces=()), self.folder, plan)
+        source = replace(shards, pieces=())
+        arguments = (self.network.folder, source, self.folder, self.precision, plan)
         options: dict[str, Any]
         if plan.gpu:
             # Only an actor keeps its GPU between batches.
@@ -78,7 +82,7 @@ def feature_matrix(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def stream_features(
-    model: Representation, samples: Samples, plan: Plan
+    model: Representation, samples: Samples, precision: str, plan: Plan
 ) -> Iterator[tuple[pa.Table, list[Skipped]]]:
     """Tables of `id` and `features`, with each readable image in exactly one, and the others."""
     import ray
@@ -86,7 +90,7 @@ def stream_features(
     parts = in_storage_order(samples.table, IMAGES_PER_TASK)
     embedded = ray.data.from_arrow(parts).map_batches(
         _Embedder,
-        fn_constructor_args=(ray.put(model), samples.root, plan),
+        fn_constructor_args=(ray.put(model), samples.root, precision, plan),
         compute=ray.data.ActorPoolStrategy(size=min(len(parts), plan.lanes * plan.workers)),
         batch_size=None,
         batch_format="pyarrow",
@@ -114,19 +118,22 @@ def _ready(model: Representation, plan: Plan) -> Representation:
 class _Extractor:
     """Writes a file of features for each shard, under the shard's name."""
 
-    def __init__(self, network: Location, shards: Shards, out: Location, plan: Plan) -> None:
+    def __init__(
+        self, network: Location, shards: Shards, out: Location, precision: str, plan: Plan
+    ) -> None:
         from univ_ray.networks.network import Network
         from univ_ray.networks.representation import Representation
 
         self.model = _ready(Representation([Network.load(network)], normalize=False), plan)
-        self.shards, self.out = shards, out
+        self.shards, self.out, self.precision = shards, out, precision
 
     def __call__(self, block: dict[str, np.ndarray]) -> Iterator[dict[str, list[int]]]:
         size = self.model.views[0].size
         for piece in pieces_in(block):
             rows, images = self.shards.read(piece)
             start = round((images.shape[1] - size) / 2)  # A source is stored with a margin.
-            features = self.model.embed([images[:, start : start + size, start : start + size]])
+            crops = images[:, start : start + size, start : start + size]
+            features = self.model.embed([crops], self.precision)
             rows = rows.append_column("features", feature_column(features))
             path = (self.out / piece.file).path
             pq.write_table(rows, path, filesystem=self.out.fs, use_dictionary=False)
@@ -141,10 +148,10 @@ def _extract(block: dict[str, np.ndarray], *arguments: Any) -> Iterator[dict[str
 
 
 class _Embedder:
-    def __init__(self, model: Any, root: Location, plan: Plan) -> None:
+    def __init__(self, model: Any, root: Location, precision: str, plan: Plan) -> None:
         import ray
 
-        self.model, self.root = _ready(ray.get(model), plan), root
+        self.model, self.root, self.precision = _ready(ray.get(model), plan), root, precision
 
     def __call__(self, rows: pa.Table) -> pa.Table:
         """One row for the whole part, so that a part with nothing readable has a row too."""
@@ -152,7 +159,7 @@ class _Embedder:
         return pa.table(
             {
                 "ids": pa.array([kept["id"].to_pylist()], pa.list_(pa.string())),
-                "features": [self.model.embed(images).tobytes() if images else b""],
+                "features": [self.model.embed(images, self.precision).tobytes() if images else b""],
                 "skipped": [json.dumps(skipped)],
             }
         )
