@@ -1,0 +1,95 @@
+"""What the linear estimators share: scikit-learn's conventions, labels, and validation rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import average_precision_score
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from univ_ray.data.splits import stratified_choice
+
+Scorer = Callable[[np.ndarray], float]  # rates the validation rows' scores, rows x classes
+
+
+class LinearClassifier(ClassifierMixin, BaseEstimator):
+    coef_: np.ndarray
+    intercept_: np.ndarray
+    device: str
+    random_state: int | None
+
+    def class_scores(self, X: ArrayLike) -> np.ndarray:
+        """Rows x classes, also for two classes."""
+        check_is_fitted(self)
+        features = validate_data(self, X, dtype=[np.float32, np.float64], reset=False)
+        return features @ self.coef_.T + self.intercept_
+
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        """As `class_scores`, but one column for two classes, as scikit-learn expects."""
+        scores = self.class_scores(X)
+        binary = scores.shape[1] == 2 and not self.multi_label_
+        return (scores[:, 1] - scores[:, 0]) / 2 if binary else scores
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        scores = self.class_scores(X)
+        return (scores > 0).astype(int) if self.multi_label_ else self.classes_[scores.argmax(1)]
+
+    def top_k_score(self, X: ArrayLike, y: ArrayLike, k: int = 5) -> float:
+        """The share of rows whose class is among the `k` best."""
+        best = np.argsort(-self.class_scores(X), axis=1, kind="stable")[:, :k]
+        return float(np.mean((self.classes_[best] == np.asarray(y)[:, None]).any(1)))
+
+    def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[torch.Tensor, np.ndarray]:
+        """The features on the device, and class indices or a multi-label matrix."""
+        several = y is not None and np.asarray(y).ndim == 2 and np.asarray(y).shape[1] > 1
+        features, labels = validate_data(
+            self, X, y, dtype=[np.float32, np.float64], multi_output=several
+        )
+        self.multi_label_ = several
+        if several:
+            if not np.isin(labels, (-1, 0, 1)).all() or not (labels == 0).any():
+                raise ValueError("A multi-label matrix holds 1 (yes), 0 (no) and -1 (ignored).")
+            self.classes_, truth = np.arange(labels.shape[1]), labels.astype(np.int8)
+        else:
+            check_classification_targets(labels)
+            self.classes_, truth = np.unique(labels, return_inverse=True)
+            if len(self.classes_) < 2:
+                raise ValueError("y holds only one class, and a classifier needs two.")
+        features = np.require(features, np.float32, ["C", "W"])
+        return torch.as_tensor(features, device=self.device), truth
+
+    def _seed(self) -> int:
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def _held_out(
+        self, truth: np.ndarray, validation: ArrayLike | None, share: float
+    ) -> np.ndarray:
+        if validation is None:
+            strata = truth.argmax(1) if self.multi_label_ else truth
+            return stratified_choice(strata, share, np.random.default_rng(self._seed()))
+        held = np.asarray(validation, bool)
+        if held.shape != (len(truth),) or held.all():
+            raise ValueError(f"validation must mask some of the {len(truth)} rows, not all.")
+        return held
+
+
+def default_scorer(truth: np.ndarray) -> Scorer:
+    """Accuracy, or mAP for a multi-label matrix."""
+
+    def rate(scores: np.ndarray) -> float:
+        if truth.ndim == 1:
+            return float(np.mean(scores.argmax(1) == truth))
+        precisions = [
+            average_precision_score(known[known >= 0], column[known >= 0])
+            for known, column in zip(truth.T, scores.T, strict=True)
+            if (known == 1).any()
+        ]
+        return float(np.mean(precisions or [0]))
+
+    return rate

@@ -1,0 +1,141 @@
+"""Stochastic gradient descent on batches from anywhere: an array, or a stream of shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from univ_ray.linear import objectives
+
+Rows = tuple[torch.Tensor, torch.Tensor]  # features, and class indices or a multi-label matrix
+Weights = tuple[torch.Tensor, torch.Tensor]  # classes x features, and a bias for each class
+
+# For features scaled to a mean squared norm of one.
+DEFAULT_STEPS = {"u-ovr": 1.0, "w-ovr": 0.15, "mul": 0.3, "rnk": 0.3, "war": 0.2}
+# The average weighs step t by about t cubed, and so forgets the poor start (Shamir & Zhang, 2013).
+_FORGETTING = 3
+
+
+@dataclass(frozen=True)
+class Moments:
+    """What one pass over the training rows tells."""
+
+    rows: int
+    mean: torch.Tensor
+    scale: float  # the root of the centred rows' mean squared norm
+    positives: torch.Tensor  # each class's share of the rows
+    negatives: torch.Tensor
+
+    @classmethod
+    def of(cls, batches: Iterable[Rows], classes: int) -> Moments:
+        rows, spread = 0, 0.0
+        mean = positives = ignored = torch.zeros(())
+        for features, labels in batches:
+            # Merged batch by batch (Chan et al., 1979), so that a large mean costs no precision.
+            exact, count = features.double(), len(features)
+            own = exact.mean(0)
+            spread += float((exact - own).square_().sum())
+            spread += float((own - mean).square().sum()) * rows * count / (rows + count)
+            rows += count
+            mean = mean + (own - mean) * (count / rows)
+            if labels.ndim == 2:
+                positives, ignored = positives + (labels == 1).sum(0), ignored + (labels < 0).sum(0)
+            else:
+                positives = positives + labels.bincount(minlength=classes)
+        scale = (spread / rows) ** 0.5 or 1.0
+        return cls(rows, mean.float(), scale, positives / rows, 1 - (positives + ignored) / rows)
+
+
+@dataclass(frozen=True)
+class Rules:
+    objective: str = "w-ovr"
+    lam: float = 0.0
+    rho: float = 0.1
+    decay: bool = False
+    average: bool = True
+
+
+class Descent:
+    """One run with one step size, which is per row: a batch of one is the textbook update."""
+
+    def __init__(self, rules: Rules, step: float, moments: Moments, seed: int) -> None:
+        self.rules, self.step, self.moments = rules, step, moments
+        if rules.objective == "w-ovr":
+            self.rule = objectives.weighted_one_vs_rest(
+                rules.rho, moments.positives, moments.negatives
+            )
+        else:
+            self.rule = objectives.RANKING_RULES.get(rules.objective, objectives.one_vs_rest)
+        self.weights = moments.mean.new_zeros(len(moments.positives), len(moments.mean))
+        # Unweighted, a class is nearly all negatives; they start on their margin.
+        self.biases = torch.full_like(moments.positives, -float(rules.objective == "u-ovr"))
+        self.current = [self.weights, self.biases]
+        self.result = [t.clone() for t in self.current] if rules.average else self.current
+        self.generator = torch.Generator(self.weights.device).manual_seed(seed)
+        self.rows_seen = self.updates = 0
+
+    def update(self, features: torch.Tensor, signs: torch.Tensor) -> None:
+        """`features` are centred and scaled."""
+        lam = self.rules.lam
+        step = self.step / (1 + self.rules.decay * lam * self.step * self.rows_seen)
+        pulls = self.rule(torch.addmm(self.biases, features, self.weights.T), signs, self.generator)
+        shrink = max(0.0, 1 - step * lam) ** len(features)
+        self.weights.addmm_(pulls.T, features, beta=shrink, alpha=step)
+        # The mean: all rows push a bias the same way, and their sum would overshoot.
+        self.biases.add_(pulls.mean(0), alpha=step)
+        self.rows_seen += len(features)
+        self.updates += 1
+        if self.rules.average:
+            for average, current in zip(self.result, self.current, strict=True):
+                average.lerp_(current, (_FORGETTING + 1) / (_FORGETTING + self.updates))
+
+    def classifier(self) -> Weights:
+        """For the features as they were given."""
+        weights = self.result[0] / self.moments.scale
+        return weights, self.result[1] - weights @ self.moments.mean
+
+
+@dataclass(frozen=True)
+class Best:
+    score: float
+    step: float
+    epoch: int
+    weights: Weights
+
+
+class Contest:
+    """A descent for each step size, on the same batches. Each ends when it no longer gains."""
+
+    def __init__(self, rules: Rules, steps: Sequence[float], moments: Moments, seed: int) -> None:
+        self.moments, self.epoch = moments, 0
+        self.running = [Descent(rules, step, moments, seed) for step in dict.fromkeys(steps)]
+        self.best: Best | None = None
+        self.peaks: dict[float, tuple[float, int]] = {}  # each step's best score, and its epoch
+
+    def run_epoch(self, batches: Iterable[Rows]) -> None:
+        for features, labels in batches:
+            scaled = (features - self.moments.mean).div_(self.moments.scale)
+            signs = objectives.signs_of(labels, len(self.moments.positives))
+            for descent in self.running:
+                descent.update(scaled, signs)
+        self.epoch += 1
+
+    def judge(self, rate: Callable[[Weights], float], patience: int) -> float:
+        """Rate the classifiers on validation data. Returns the epoch's best score."""
+        scores = []
+        for descent in self.running:
+            weights = descent.classifier()
+            scores.append(score := rate(weights))
+            if self.best is None or score >= self.best.score:
+                self.best = Best(score, descent.step, self.epoch, weights)
+            if descent.step not in self.peaks or score > self.peaks[descent.step][0]:
+                self.peaks[descent.step] = score, self.epoch
+        self.running = [d for d in self.running if self.epoch - self.peaks[d.step][1] < patience]
+        return max(scores)
+
+
+def default_batch_size(rows: int) -> int:
+    """Large enough for fast matrix products, and small enough for many steps in an epoch."""
+    return min(256, max(1, rows // 32))
