@@ -1,8 +1,11 @@
 import csv
 import io
+import json
 import zlib
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 from univ_ray.data.images import decode
@@ -66,3 +69,26 @@ def labels_by_id(samples):
 def read_csv(path_or_text):
     text = path_or_text if isinstance(path_or_text, str) else path_or_text.read_text("utf-8")
     return list(csv.DictReader(io.StringIO(text)))
+
+
+def stages(out, kind="*"):
+    return {p.parent: json.loads(p.read_text()) for p in out.glob(f"stages/{kind}/*/done.json")}
+
+
+def scores(out):
+    return {(r["method"], r["target"]): float(r["score"]) for r in read_csv(out / "scores.csv")}
+
+
+def feature_file(path, rows=900, classes=6, width=16, noise=1.0, seed=0, **columns):
+    """Gaussian classes. The thirds of the file are the three splits."""
+    rng, labels = np.random.default_rng(seed), np.arange(rows) % classes
+    features = 2 * np.eye(classes, width)[labels] + noise * rng.normal(size=(rows, width))
+    table = {
+        "id": [f"row {index}" for index in range(rows)],
+        "label": [f"class {label}" for label in labels],
+        "split": np.repeat(["train", "val", "test"], rows // 3),
+        "features": list(features.astype(np.float32)),
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(table | columns), path, row_group_size=200)
+    return path

@@ -3,10 +3,13 @@
 import pytest
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+from univ_ray.settings import SENTENCE_ENCODER as ENCODER
+
 RESNET, DINO = "timm/resnet18.a1_in1k", "facebook/dinov2-small"
 FILES = {
     RESNET: ["config.json", "model.safetensors"],
     DINO: ["config.json", "preprocessor_config.json", "model.safetensors"],
+    ENCODER: ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"],
 }
 
 

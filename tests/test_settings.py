@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import write
+from univ_ray.config import gather, job_for, load_settings, setting_names
 from univ_ray.errors import InputError
-from univ_ray.settings import MuldipSettings, TransferSettings, load_settings, setting_names
+from univ_ray.settings import JOBS, MethodRecipe, MuldipSettings, TuneSettings
 
 ROOT = Path(__file__).parent.parent
 BASE = "source: s\ntargets: [a, b]\ntrain:\n  epochs: 3\n  width: 64\n"
@@ -43,14 +44,15 @@ def test_bad_settings_are_explained(tmp_path, text, overrides, cause):
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_shipped_configs_load(config, monkeypatch):
     monkeypatch.setenv("UNIV_RAY_DATA", "/data")
-    kind = TransferSettings if config.name.startswith("transfer") else MuldipSettings
-    assert all(
-        path.startswith(("/data/", "demo:", "torchvision:"))
-        for path in load_settings(kind, config).targets
-    )
+    values = gather(config)
+    TuneSettings(search=values.pop("search", {}))
+    settings = JOBS[job_for(values)].model_validate(values)
+    assert all(path.startswith(("/data/", "demo:", "torchvision:")) for path in settings.targets)
 
 
 def test_the_manual_lists_exactly_the_settings():
     page = (ROOT / "docs/configuration.md").read_text("utf-8")
     listed = set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE))
-    assert listed == {*setting_names(MuldipSettings), *setting_names(TransferSettings)}
+    assert listed == {
+        n for kind in (*JOBS.values(), TuneSettings, MethodRecipe) for n in setting_names(kind)
+    }

@@ -9,13 +9,26 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from univ_ray import __version__
 from univ_ray.errors import InputError, StageError
 
 _SETTING = re.compile(r"[A-Za-z_][\w.-]*=")
-_MODEL_HELP = "a saved model's folder, or a timm, torchvision or Hugging Face name; A+B fuses them"
+_FLAGS = ("source", "targets", "models", "reference", "out")
+_MODEL_HELP = (
+    "a saved model's folder; a timm, torchvision or Hugging Face name; fisher or bow. A+B fuses"
+)
 _SETTINGS_HELP = "settings, such as train.epochs=5; docs/configuration.md lists them"
+_SEVERAL = {"nargs": "+", "action": "extend"}
+_JOB_FLAGS: dict[str, dict[str, Any]] = {
+    "--source": {"metavar": "PATH", "help": "labelled images to train on"},
+    "--target": {"dest": "targets", "metavar": "PATH", "help": "data to score on", **_SEVERAL},
+    "--model": {"dest": "models", "metavar": "NAME_OR_DIR", "help": _MODEL_HELP, **_SEVERAL},
+    "--reference": {"metavar": "NAME", "help": "the model to compare with (default: the first)"},
+    "--config": {"metavar": "FILE", "type": Path, "help": "YAML; flags replace its values"},
+    "--out": {"metavar": "DIR", "help": "where results go; stages found there are reused"},
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,36 +67,34 @@ def _split_settings(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     return words, overrides
 
 
-def _muldip(args: argparse.Namespace) -> None:
-    from univ_ray.settings import DEMO_CONFIG, MuldipSettings, load_settings
+def _values(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings as given; a flag's destination is its setting's name."""
+    from univ_ray.config import gather
+    from univ_ray.settings import DEMO_CONFIG
 
-    keys = {override.partition("=")[0] for override in args.settings}
-    has_data = args.config or args.source or args.target or keys & {"source", "targets"}
-    flags = {"source": args.source, "targets": args.target, "out": args.out}
-    config = args.config if has_data else DEMO_CONFIG
-    settings = load_settings(MuldipSettings, config, flags, args.settings)
-    if not has_data:
+    flags = {name: getattr(args, name, None) for name in _FLAGS}
+    values = gather(args.config, flags, args.settings)
+    if args.command == "muldip" and not args.config and not values.keys() & {"source", "targets"}:
         print("No data was given, so this is the demo.", file=sys.stderr)
-
-    from univ_ray.pipelines.muldip import muldip
-
-    muldip(settings)
+        return gather(DEMO_CONFIG, flags, args.settings)
+    return values
 
 
-def _transfer(args: argparse.Namespace) -> None:
-    from univ_ray.settings import TransferSettings, load_settings
+def _job(args: argparse.Namespace) -> None:
+    from univ_ray.config import validated
+    from univ_ray.settings import JOBS
 
-    flags = {
-        "models": args.model,
-        "targets": args.target,
-        "out": args.out,
-        "reference": args.reference,
-    }
-    settings = load_settings(TransferSettings, args.config, flags, args.settings)
+    settings = validated(JOBS[args.command], _values(args), f"{args.config}: " * bool(args.config))
 
-    from univ_ray.pipelines.transfer import transfer
+    from univ_ray.pipelines.jobs import run_job
 
-    transfer(settings)
+    run_job(args.command, settings)
+
+
+def _tune(args: argparse.Namespace) -> None:
+    from univ_ray.pipelines.tune import tune
+
+    tune(_values(args))
 
 
 def _score(args: argparse.Namespace) -> None:
@@ -99,8 +110,9 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _embed(args: argparse.Namespace) -> None:
+    from univ_ray.config import load_settings
     from univ_ray.pipelines.embed import embed
-    from univ_ray.settings import RunSettings, load_settings
+    from univ_ray.settings import RunSettings
 
     embed(args.model, args.path, args.out, load_settings(RunSettings, overrides=args.settings))
 
@@ -134,9 +146,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(
-        run: Callable[[argparse.Namespace], None], about: str, example: str
+        run: Callable[[argparse.Namespace], None], about: str, example: str, name: str = ""
     ) -> argparse.ArgumentParser:
-        name = run.__name__.removeprefix("_")
+        name = name or run.__name__.removeprefix("_")
         sub = commands.add_parser(
             name,
             help=about,
@@ -147,38 +159,44 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
-    def job_arguments(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument(
-            "--target", metavar="PATH", nargs="+", action="extend", help="data to score on"
-        )
-        sub.add_argument(
-            "--config", metavar="FILE", type=Path, help="YAML; flags replace its values"
-        )
-        sub.add_argument(
-            "--out", metavar="DIR", help="where results go; stages found there are reused"
-        )
+    def job(name: str, flags: str, about: str, example: str) -> None:
+        sub = command(_tune if name == "tune" else _job, about, example, name)
+        for flag in (*flags.split(), "--config", "--out"):
+            sub.add_argument(flag, **_JOB_FLAGS[flag])
         sub.add_argument(
             "settings", metavar="KEY=VALUE", nargs="*", default=[], help=_SETTINGS_HELP
         )
 
-    sub = command(
-        _muldip,
+    job(
+        "muldip",
+        "--source --target",
         "train a fused representation and measure how it transfers; with no data, run the demo",
         "--source photos --target birds --target shops.csv --out runs/a train.epochs=20",
     )
-    sub.add_argument("--source", metavar="PATH", help="labelled images to train on")
-    job_arguments(sub)
-
-    sub = command(
-        _transfer,
+    job(
+        "transfer",
+        "--model --target --reference",
         "score pretrained or saved models on targets",
         "--model timm/resnet18.a1_in1k facebook/dinov2-small --target birds --out runs/b",
     )
-    sub.add_argument("--model", metavar="NAME_OR_DIR", nargs="+", action="extend", help=_MODEL_HELP)
-    sub.add_argument(
-        "--reference", metavar="NAME", help="the model to compare with (default: the first)"
+    job(
+        "linear",
+        "--model --target",
+        "train linear classifiers by SGD, on a model's features or on files of ready ones",
+        "--target features.parquet --out runs/c 'methods=[w-ovr,war,w-ovr:pq=8]'",
     )
-    job_arguments(sub)
+    job(
+        "analyze",
+        "--source --target",
+        "run muldip, and show how the filters of its networks differ",
+        "--config configs/demo.yaml",
+    )
+    job(
+        "tune",
+        "--source --model --target",
+        "search any job's settings on validation data, and test the best",
+        "--config configs/demo.yaml --out runs/d 'search.over=[lambda,alpha]' search.trials=8",
+    )
 
     sub = command(
         _score, "print universality scores for a table of results", "results.csv --reference resnet"
@@ -230,7 +248,7 @@ def _parser() -> argparse.ArgumentParser:
         default=5,
         help="classes per image (default: 5)",
     )
-    sub.add_argument("path", metavar="PATH", nargs="+", help="image files or folders")
+    sub.add_argument("path", metavar="PATH", nargs="+", help="images, or Parquet files of features")
 
     sub = command(
         _export, "write a model as ONNX", "--model runs/a/models/muldip --out muldip.onnx"

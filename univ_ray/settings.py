@@ -1,14 +1,12 @@
-"""Typed settings, and how a config file, flags and KEY=VALUE pairs combine into them."""
+"""Typed settings. docs/configuration.md explains each."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, get_args
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -19,10 +17,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
+    model_validator,
 )
-
-from univ_ray.errors import InputError, suggest
 
 DEMO_CONFIG = Path(__file__).with_name("demo.yaml")
 
@@ -36,14 +32,18 @@ def _expand_variables(text: str) -> str:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
 PathText = Annotated[str, Field(min_length=1), AfterValidator(_expand_variables)]
 PathList = Annotated[list[PathText], BeforeValidator(_as_list), Field(min_length=1)]
+Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Objective = Literal["u-ovr", "w-ovr", "mul", "rnk", "war"]
 Precision = Literal["auto", "fp32", "bf16"]
-Grouping = Literal["categorical", "hierarchical", "clustering"]
+Texts = Annotated[list[str], BeforeValidator(_as_list)]
+Several = Annotated[int, Field(ge=2)]
+SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Section(BaseModel):
@@ -56,6 +56,12 @@ class HierarchySettings(Section):
     names: PathText | None = None
     nodes: PathText | None = None
     level: PositiveInt | None = None
+    super_groups: PathText | None = None
+    super_nodes: PathText | None = None
+    extra_groups: PathText | None = None
+
+    def files(self) -> list[str]:
+        return list(self.model_dump(exclude={"level"}, exclude_none=True).values())
 
 
 class TrainSettings(Section):
@@ -78,13 +84,69 @@ class FsftSettings(Section):
     narrow: bool = True
 
 
+class FtdgSettings(Section):
+    min_images: PositiveInt | None = None
+    accuracy: Share = 0.75
+    classes: Several | None = None
+
+
+class MethodRecipe(Section):
+    """The steps of a method, in the order in which they are taken."""
+
+    about: str = ""
+    problems: Names = ["original"]
+    joint: Literal["softmax", "sigmoid"] | None = None
+    then: str | None = None
+    alpha: Share | None = None
+    epochs: PositiveInt | Literal["all"] | None = None
+    narrow: bool | None = None
+    distil: bool = False
+    readout: bool = False
+    reduce: PositiveInt | Literal["reference"] | None = None
+    control_of: str | None = None
+
+
+class ReadOut(Section):
+    layers: NonNegativeInt = 2
+    grid: Annotated[int, Field(ge=1, le=8)] = 2
+    flip: bool = True
+
+
 class ProbeSettings(Section):
-    protocol: Literal["svm", "logistic", "knn", "kshot", "retrieval"] = "svm"
+    protocol: Literal["svm", "logistic", "knn", "kshot", "retrieval", Objective] = "svm"
     metric: Literal["accuracy", "mean_per_class_accuracy"] = "accuracy"
     lam: PositiveFloat | None = None
+    rho: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    step: Annotated[list[PositiveFloat], BeforeValidator(_as_list), Field(min_length=1)] | None = (
+        None
+    )
+    decay: bool = False
+    average: bool = True
+    epochs: PositiveInt = 50
+    patience: NonNegativeInt = 3
     shots: PositiveInt = 5
     draws: Annotated[int, Field(ge=2)] = 10
     retrieved: PositiveInt = 10
+
+    @model_validator(mode="after")
+    def _consistent(self) -> ProbeSettings:
+        if self.decay and not self.lam:
+            raise ValueError("a decaying step is 1 / (lam * t), so decay needs lam. Set it")
+        if not self.patience and len(self.step or ()) > 1:
+            raise ValueError("choosing among steps needs validation, so patience must be above 0")
+        return self
+
+    def in_effect(self) -> dict[str, Any]:
+        """Only what the protocol reads, so that changing the rest computes nothing anew."""
+        descent = {"lam", "step", "decay", "average", "epochs", "patience"}
+        own = {
+            **dict.fromkeys(get_args(Objective), descent),
+            "w-ovr": descent | {"rho"},
+            "kshot": {"lam", "shots", "draws"},
+            "knn": set(),
+            "retrieval": {"retrieved"},
+        }.get(self.protocol, {"lam"})
+        return self.model_dump(include={"protocol", "metric", *own})
 
 
 class ResourceSettings(Section):
@@ -94,6 +156,7 @@ class ResourceSettings(Section):
     concurrent: PositiveInt | None = None
     cpus: PositiveInt | None = None
     hold_gb: NonNegativeFloat = 1.0
+    object_store_gb: Annotated[float, Field(ge=0.08)] | None = None
 
 
 class TrackingSettings(Section):
@@ -110,145 +173,86 @@ class RunSettings(Section):
 
 
 class JobSettings(RunSettings):
-    """What every job that scores representations has in common."""
+    """What every job has in common."""
 
-    targets: PathList
     out: PathText
     cache: PathText | None = None
     seed: NonNegativeInt = 0
+    seeds: Annotated[list[NonNegativeInt], BeforeValidator(_as_list)] = []
     split_seed: NonNegativeInt = 0
-    probe: ProbeSettings = ProbeSettings()
+    score_on: Literal["test", "val"] = "test"
     tracking: TrackingSettings = TrackingSettings()
 
+    @property
+    def every_seed(self) -> list[int]:
+        return list(dict.fromkeys(self.seeds)) or [self.seed]
 
-class MuldipSettings(JobSettings):
+
+class TargetSettings(JobSettings):
+    """Of the jobs that fit classifiers on targets."""
+
+    targets: PathList
+    probe: ProbeSettings = ProbeSettings()
+
+
+class MuldipSettings(TargetSettings):
     source: PathText
+    extra: PathText | None = None
     out: PathText = "runs/muldip"
     image_size: Annotated[int, Field(ge=8, le=1024)] | None = None
-    methods: Annotated[list[str], BeforeValidator(_as_list)] = ["reference", "ensemble", "muldip"]
-    groupings: Annotated[list[Grouping], BeforeValidator(_as_list), Field(min_length=1)] | None = (
-        None
-    )
-    clusters: Annotated[int, Field(ge=2)] | None = None
+    methods: Texts = ["reference", "ensemble", "muldip"]
+    recipes: dict[str, MethodRecipe] = {}
+    groupings: Names | None = None
+    clusters: Several | None = None
+    subclasses: Several = 3
+    parts: Several = 2
+    encoder: PathText = SENTENCE_ENCODER
     hierarchy: HierarchySettings = HierarchySettings()
     train: TrainSettings = TrainSettings()
     fsft: FsftSettings = FsftSettings()
+    ftdg: FtdgSettings = FtdgSettings()
+    readout: ReadOut = ReadOut()
 
 
-class TransferSettings(JobSettings):
+class AnalyzeSettings(MuldipSettings):
+    out: PathText = "runs/analyze"
+    methods: Texts = ["mucale"]
+    analysed_images: Annotated[int, Field(ge=16, le=50_000)] = 2000
+
+
+class TransferSettings(TargetSettings):
     models: PathList
     out: PathText = "runs/transfer"
     reference: str | None = None
 
 
-SettingsT = TypeVar("SettingsT", bound=Section)
+class LinearSettings(TargetSettings):
+    models: Annotated[list[PathText], BeforeValidator(_as_list)] = []
+    out: PathText = "runs/linear"
+    methods: Names = list(get_args(Objective))
+    pq: PositiveInt | None = None
 
 
-def load_settings(
-    kind: type[SettingsT],
-    config: Path | None = None,
-    flags: Mapping[str, Any] | None = None,
-    overrides: Sequence[str] = (),
-) -> SettingsT:
-    """The config file, then the flags that were given, then KEY=VALUE: the later one wins."""
-    values = _read_config(config) if config else {}
-    values |= {key: value for key, value in (flags or {}).items() if value is not None}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(f"{override!r} is not KEY=VALUE. For example: train.epochs=5")
-        _assign(values, key.strip(), _parse_yaml(text, override))
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        origin = f"{config}: " if config else ""
-        raise InputError("\n".join(origin + _explain(kind, e) for e in error.errors())) from None
+class SearchSettings(Section):
+    job: str | None = None
+    over: Texts = []
+    space: dict[str, Any] = {}
+    method: str | None = None
+    trials: PositiveInt = 16
+    concurrent: PositiveInt | None = None
+    stop_early: bool = True
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested values by their dotted names."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        nested = isinstance(value, Mapping)
-        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
-    return flat
+class TuneSettings(Section):
+    """Beside these, a search takes the settings of the job that it searches."""
+
+    search: SearchSettings = SearchSettings()
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would settle silently in favour of the last.
-
-    Values stay text until a setting's type is known: `out=1.10` is not the number 1.1.
-    """
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
-        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value!r} is set twice", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(content: str | bytes, origin: object) -> Any:
-    try:
-        return yaml.load(content, _StrictLoader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
-
-
-def _read_config(config: Path) -> dict[str, Any]:
-    if not config.is_file():
-        raise InputError(f"{config}: no such config file. Check the path.")
-    content = _parse_yaml(config.read_bytes(), config) or {}
-    if not isinstance(content, dict):
-        raise InputError(f"{config}: expected lines of `key: value`. See docs/configuration.md.")
-    values: dict[str, Any] = {}
-    for key, value in content.items():
-        if value is not None:
-            _assign(values, str(key), value)
-    return values
-
-
-def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
-    if isinstance(value, dict) and value:
-        for key, inner in value.items():
-            _assign(values, f"{dotted}.{key}", inner)
-        return
-    *sections, last = dotted.split(".")
-    for section in sections:
-        if not isinstance(values.get(section), dict):
-            values[section] = {}
-        values = values[section]
-    values[last] = value
-
-
-def setting_names(kind: type[BaseModel]) -> list[str]:
-    names = []
-    for name, field in kind.model_fields.items():
-        if isinstance(field.default, Section):
-            names += [f"{name}.{inner}" for inner in setting_names(type(field.default))]
-        else:
-            names.append(name)
-    return names
-
-
-def _explain(kind: type[Section], error: Mapping[str, Any]) -> str:
-    key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    if error["type"] == "extra_forbidden":
-        key = next(iter(flatten({key: error["input"]})), key)
-        return f"unknown setting {key!r}. {suggest(key, setting_names(kind))}"
-    if error["type"] == "missing":
-        return f"{key!r} is not set. Give --{key.removesuffix('s')}, or set it in a config file."
-    if error["type"] == "value_error":
-        return f"{key}: {error['ctx']['error']}."
-    if error["type"] == "model_type":
-        keys = [name for name in setting_names(kind) if name.startswith(f"{key}.")]
-        return f"{key!r} is a section, not a value. Set one of {', '.join(keys)}."
-    return f"{key}={error['input']}: {error['msg']}."
+# A job's module in `pipelines` has its name, and a function `plan` that takes these settings.
+JOBS: dict[str, type[JobSettings]] = {
+    "muldip": MuldipSettings,
+    "transfer": TransferSettings,
+    "linear": LinearSettings,
+    "analyze": AnalyzeSettings,
+}

@@ -317,11 +317,11 @@ def test_the_class_limit(tmp_path, monkeypatch):
 
 
 def test_the_fingerprint_follows_the_files_not_the_folder(tmp_path):
-    before = read_samples(str(class_folders(tmp_path / "a", CLASSES, 2))).fingerprint()
+    before = read_samples(str(class_folders(tmp_path / "a", CLASSES, 2))).fingerprint
     moved = (tmp_path / "a").rename(tmp_path / "b")
-    assert read_samples(str(moved)).fingerprint() == before
+    assert read_samples(str(moved)).fingerprint == before
     write(moved / "red/0.png", picture("another", side=21))
-    assert read_samples(str(moved)).fingerprint() != before
+    assert read_samples(str(moved)).fingerprint != before
 
 
 def test_names_gain_a_parent_only_where_they_collide():

@@ -9,7 +9,7 @@ from univ_ray.evaluation.protocols import Target, evaluate
 from univ_ray.settings import ProbeSettings
 from univ_ray.storage import Location
 
-PROTOCOLS = ["svm", "logistic", "knn", "kshot", "retrieval"]
+PROTOCOLS = ["svm", "logistic", "knn", "kshot", "retrieval", "u-ovr", "w-ovr", "mul", "rnk", "war"]
 
 
 def target(task="single-label", noise=1.0):
@@ -22,7 +22,7 @@ def target(task="single-label", noise=1.0):
 
 
 def score(outcome):
-    return next(iter(outcome.test.values()))
+    return next(iter(outcome.measured.scores.values()))
 
 
 @pytest.mark.parametrize("task", ["single-label", "multi-label"])
@@ -34,7 +34,7 @@ def test_better_features_score_better(protocol, task):
     assert noisy < 45
 
 
-@pytest.mark.parametrize("protocol", ["svm", "logistic", "knn"])
+@pytest.mark.parametrize("protocol", ["svm", "logistic", "knn", "w-ovr", "war"])
 def test_the_test_split_guides_no_choice(protocol):
     honest, settings = target(), ProbeSettings(protocol=protocol)
     test = honest.splits == "test"
@@ -68,7 +68,7 @@ def test_retrieval_agrees_with_a_literal_loop():
         hits = data.truth[~test][np.argsort(-unit[~test] @ query)[:7]] == label
         precisions.append(sum(hits[: k + 1].mean() for k in range(7) if hits[k]) / 7)
     outcome = evaluate(data, ProbeSettings(protocol="retrieval", retrieved=7), 0)
-    assert outcome.test == {"map@7": pytest.approx(100 * np.mean(precisions))}
+    assert outcome.measured.scores == {"map@7": pytest.approx(100 * np.mean(precisions))}
 
 
 def test_more_shots_score_higher_and_draws_are_seeded():
@@ -82,7 +82,7 @@ def test_more_shots_score_higher_and_draws_are_seeded():
 
 def test_the_chosen_metric_comes_first():
     outcome = evaluate(target(), ProbeSettings(metric="mean_per_class_accuracy"), 0)
-    assert list(outcome.test) == ["mean_per_class_accuracy", "accuracy"]
+    assert list(outcome.measured.scores) == ["mean_per_class_accuracy", "accuracy"]
 
 
 def test_a_class_without_training_rows_keeps_the_others_in_place(tmp_path):

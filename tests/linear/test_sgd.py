@@ -75,7 +75,7 @@ def test_batches_of_one_follow_the_literal_update(objective, lam, decay, average
 
     features, truth = torch.tensor(raw).float(), torch.tensor(labels)
     moments = Moments.of(zip(features.split(64), truth.split(64), strict=True), 4)
-    descent = Descent(Rules(objective, lam, 0.3, decay, average), 0.37, moments, seed=0)
+    descent = Descent(Rules(objective, lam, 0.3, decay, average), 0.37, moments)
     for x, label in zip(features.split(1), truth.split(1), strict=True):
         descent.update((x - moments.mean) / moments.scale, signs_of(label, 4))
     found = descent.classifier()
@@ -104,7 +104,7 @@ def test_a_block_adds_up_its_rows_updates(objective):
     rng = np.random.default_rng(0)
     rows, labels, start = rng.normal(size=(9, 5)), np.arange(9) % 3, rng.normal(size=(3, 5))
     moments = Moments.of([(torch.tensor(rows), torch.tensor(labels))], 3)
-    descent = Descent(Rules(objective, average=False), 0.5, moments, seed=0)
+    descent = Descent(Rules(objective, average=False), 0.5, moments)
     descent.weights.copy_(torch.tensor(start))
     descent.biases.zero_()
     descent.update(torch.tensor(rows).float(), signs_of(torch.tensor(labels), 3))

@@ -13,8 +13,7 @@ from tests.helpers import picture
 from tests.pretrained import DINO, RESNET, needs
 from univ_ray.cli import main
 from univ_ray.errors import InputError
-from univ_ray.networks.network import Network
-from univ_ray.networks.representation import fuse
+from univ_ray.networks.network import Network, fuse
 from univ_ray.networks.spec import NetworkSpec, default_view
 from univ_ray.storage import Location
 

@@ -8,6 +8,7 @@ from univ_ray.networks.backbones import qualified_name
 from univ_ray.networks.network import Network
 from univ_ray.networks.optimizers import orthogonalized, schedule
 from univ_ray.networks.spec import NetworkSpec, default_view
+from univ_ray.networks.tasks import Task
 from univ_ray.networks.training import Learner
 from univ_ray.settings import TrainSettings
 
@@ -20,13 +21,15 @@ def batches(count, side=16):
     images = 120 * np.eye(3)[labels][:, :, None, None] + rng.integers(
         0, 100, (count, 16, side, side, 3)
     )
-    return list(zip(images.astype(np.uint8), labels, strict=True))
+    return list(zip(images.astype(np.uint8), labels[:, :, None], strict=True))
 
 
 def learner(steps=20, rate=1.0, device="cpu", seed=0, size=16, **settings):
     torch.manual_seed(seed)
     network = Network(NetworkSpec(backbone="small", view=default_view(size), neck=32))
-    return Learner(network, 3, TrainSettings(**settings), steps, torch.device(device), rate)
+    return Learner(
+        network, Task([3], 0.1), TrainSettings(**settings), steps, torch.device(device), rate
+    )
 
 
 def flat(module):

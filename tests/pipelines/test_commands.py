@@ -9,26 +9,9 @@ from PIL import Image
 
 from tests.helpers import class_folders, encoded, picture, write
 from univ_ray.cli import main
-from univ_ray.data.layouts import read_samples
-from univ_ray.data.splits import as_source
-from univ_ray.pipelines import execution
-from univ_ray.pipelines.methods import METHODS
-from univ_ray.pipelines.workshop import Workshop
-from univ_ray.runtime.features import Features
-from univ_ray.settings import DEMO_CONFIG, MuldipSettings, load_settings
-from univ_ray.storage import Location
 
 JOB = ["muldip", "--source", "data", "--target", "data", "--out", "out"]
-
-
-@pytest.fixture
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(execution, "session", lambda *_: pytest.fail("Ray was started"))
-    class_folders(tmp_path / "data", ["red", "green", "blue"], 6)
-    write(tmp_path / "one.csv", "red,all\ngreen,all\nblue,all\n")
-    return tmp_path
+TUNE = ["tune", *JOB[1:]]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +31,24 @@ def here(tmp_path, monkeypatch):
         (["transfer", "--model", "./data", "--target", "data"], "no model.json"),
         (["transfer", "--model", "resnet18", "--target", "data", "reference=x"], "not a model"),
         (["predict", "--model", "data", "data"], "model.json"),
+        ([*JOB, "methods=[adding]"], "Set extra=PATH"),
+        ([*JOB, "methods=[splitting]"], "needs 4 classes"),
+        ([*JOB, "methods=[reference:alpha=0.5]"], "second phase"),
+        ([*JOB, "methods=[mine]", "recipes.mine.problems=[orignal]"], "Did you mean 'original'"),
+        ([*JOB, "recipes.mine.problem=finer"], "Did you mean 'recipes.mine.problems'"),
+        ([*JOB, "recipes.muldip.readout=true"], "built-in method"),
+        ([*JOB, "methods=[multi-task]", "groupings=[turned]"], "label the same images"),
+        (["linear", "--target", "data"], "For images, give --model"),
+        (["linear", "--target", "data", "methods=[ovr]"], "Did you mean"),
+        (["linear", "--target", "data", "methods=[mul:rho=0.2]"], "no use of rho"),
+        (TUNE, "Nothing to search"),
+        ([*TUNE, "search.over=[lamda]"], "Did you mean 'lambda'"),
+        ([*TUNE, "search.over=[rho]"], "needs probe.protocol=w-ovr"),
+        ([*TUNE, "search.over=[alpha]", "search.method=ensemble"], "no effect on ensemble"),
+        ([*TUNE, "search.space.train.epoch=1..5"], "Did you mean 'train.epochs'"),
+        ([*TUNE, "search.space.train.epochs=5..1"], "rising range"),
+        ([*TUNE, "search.space.clusters=2..9"], "only 3 classes"),
+        ([*TUNE, "search.space.split_seed=0..9"], "cannot be searched"),
         (["inspect", "nowhere"], "no such file"),
     ],
 )
@@ -77,48 +78,6 @@ def test_the_job_script_refuses_without_loading_the_heavy_libraries():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in loaded
     assert not loaded & {"ray", "torch", "mlflow"}
-
-
-def workshop(*overrides, config=None):
-    flags = {} if config else {"source": "data", "targets": ["data"]}
-    settings = load_settings(MuldipSettings, config, flags, overrides)
-    return Workshop(settings, as_source(read_samples(settings.source), 0), Location.of("store"))
-
-
-@pytest.mark.parametrize(
-    ("override", "first_phase_changes", "fsft_changes"),
-    [
-        ("seed=1", True, True),
-        ("image_size=24", True, True),
-        ("train.label_smoothing=0", True, True),
-        ("fsft.alpha=0.5", False, True),
-        ("fsft.narrow=false", False, True),
-        ("probe.lam=0.1", False, False),
-        ("resources.concurrent=1", False, False),
-    ],
-)
-def test_a_setting_recomputes_what_depends_on_it(here, override, first_phase_changes, fsft_changes):
-    def keys(shop):
-        return [Features(METHODS[m](shop)[0], shop.source).key for m in ("reference", "muldip")]
-
-    changed = [a != b for a, b in zip(keys(workshop()), keys(workshop(override)), strict=True)]
-    assert changed == [first_phase_changes, fsft_changes]
-
-
-def test_groupings_follow_from_the_files_that_are_given(here):
-    write(here / "edges.txt", "all warm\nall cold\nwarm red\ncold green\ncold blue\n")
-    write(here / "nodes.txt", "cold\n")
-    assert list(workshop().problems) == ["original", "clustering"]
-    shop = workshop("hierarchy.is_a=edges.txt", "hierarchy.nodes=nodes.txt")
-    assert list(shop.problems) == ["original", "categorical", "hierarchical", "clustering"]
-    assert len({network.key for network in METHODS["ensemble"](shop)}) == 4
-
-
-def test_the_demo_says_what_is_generated(here):
-    shop = workshop(config=DEMO_CONFIG)
-    assert shop.source.samples.notes[0].startswith("Generated")
-    assert list(shop.problems) == ["original", "categorical"]
-    assert len(read_samples("demo:digits")) == 1797
 
 
 def test_inspect(here, capsys):

@@ -3,7 +3,6 @@
 import base64
 import html
 import itertools
-import json
 import shutil
 import socket
 import subprocess
@@ -21,20 +20,12 @@ import torch
 from mlflow import MlflowClient
 
 import univ_ray
-from tests.helpers import COLOURS, class_folders, picture, read_csv, write
+from tests.helpers import COLOURS, class_folders, picture, read_csv, scores, stages, write
 from tests.pretrained import RESNET, needs
 from univ_ray.cli import main
 
 ODD_TARGET, ODD_CLASS = "=cat, tabby@1 <b>$x$", "=<i>red"
 METHODS = ["reference", "ensemble", "muldip"]
-
-
-def stages(out, kind="*"):
-    return {p.parent: json.loads(p.read_text()) for p in out.glob(f"stages/{kind}/*/done.json")}
-
-
-def scores(out):
-    return {(r["method"], r["target"]): float(r["score"]) for r in read_csv(out / "scores.csv")}
 
 
 def stop(process):
@@ -91,7 +82,7 @@ def test_score_recomputes_the_universality_table(job, capsys):
     assert [row.pop("method") for row in written] == [row.pop("method") for row in again] == METHODS
     for ours, theirs in zip(again, written, strict=True):
         assert list(map(float, ours.values())) == pytest.approx(
-            list(map(float, theirs.values())), 1e-3, 0.1
+            [float(theirs[name]) for name in ours], 1e-3, 0.1
         )
 
 
@@ -99,7 +90,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(job):
     page = (job.out / "report.html").read_text("utf-8")
     assert html.escape(ODD_TARGET) in page
     assert "<script" not in page
-    assert page.count('src="data:image/svg+xml') == page.count("src=") == 2
+    assert page.count('src="data:image/') == page.count("src=") >= 3
     assert "href=" not in page
 
 

@@ -13,7 +13,7 @@ from univ_ray.data.splits import as_source
 from univ_ray.errors import InputError
 from univ_ray.networks.spec import NetworkSpec
 from univ_ray.problems.groupings import Problem
-from univ_ray.runtime.features import Features, feature_parts
+from univ_ray.runtime.features import Features
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.problems import GivenProblem
@@ -76,21 +76,21 @@ def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(layo
     ("hold_gb", "private"), [(0, True), (1, False)], ids=["streamed", "held, as on a cluster"]
 )
 def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, hold_gb, private):
-    monkeypatch.setattr("univ_ray.runtime.train.is_private", lambda: private)
+    monkeypatch.setattr("univ_ray.runtime.trainer.is_private", lambda: private)
     class_folders(tmp_path / "data/train", COLOURS, 31)
     class_folders(tmp_path / "data/val", ["red"], 5)
     class_folders(tmp_path / "data/val", ["blue", "green"], 3)
     source = ingest(tmp_path / "data", tmp_path / "store")
     problem = GivenProblem(source.store, "original", Problem.from_keys(source.samples.classes))
-    settings = TrainSettings(epochs=4, width=16, batch_size=16)
-    recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0)
-    network = Train("ddp", source, problem, recipe, hold_gb=hold_gb)
-    features = run(Features(network, source, "fp32", "val"), workers=2)
+    settings = TrainSettings(epochs=4, batch_size=16)
+    recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
+    network = Train("ddp", source, [problem], recipe, hold_gb=hold_gb)
+    features = run(Features(network, source, "fp32"), workers=2)
 
     curve = network.result["curve"]
     assert (network.result["workers"], curve[-1]["step"]) == (2, 4 * (186 // 16))
     assert curve[-1]["loss"] < curve[0]["loss"] / 2
     assert curve[-1]["val_top1"] > 90
     assert network.result["val_images"] == 11
-    ids = [name for rows, _ in feature_parts(features.folder) for name in rows["id"].to_pylist()]
-    assert len(ids) == len(set(ids)) == 11
+    ids = features.shards.read_all()[0]["id"].to_pylist()
+    assert len(ids) == len(set(ids)) == 186 + 11

@@ -1,10 +1,13 @@
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from univ_ray.errors import InputError, StageError
+from univ_ray.runtime.claims import Claims, Ledger
 from univ_ray.runtime.plan import FEED_CPUS, Plan, make_plan
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import Stage, with_needs
@@ -96,3 +99,23 @@ def test_a_failed_or_half_committed_stage_is_not_done_and_starts_clean(tmp_path)
     assert not stage.done
     run(stage)
     assert [info.base_name for info in stage.folder.walk()] == ["done.json"]
+
+
+def test_two_schedulers_compute_a_shared_stage_once(ray_session, tmp_path):
+    claims, calls = Claims(), []
+
+    def schedule(name):
+        shared = Step(tmp_path, "a", work=lambda stage: (calls.append(stage), time.sleep(1.5)))
+        stage = Step(tmp_path, name, [shared])
+        list(run_stages(with_needs([stage]), Plan(1, 1, 1, False), claims.for_another()))
+        return stage.result["trail"]
+
+    assert list(ThreadPoolExecutor().map(schedule, "bc")) == ["ab", "ac"]
+    assert len(calls) == 1
+
+
+def test_the_claim_of_a_dead_scheduler_lapses():
+    ledger = Ledger()
+    assert ledger.hold("dead", ["a", "b"], 1, now=0) == ["a"]
+    assert ledger.hold("live", ["a", "b"], 2, now=30) == ["b"]
+    assert ledger.hold("live", ["b", "a"], 2, now=90) == ["b", "a"]

@@ -18,14 +18,14 @@ def test_an_interrupted_job_continues_its_run_and_a_changed_one_gets_another(tmp
 
     client = MlflowClient(f"sqlite:///{out}/mlflow.db")
     with pytest.raises(KeyboardInterrupt), tracker("a", 1) as first:
-        first.log_training("net", "original", {}, CURVE[:2], finished=False)
+        first.log_curve("net", "original", {}, CURVE[:2])
         (child,) = client.search_runs(["1"], f"tags.`mlflow.parentRunId` = '{first.run_id}'")
         assert (child.info.status, child.data.metrics) == ("RUNNING", {"loss": 0.5})
         raise KeyboardInterrupt
     assert client.get_run(first.run_id).info.status == "KILLED"
 
     with tracker("a", 1) as second:
-        second.log_training("net", "original", {}, CURVE, finished=True)
+        second.log_curve("net", "original", {}, CURVE, "FINISHED")
     assert second.run_id == first.run_id
     assert [m.step for m in client.get_metric_history(child.info.run_id, "loss")] == [1, 2, 3, 4]
     assert client.get_run(first.run_id).info.status == "FINISHED"

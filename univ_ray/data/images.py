@@ -47,6 +47,12 @@ class View:
         return np.array(image.resize((self.size, self.size), resample, (left, top, right, bottom)))
 
 
+def central(images: np.ndarray, size: int) -> np.ndarray:
+    """Of n x side x side x 3, without the margin that a source is stored with."""
+    start = round((images.shape[1] - size) / 2)
+    return images[:, start : start + size, start : start + size]
+
+
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 

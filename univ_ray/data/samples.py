@@ -8,6 +8,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -72,6 +73,7 @@ class Samples:
     def splits(self) -> np.ndarray:
         return self.table["split"].to_numpy().astype("U7")
 
+    @cached_property
     def fingerprint(self) -> str:
         """Changes when an image, a label or a split does, and not when the folder is moved."""
         hasher = hashlib.sha256(repr((self.classes, self.task)).encode())
@@ -96,11 +98,7 @@ def collect(
                 f"{root}: {one.id!r} is listed twice ({one.split}, {other.split}). Keep one."
             )
     classes = sorted({name for row in rows for name in (*row.labels, *row.ignored)})
-    if len(classes) > MAX_CLASSES:
-        raise InputError(
-            f"{root}: {len(classes):,} classes, more than the limit of {MAX_CLASSES:,}. "
-            "Check that the labels are class names."
-        )
+    check_class_count(root, len(classes))
     index = {name: position for position, name in enumerate(classes)}
     indices = pa.list_(pa.int32())
     table = pa.table(
@@ -115,6 +113,34 @@ def collect(
         }
     )
     return Samples(root, table, tuple(classes), task, tuple(skipped), tuple(notes))
+
+
+def merged(first: Samples, second: Samples) -> Samples:
+    """Two single-label data sets as one. Classes of the same name become one class."""
+    if first.root.scheme != second.root.scheme:
+        raise InputError(f"{second.root}: it must be on the same file system as {first.root}.")
+    classes, tables = sorted({*first.classes, *second.classes}), []
+    for samples in (first, second):
+        table, labels = samples.table, single_labels(samples.table)
+        renumbered = np.searchsorted(classes, samples.classes).astype(np.int32)[labels]
+        columns = {"labels": pa.ListArray.from_arrays(np.arange(len(table) + 1), renumbered)}
+        if samples is second:
+            paths = [(second.root / file).path for file in table["file"].to_pylist()]
+            depth = "../" * (first.root.path.strip("/").count("/") + 1)
+            columns["file"] = pa.array([depth + path.lstrip("/") for path in paths])
+            columns["id"] = pc.binary_join_element_wise(str(second.root), table["id"], "/")
+        for name, column in columns.items():
+            table = table.set_column(table.column_names.index(name), name, column)
+        tables.append(table)
+    return Samples(first.root, pa.concat_tables(tables), tuple(classes), first.task)
+
+
+def check_class_count(where: Location, count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(
+            f"{where}: {count:,} classes, more than the limit of {MAX_CLASSES:,}. "
+            "Check that the labels are class names."
+        )
 
 
 def split_named(word: str) -> str | None:
@@ -144,6 +170,15 @@ def stem(path: str) -> str:
 
 def single_labels(table: pa.Table) -> np.ndarray:
     return pc.list_flatten(table["labels"]).to_numpy().astype(np.int64)
+
+
+def truth_of(table: pa.Table, classes: int, task: Task) -> np.ndarray:
+    """Class indices, or a multi-label matrix of 1, 0, and -1 where a row does not count."""
+    if task == "single-label":
+        return single_labels(table)
+    truth = indicator(table["labels"], classes).astype(np.int8)
+    truth[indicator(table["ignored"], classes)] = -1
+    return truth
 
 
 def indicator(column: pa.ChunkedArray, classes: int) -> np.ndarray:

@@ -1,11 +1,11 @@
-"""Shards: Parquet files of resized images, in a shuffled order, one split to a file."""
+"""Shards: Parquet files of resized images or of features, shuffled, one split to a file."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,23 +21,24 @@ COLUMNS = ["row", "id", "split", "labels", "ignored"]
 _SHARD_BYTES = 32 * 2**20
 _JPEG_RATIO = 6
 
-Batch = tuple[np.ndarray, np.ndarray]  # uint8 images, n x side x side x 3, and their classes
+Batch = tuple[np.ndarray, np.ndarray]  # uint8 images, n x side x side x 3, or features; and labels
 
 
 @dataclass(frozen=True)
 class Codec:
     """How the `image` column holds pixels: raw RGB, or JPEG where those would be too large."""
 
+    column: ClassVar[str] = "image"
     view: View
     jpeg: bool = False
 
     @property
-    def image_bytes(self) -> int:
+    def row_bytes(self) -> int:
         return 3 * self.view.size**2
 
     @property
     def rows_per_shard(self) -> int:
-        return min(1024, _SHARD_BYTES * (_JPEG_RATIO if self.jpeg else 1) // self.image_bytes)
+        return min(1024, _SHARD_BYTES * (_JPEG_RATIO if self.jpeg else 1) // self.row_bytes)
 
     def encode(self, content: bytes) -> bytes:
         pixels = self.view.read(content)
@@ -53,8 +54,32 @@ class Codec:
         cells = column.combine_chunks().cast(pa.large_binary())
         _, offsets, values = cells.buffers()
         start = np.frombuffer(offsets, np.int64)[cells.offset]
-        pixels = np.frombuffer(values, np.uint8, len(cells) * self.image_bytes, start)
+        pixels = np.frombuffer(values, np.uint8, len(cells) * self.row_bytes, start)
         return pixels.reshape(len(cells), self.view.size, self.view.size, 3)
+
+
+@dataclass(frozen=True)
+class VectorCodec:
+    """A `features` column: lists of one length, of float32 or of a quantiser's bytes."""
+
+    column: ClassVar[str] = "features"
+    width: int
+    item_bytes: int = 4
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.item_bytes
+
+    @property
+    def rows_per_shard(self) -> int:
+        return max(1, min(2**14, _SHARD_BYTES // self.row_bytes))
+
+    @staticmethod
+    def encode(features: np.ndarray) -> pa.Array:
+        return pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
+
+    def decode(self, column: pa.ChunkedArray) -> np.ndarray:
+        return column.combine_chunks().flatten().to_numpy().reshape(len(column), self.width)
 
 
 class Piece(NamedTuple):
@@ -71,15 +96,19 @@ class Shards:
     """An ingested data set. It holds no pixels, so it is cheap to hand to a worker."""
 
     folder: Location
-    codec: Codec
+    codec: Codec | VectorCodec
     pieces: tuple[Piece, ...]
 
     @property
     def rows(self) -> int:
         return sum(piece.stop - piece.start for piece in self.pieces)
 
-    def of(self, split: str | None) -> Shards:
-        return replace(self, pieces=tuple(p for p in self.pieces if split in (None, p.split)))
+    @property
+    def row_bytes(self) -> int:
+        return self.codec.row_bytes
+
+    def of(self, *splits: str) -> Shards:
+        return replace(self, pieces=tuple(p for p in self.pieces if p.split in splits))
 
     def share(self, rank: int, rows: int, rng: np.random.Generator) -> Shards:
         """The shards in a random order, cut into runs of exactly `rows`: run number `rank`."""
@@ -93,10 +122,33 @@ class Shards:
         return replace(self, pieces=tuple(own))
 
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
-        """The piece's rows and their images."""
+        """The piece's rows and their images or features."""
         table = pq.ParquetFile((self.folder / piece.file).open()).read(use_threads=False)
         table = table.slice(piece.start, piece.stop - piece.start)
-        return table.select(COLUMNS), self.codec.decode(table["image"])
+        return table.select(COLUMNS), self.codec.decode(table[self.codec.column])
+
+    def read_all(self) -> tuple[pa.Table, np.ndarray]:
+        tables, arrays = zip(*map(self.read, self.pieces), strict=True)
+        return pa.concat_tables(tables), np.concatenate(arrays)
+
+
+@dataclass(frozen=True)
+class FusedShards(Shards):
+    """Several networks' features of the same rows, fused as they are read."""
+
+    members: tuple[Shards, ...] = ()
+    normalize: bool = True
+
+    @classmethod
+    def of_members(cls, members: Sequence[Shards], width: int, normalize: bool) -> FusedShards:
+        bare = tuple(replace(member, pieces=()) for member in members)
+        return cls(members[0].folder, VectorCodec(width), members[0].pieces, bare, normalize)
+
+    def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
+        tables, parts = zip(*(member.read(piece) for member in self.members), strict=True)
+        if self.normalize:  # as `networks.network.fuse` does, without loading torch for it
+            parts = tuple(p / np.abs(p).max(1, keepdims=True).clip(min=1e-12) for p in parts)
+        return tables[0], np.concatenate(parts, axis=1)
 
 
 def shuffled(samples: Samples, seed: int) -> pa.Table:
@@ -108,20 +160,19 @@ def shuffled(samples: Samples, seed: int) -> pa.Table:
     return table.sort_by("split").append_column("row", pa.array(np.arange(len(samples))))
 
 
-def write_shards(folder: Location, rows: pa.Table) -> list[Piece]:
-    """Write rows with an `image` column. Names follow from the rows, so a retry is harmless."""
+def write_shard(file: Location, rows: pa.Table) -> None:
+    compression = "zstd" if Codec.column in rows.column_names else "none"  # Floats do not shrink.
+    options = {"use_dictionary": ["split"], "write_statistics": False}
+    pq.write_table(rows, file.path, filesystem=file.fs, compression=compression, **options)
+
+
+def write_shards(folder: Location, rows: pa.Table, column: str = Codec.column) -> list[Piece]:
+    """Names follow from the rows, so a retry is harmless."""
     written = []
     for split in pc.unique(rows["split"]).to_pylist():
-        shard = rows.filter(pc.field("split") == split).select([*COLUMNS, "image"])
+        shard = rows.filter(pc.field("split") == split).select([*COLUMNS, column])
         name = f"{split}-{shard['row'][0].as_py():09}.parquet"
-        pq.write_table(
-            shard,
-            (folder / name).path,
-            filesystem=folder.fs,
-            compression="zstd",
-            use_dictionary=["split"],
-            write_statistics=False,
-        )
+        write_shard(folder / name, shard)
         written.append(Piece(name, split, 0, len(shard)))
     return written
 

@@ -1,51 +1,143 @@
-"""Scores of one classifier on one target, in percent."""
+"""Scores of one classifier on one target, in percent, and how they vary with the test images.
+
+A metric takes `counts`, resamples x rows: how often each row occurs in each resample.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
+from univ_ray.data.samples import Task
 
-def accuracy(labels: np.ndarray, scores: np.ndarray) -> float:
-    return 100 * float(np.mean(scores.argmax(1) == labels))
+RESAMPLES = 200
+_AT_ONCE = 20
+_TOP = 5
+
+Metrics = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 
-def mean_per_class_accuracy(labels: np.ndarray, scores: np.ndarray) -> float:
+@dataclass(frozen=True)
+class Measured:
+    scores: dict[str, float]  # the metric that counts comes first
+    resamples: list[float]  # of that one
+
+
+def measure(metrics: Metrics, rows: int) -> Measured:
+    """The resamples depend on the row count alone, so they are paired across methods."""
+    rng, found = np.random.default_rng(rows), []
+    for _ in range(RESAMPLES // _AT_ONCE):
+        counts = [
+            np.bincount(rng.integers(rows, size=rows), minlength=rows) for _ in range(_AT_ONCE)
+        ]
+        found += next(iter(metrics(np.stack(counts)).values())).round(4).tolist()
+    return Measured(plainly(metrics, rows), found)
+
+
+def plainly(metrics: Metrics, rows: int) -> dict[str, float]:
+    return {name: float(value[0]) for name, value in metrics(np.ones((1, rows), int)).items()}
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What the metrics need of a classifier's scores; with one label a row, only its rank."""
+
+    truth: np.ndarray  # class indices, or a multi-label matrix of 1, 0 and -1 (ignored)
+    found: np.ndarray
+    classes: int
+    task: Task
+
+    @classmethod
+    def of(cls, truth: np.ndarray, scores: np.ndarray, task: Task) -> Answers:
+        if task != "single-label":
+            return cls(truth, scores, scores.shape[1], task)
+        # Among equal scores the first class wins, as in `predict`.
+        own, earlier = (
+            scores[np.arange(len(truth)), truth, None],
+            np.arange(scores.shape[1]) < truth[:, None],
+        )
+        ahead = np.count_nonzero(~(scores <= own) | ((scores == own) & earlier), axis=1)
+        return cls(truth, ahead, scores.shape[1], task)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Answers]) -> Answers:
+        truth, found = (
+            np.concatenate([p.truth for p in parts]),
+            np.concatenate([p.found for p in parts]),
+        )
+        return cls(truth, found, parts[0].classes, parts[0].task)
+
+    def measured(self, metric: str) -> Measured:
+        return measure(lambda counts: self._metrics(counts, metric), len(self.truth))
+
+    def score(self, metric: str) -> float:
+        scores = plainly(lambda counts: self._metrics(counts, metric), len(self.truth))
+        return next(iter(scores.values()))
+
+    def _metrics(self, counts: np.ndarray, first: str) -> dict[str, np.ndarray]:
+        if self.task != "single-label":
+            return {
+                "map": mean_average_precision(
+                    self.truth, self.found, self.task == "voc2007", counts
+                )
+            }
+        every = {
+            "accuracy": weighted_mean(self.found == 0, counts),
+            "mean_per_class_accuracy": mean_per_class(self.truth, self.found == 0, counts),
+        }
+        if self.classes > _TOP:
+            every["top5_accuracy"] = weighted_mean(self.found < _TOP, counts)
+        return {first: every.pop(first), **every}
+
+
+def weighted_mean(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return 100 * (counts * values).sum(1) / counts.sum(1)
+
+
+def mean_per_class(labels: np.ndarray, right: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Classes without an example are left out of the mean."""
-    counts = np.bincount(labels)
-    hits = np.bincount(labels, weights=scores.argmax(1) == labels)
-    return 100 * float(np.mean(hits[counts > 0] / counts[counts > 0]))
+    sizes = np.stack([np.bincount(labels, row) for row in counts])
+    hits = np.stack([np.bincount(labels, row * right) for row in counts])
+    return 100 * (hits / sizes.clip(min=1)).sum(1) / (sizes > 0).sum(1)
 
 
-def average_precision(positive: np.ndarray, scores: np.ndarray, eleven_point: bool) -> float:
+def average_precision(
+    positive: np.ndarray, scores: np.ndarray, eleven_point: bool, counts: np.ndarray
+) -> np.ndarray:
     """The mean precision at each positive or, as in VOC 2007, the best at eleven recalls.
 
     Equal scores are passed together, so the order of the rows does not matter.
     """
     order = np.argsort(-scores)
-    ends = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))
-    found = np.cumsum(positive[order])[ends]
-    precision = found / (ends + 1)
+    ends = np.flatnonzero(np.append(scores[order][1:] != scores[order][:-1], True))
+    ends = ends[np.diff(np.cumsum(positive[order])[ends], prepend=0) > 0]  # where recall rises
+    counts = counts[:, order]
+    found = np.cumsum(counts * positive[order], axis=1)[:, ends]
+    precision, total = found / np.cumsum(counts, axis=1)[:, ends].clip(min=1), found[:, -1:]
     if eleven_point:
-        best = [precision[10 * found >= tenth * found[-1]].max() for tenth in range(11)]
-        return 100 * float(np.mean(best))
-    return 100 * float(np.sum(precision * np.diff(found, prepend=0)) / found[-1])
+        return 100 * np.mean([(precision * (10 * found >= t * total)).max(1) for t in range(11)], 0)
+    return 100 * (precision * np.diff(found, prepend=0) / total.clip(min=1)).sum(1)
 
 
 def mean_average_precision(
-    truth: np.ndarray, scores: np.ndarray, eleven_point: bool = False
-) -> float:
+    truth: np.ndarray, scores: np.ndarray, eleven_point: bool, counts: np.ndarray
+) -> np.ndarray:
     """`truth` is 1, 0, or -1 where a row does not count. Classes without a 1 are left out."""
-    precisions = [
-        average_precision(column[column >= 0] == 1, score[column >= 0], eleven_point)
-        for column, score in zip(truth.T, scores.T, strict=True)
-        if (column == 1).any()
-    ]
-    return float(np.mean(precisions or [0]))
+    sums, present = np.zeros(len(counts)), np.zeros(len(counts))
+    for column, score in zip(truth.T, scores.T, strict=True):
+        if (column == 1).any():
+            sums += average_precision(column == 1, score, eleven_point, counts * (column >= 0))
+            present += counts[:, column == 1].any(1)
+    return sums / present.clip(min=1)
 
 
-def retrieval_map(relevant: np.ndarray, available: np.ndarray) -> float:
-    """mAP@K. `relevant` is queries x K, best hit first; `available` counts each one's matches."""
+def retrieval_precisions(relevant: np.ndarray, available: np.ndarray) -> np.ndarray:
+    """AP@K of the queries that have a match.
+
+    `relevant` is queries x K, the best hit first; `available` counts each query's matches.
+    """
     depth, answerable = relevant.shape[1], available > 0
     precision = np.cumsum(relevant, axis=1) / np.arange(1, depth + 1)
-    sums = (precision * relevant).sum(1)
-    return 100 * float(np.mean(sums[answerable] / np.minimum(available[answerable], depth)))
+    return (precision * relevant).sum(1)[answerable] / np.minimum(available[answerable], depth)

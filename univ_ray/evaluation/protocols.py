@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from univ_ray.data.samples import Task, indicator, single_labels
+from univ_ray.data.samples import Task, truth_of
+from univ_ray.data.splits import VALIDATION_SHARE, stratified_choice
 from univ_ray.evaluation import metrics
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.linear import LinearProbe
+from univ_ray.evaluation.metrics import Answers, Measured
+from univ_ray.linear import LinearProbe, SGDLinear
+from univ_ray.linear.descent import DEFAULT_STEPS
 from univ_ray.settings import ProbeSettings
+from univ_ray.storage import Location
 
 _NEIGHBOUR_COUNTS = (1, 3, 5, 10, 20, 50)
 _VOTE_TEMPERATURE = 0.07
@@ -30,11 +35,7 @@ class Target:
     def from_table(
         cls, table: pa.Table, features: np.ndarray, classes: list[str], task: Task
     ) -> Target:
-        if task == "single-label":
-            truth = single_labels(table)
-        else:
-            truth = indicator(table["labels"], len(classes)).astype(np.int8)
-            truth[indicator(table["ignored"], len(classes))] = -1
+        truth = truth_of(table, len(classes), task)
         return cls(features, truth, table["split"].to_numpy().astype(str), classes, task)
 
     def positives(self, rows: np.ndarray) -> np.ndarray:
@@ -43,26 +44,35 @@ class Target:
         matrix = truth == 1 if truth.ndim == 2 else truth[:, None] == np.arange(len(self.classes))
         return matrix.astype(np.float32)
 
-    def measure(self, split: str, scores: np.ndarray, metric: str) -> dict[str, float]:
-        """Every metric of the task, the one that counts first."""
-        truth = self.truth[self.splits == split]
-        if self.task != "single-label":
-            return {"map": metrics.mean_average_precision(truth, scores, self.task == "voc2007")}
-        both = {
-            "accuracy": metrics.accuracy(truth, scores),
-            "mean_per_class_accuracy": metrics.mean_per_class_accuracy(truth, scores),
-        }
-        return {metric: both.pop(metric), **both}
+    def answers(self, split: str, scores: np.ndarray) -> Answers:
+        return Answers.of(self.truth[self.splits == split], scores, self.task)
 
-    def validation_score(self, scores: np.ndarray, metric: str) -> float:
-        return next(iter(self.measure("val", scores, metric).values()))
+    def without_test(self) -> Target:
+        """The validation split in the test split's place, and a new one from the training rows."""
+        kept = self.splits != "test"
+        truth, splits = self.truth[kept], np.where(self.splits[kept] == "val", "test", "train")
+        train = np.flatnonzero(splits == "train")
+        strata = truth[train].argmax(1) if truth.ndim == 2 else truth[train]
+        splits[train[stratified_choice(strata, VALIDATION_SHARE, np.random.default_rng(0))]] = "val"
+        return replace(self, features=self.features[kept], truth=truth, splits=splits)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    test: dict[str, float]  # the metric that counts comes first
+    measured: Measured
     details: dict[str, float] = field(default_factory=dict)
     classifier: Classifier | None = None
+
+    def saved(self, file: Location) -> dict[str, Any]:
+        """Write the classifier, and return the rest as JSON."""
+        if self.classifier:
+            self.classifier.save(file)
+        return {
+            "scores": self.measured.scores,
+            "resamples": self.measured.resamples,
+            "details": self.details,
+            "has_classifier": self.classifier is not None,
+        }
 
 
 def evaluate(target: Target, settings: ProbeSettings, seed: int, device: str = "cpu") -> Outcome:
@@ -70,9 +80,9 @@ def evaluate(target: Target, settings: ProbeSettings, seed: int, device: str = "
 
 
 def _fit(
-    target: Target, rows: np.ndarray, probe: LinearProbe, metric: str | None = None
+    target: Target, rows: np.ndarray, probe: LinearProbe | SGDLinear, metric: str | None = None
 ) -> Classifier:
-    """With a `metric`, the probe chooses its penalty by it on the validation split."""
+    """With a `metric`, the probe makes its choices by it on the validation split."""
     multi_label, truth = target.task != "single-label", target.truth[rows]
     # A class can lack training rows if all of them were unreadable; it is then never predicted.
     fitted = np.arange(len(target.classes)) if multi_label else np.unique(truth)
@@ -80,13 +90,13 @@ def _fit(
     def rate(scores: np.ndarray) -> float:
         complete = np.full((len(scores), len(target.classes)), -np.inf)
         complete[:, fitted] = scores
-        return target.validation_score(complete, metric or "")
+        return target.answers("val", complete).score(metric or "")
 
     probe.fit(target.features[rows], truth, target.splits[rows] == "val", rate)
     weights = np.zeros((len(target.classes), probe.coef_.shape[1]), np.float32)
     biases = np.full(len(target.classes), -np.inf, np.float32)
     weights[fitted], biases[fitted] = probe.coef_, probe.intercept_
-    return Classifier(weights, biases, target.classes, multi_label, probe.loss)
+    return Classifier(weights, biases, target.classes, multi_label, getattr(probe, "loss", "hinge"))
 
 
 def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
@@ -96,8 +106,31 @@ def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> 
     details = {"lambda": probe.lam_}
     if probe.validation_scores_:
         details["validation"] = probe.validation_scores_[probe.lam_]
+    return _tested(target, classifier, settings.metric, details)
+
+
+def _descent(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    probe = SGDLinear(
+        settings.protocol,  # type: ignore[arg-type]
+        lam=settings.lam or 0.0,
+        patience=settings.patience or None,
+        refit=True,
+        device=device,
+        random_state=seed % 2**32,
+        **settings.model_dump(include={"rho", "step", "decay", "average", "epochs"}),
+    )
+    classifier = _fit(target, target.splits != "test", probe, settings.metric)
+    details = {"step": probe.step_, "epochs": probe.n_iter_}
+    if probe.validation_scores_:
+        details["validation"] = max(probe.validation_scores_)
+    return _tested(target, classifier, settings.metric, details)
+
+
+def _tested(
+    target: Target, classifier: Classifier, metric: str, details: dict[str, float]
+) -> Outcome:
     scores = classifier.margins(target.features[target.splits == "test"])
-    return Outcome(target.measure("test", scores, settings.metric), details, classifier)
+    return Outcome(target.answers("test", scores).measured(metric), details, classifier)
 
 
 def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
@@ -109,10 +142,11 @@ def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -
         rows = np.unique(np.concatenate([rng.permutation(m)[: settings.shots] for m in members]))
         probe = LinearProbe(settings.lam or 1 / len(rows), device=device)
         scores = _fit(target, rows, probe).margins(test_features)
-        draws.append(target.measure("test", scores, settings.metric))
-    means = {name: float(np.mean([draw[name] for draw in draws])) for name in draws[0]}
-    spread = float(np.std([next(iter(draw.values())) for draw in draws], ddof=1))
-    return Outcome(means, {"std_over_draws": spread})
+        draws.append(target.answers("test", scores).measured(settings.metric))
+    means = {name: float(np.mean([d.scores[name] for d in draws])) for name in draws[0].scores}
+    resamples = np.mean([draw.resamples for draw in draws], axis=0).tolist()
+    spread = float(np.std([next(iter(draw.scores.values())) for draw in draws], ddof=1))
+    return Outcome(Measured(means, resamples), {"std_over_draws": spread})
 
 
 def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
@@ -130,13 +164,13 @@ def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, devi
 
     train, val, test = (target.splits == split for split in ("train", "val", "test"))
     rated = [
-        target.validation_score(scores, settings.metric)
+        target.answers("val", scores).score(settings.metric)
         for scores in votes(train, val, _NEIGHBOUR_COUNTS)
     ]
     count = _NEIGHBOUR_COUNTS[int(np.argmax(rated))]
     (scores,) = votes(train | val, test, (count,))
     details = {"neighbours": count, "validation": max(rated)}
-    return Outcome(target.measure("test", scores, settings.metric), details)
+    return Outcome(target.answers("test", scores).measured(settings.metric), details)
 
 
 def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
@@ -149,8 +183,11 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
         matches = gallery[classes > 0].any(0)
         relevant.append(matches[hits])
         available.append(matches.sum())
-    score = metrics.retrieval_map(np.array(relevant), np.array(available))
-    return Outcome({f"map@{settings.retrieved}": score})
+    precisions = metrics.retrieval_precisions(np.array(relevant), np.array(available))
+    name = f"map@{settings.retrieved}"
+    return Outcome(
+        metrics.measure(lambda n: {name: metrics.weighted_mean(precisions, n)}, len(precisions))
+    )
 
 
 def _search(known: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -165,6 +202,7 @@ def _search(known: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.ndarra
 _PROTOCOLS: dict[str, Callable[[Target, ProbeSettings, int, str], Outcome]] = {
     "svm": _linear,
     "logistic": _linear,
+    **dict.fromkeys(DEFAULT_STEPS, _descent),
     "kshot": _few_shot,
     "knn": _nearest_neighbours,
     "retrieval": _retrieval,

@@ -33,7 +33,14 @@ class ScoreTable:
         return 100 * (self.values - self.base) / np.where(room > 0, room, np.nan)
 
     def universality(self) -> dict[str, dict[str, float]]:
-        """Each method's aggregates, by the formulas in docs/methods.md."""
+        """Each method's aggregates, by name."""
+        return {
+            method: dict(zip(AGGREGATES, row, strict=True))
+            for method, row in zip(self.methods, self.aggregates().tolist(), strict=True)
+        }
+
+    def aggregates(self) -> np.ndarray:
+        """Methods x AGGREGATES, by the formulas in docs/methods.md."""
         values, base = self.values, self.base
         gains = self.gains()[:, base < 100] if (base < 100).any() else values - base
         beaten = (values[:, None] > values[None]).sum(1)
@@ -49,11 +56,7 @@ class ScoreTable:
             gains.mean(1),
             np.median(gains, axis=1),
         )
-        rows = np.stack(columns, axis=1).tolist()
-        return {
-            method: dict(zip(AGGREGATES, row, strict=True))
-            for method, row in zip(self.methods, rows, strict=True)
-        }
+        return np.stack(columns, axis=1)
 
     def notes(self) -> list[str]:
         perfect = [name for name, base in zip(self.targets, self.base, strict=True) if base >= 100]

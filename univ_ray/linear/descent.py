@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import safetensors.torch
 import torch
 
 from univ_ray.linear import objectives
@@ -60,7 +62,7 @@ class Rules:
 class Descent:
     """One run with one step size, which is per row: a batch of one is the textbook update."""
 
-    def __init__(self, rules: Rules, step: float, moments: Moments, seed: int) -> None:
+    def __init__(self, rules: Rules, step: float, moments: Moments) -> None:
         self.rules, self.step, self.moments = rules, step, moments
         if rules.objective == "w-ovr":
             self.rule = objectives.weighted_one_vs_rest(
@@ -72,8 +74,8 @@ class Descent:
         # Unweighted, a class is nearly all negatives; they start on their margin.
         self.biases = torch.full_like(moments.positives, -float(rules.objective == "u-ovr"))
         self.current = [self.weights, self.biases]
-        self.result = [t.clone() for t in self.current] if rules.average else self.current
-        self.generator = torch.Generator(self.weights.device).manual_seed(seed)
+        self.averages = [tensor.clone() for tensor in self.current if rules.average]
+        self.generator = torch.Generator(self.weights.device)
         self.rows_seen = self.updates = 0
 
     def update(self, features: torch.Tensor, signs: torch.Tensor) -> None:
@@ -87,14 +89,14 @@ class Descent:
         self.biases.add_(pulls.mean(0), alpha=step)
         self.rows_seen += len(features)
         self.updates += 1
-        if self.rules.average:
-            for average, current in zip(self.result, self.current, strict=True):
-                average.lerp_(current, (_FORGETTING + 1) / (_FORGETTING + self.updates))
+        for average, current in zip(self.averages, self.current, strict=False):
+            average.lerp_(current, (_FORGETTING + 1) / (_FORGETTING + self.updates))
 
     def classifier(self) -> Weights:
         """For the features as they were given."""
-        weights = self.result[0] / self.moments.scale
-        return weights, self.result[1] - weights @ self.moments.mean
+        weights, biases = self.averages or self.current
+        weights = weights / self.moments.scale
+        return weights, biases - weights @ self.moments.mean
 
 
 @dataclass(frozen=True)
@@ -109,12 +111,14 @@ class Contest:
     """A descent for each step size, on the same batches. Each ends when it no longer gains."""
 
     def __init__(self, rules: Rules, steps: Sequence[float], moments: Moments, seed: int) -> None:
-        self.moments, self.epoch = moments, 0
-        self.running = [Descent(rules, step, moments, seed) for step in dict.fromkeys(steps)]
+        self.moments, self.seed, self.epoch = moments, seed, 0
+        self.running = [Descent(rules, step, moments) for step in dict.fromkeys(steps)]
         self.best: Best | None = None
         self.peaks: dict[float, tuple[float, int]] = {}  # each step's best score, and its epoch
 
     def run_epoch(self, batches: Iterable[Rows]) -> None:
+        for descent in self.running:  # By epoch, so that a resumed run repeats an undisturbed one.
+            descent.generator.manual_seed(hash((self.seed, self.epoch)) % 2**32)
         for features, labels in batches:
             scaled = (features - self.moments.mean).div_(self.moments.scale)
             signs = objectives.signs_of(labels, len(self.moments.positives))
@@ -134,6 +138,36 @@ class Contest:
                 self.peaks[descent.step] = score, self.epoch
         self.running = [d for d in self.running if self.epoch - self.peaks[d.step][1] < patience]
         return max(scores)
+
+    def learnt(self) -> list[torch.Tensor]:
+        return [tensor for d in self.running for tensor in (*d.current, *d.averages)]
+
+    def checkpoint(self) -> bytes:
+        best = self.best
+        counters = {
+            "epoch": self.epoch,
+            "running": [(d.step, d.rows_seen, d.updates) for d in self.running],
+            "peaks": list(self.peaks.items()),
+            "best": best and (best.score, best.step, best.epoch),
+        }
+        text = torch.tensor(list(json.dumps(counters).encode()), dtype=torch.uint8)
+        tensors = [text, *self.learnt(), *(best.weights if best else ())]
+        return safetensors.torch.save({str(i): tensor.cpu() for i, tensor in enumerate(tensors)})
+
+    def restore(self, checkpoint: bytes) -> None:
+        stored = safetensors.torch.load(checkpoint)
+        text, *tensors = (stored[str(i)].to(self.moments.mean.device) for i in range(len(stored)))
+        counters, by_step = json.loads(bytes(text.tolist())), {d.step: d for d in self.running}
+        self.epoch, self.running = counters["epoch"], []
+        self.peaks = {step: (score, epoch) for step, (score, epoch) in counters["peaks"]}
+        for step, rows_seen, updates in counters["running"]:
+            by_step[step].rows_seen, by_step[step].updates = rows_seen, updates
+            self.running.append(by_step[step])
+        for tensor, value in zip(self.learnt(), tensors, strict=False):
+            tensor.copy_(value)
+        if counters["best"]:
+            score, step, epoch = counters["best"]
+            self.best = Best(score, step, epoch, (tensors[-2], tensors[-1]))
 
 
 def default_batch_size(rows: int) -> int:

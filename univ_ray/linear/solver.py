@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 
 _MAX_ITERATIONS = 1000
+_NEGLIGIBLE = 1e-6  # of the largest variance: below it, float32 holds rounding errors
 
 
 class Loss(Protocol):
@@ -86,15 +87,17 @@ class Design:
         rows, width = centred.shape
         if rows >= width:
             self.axes = torch.linalg.eigh(centred.T @ centred).eigenvectors
-        else:  # The solution lies in the span of the rows.
-            self.axes = torch.linalg.svd(centred, full_matrices=False).Vh.T
+        else:  # The solution lies in the span of the rows. An SVD would take five times as long.
+            values, vectors = torch.linalg.eigh(centred @ centred.T)
+            kept = values > _NEGLIGIBLE * values[-1]
+            self.axes = centred.T @ (vectors[:, kept] / values[kept].sqrt())
         self.rows = self.project(features)
         self.variances = self.rows.square().mean(0)
 
     def project(self, features: torch.Tensor) -> torch.Tensor:
         """In the solver's coordinates, with a last column of ones for the intercept."""
         turned = (features - self.mean).div_(self.scale) @ self.axes
-        return torch.cat([turned, torch.ones_like(turned[:, :1])], dim=1)
+        return torch.cat([turned, turned.new_ones(len(turned), 1)], dim=1)
 
     def unproject(self, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Coefficients, d x C, and intercepts for the features as they were given."""

@@ -7,7 +7,7 @@ import math
 import torch
 from torch.nn import functional
 
-from univ_ray.networks.network import as_input
+from univ_ray.networks.devices import as_input
 
 _AREA = (0.25, 1.0)
 _ASPECT = 4 / 3
@@ -42,8 +42,3 @@ def resized_crop(images: torch.Tensor, size: int, mirrored: torch.Tensor) -> tor
     grid = functional.affine_grid(affine, [count, 3, size, size], align_corners=False)
     crops = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
     return crops.contiguous(memory_format=torch.channels_last)
-
-
-def centre_crop(images: torch.Tensor, size: int) -> torch.Tensor:
-    start = round((images.shape[1] - size) / 2)
-    return as_input(images[:, start : start + size, start : start + size])

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from univ_ray.descriptors.encoding import Descriptor
+from univ_ray.descriptors.options import DescriptorOptions
 from univ_ray.errors import InputError, suggest
 from univ_ray.networks.spec import NetworkSpec
-
-SMALL_WIDTH = 512
 
 
 def qualified_name(name: str) -> str:
@@ -41,6 +41,8 @@ def build_backbone(spec: NetworkSpec) -> nn.Module:
     library, _, name = spec.backbone.partition("/")
     if library == "small":
         return small_cnn()
+    if library == "descriptor":
+        return Descriptor(DescriptorOptions.model_validate(spec.config))
     if library == "timm":
         return timm_backbone(name, spec.view.size)
     if library == "torchvision":

@@ -1,17 +1,21 @@
-"""How users name a representation: a folder, a pretrained model, or several joined by `+`."""
+"""How users name a representation: a folder, a model, a descriptor, or several joined by `+`."""
 
 from __future__ import annotations
 
+from univ_ray.descriptors.options import descriptor_named
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
 
 def members(name: str) -> list[str]:
-    return [name] if Location.of(name).exists() else [part.strip() for part in name.split("+")]
+    whole = "+" not in name or Location.of(name).exists()
+    return [name] if whole else [part.strip() for part in name.split("+")]
 
 
 def is_saved_model(name: str) -> bool:
     """Whether it is a folder of ours, and not something for a model library to resolve."""
+    if descriptor_named(name):
+        return False
     where = Location.of(name)
     if (where / "model.json").exists():
         return True

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Sequence
+
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from univ_ray.errors import InputError
 from univ_ray.networks import backbones
-from univ_ray.networks.spec import ModelSpec, NetworkSpec, weights_file
+from univ_ray.networks.layers import as_map, inner_layers, tapped
+from univ_ray.networks.necks import Grown, dense
+from univ_ray.networks.spec import SMALL_WIDTH, Growth, ModelSpec, NetworkSpec, weights_file
+from univ_ray.settings import ReadOut
 from univ_ray.storage import Location
+
+_ON_THE_BACKBONE = ("neck", "growth", "readout", "projection")
 
 
 class Network(nn.Module):
@@ -22,47 +30,104 @@ class Network(nn.Module):
 
     def __init__(self, spec: NetworkSpec, backbone: nn.Module | None = None) -> None:
         super().__init__()
-        self.spec = spec.model_copy(update={"neck": None})
+        self.spec = spec.model_copy(update=dict.fromkeys(_ON_THE_BACKBONE))
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        if backbone is None and spec.members:
+            backbone = Fusion([Network(member) for member in spec.members])
         self.backbone = backbones.build_backbone(spec) if backbone is None else backbone
         self.neck: nn.Module = nn.Identity()
-        self.width = self._backbone_width()
+        self.projection: nn.Module = nn.Identity()
+        self.grown: Grown | None = None
+        self.taps: list[str] = []
+        self.width = self._width_of(self.backbone)
         if spec.neck:
             self.renew_neck(spec.neck)
+        if spec.growth:
+            self.grow(spec.growth)
+        if spec.readout:
+            self.read_out(spec.readout)
+        if spec.projection:
+            self.project(spec.projection)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.neck(self.backbone((images - self.mean) / self.std))
+        images, readout = (images - self.mean) / self.std, self.spec.readout
+        if readout is None:
+            return self.projection(self._top(images))
+        sides = [images, images.flip(3)] if readout.flip else [images]
+        parts = zip(*(self._parts(side, readout.grid) for side in sides), strict=True)
+        return self.projection(torch.cat([_evened(torch.stack(part).mean(0)) for part in parts], 1))
+
+    def _top(self, images: torch.Tensor) -> torch.Tensor:
+        if self.grown is None:
+            return self.neck(self.backbone(images))
+        with tapped(self.backbone, self.grown.reads, inputs=True) as read:
+            below = self.backbone(images)
+        return self.grown(self.neck(below), below, read)
+
+    def _parts(self, images: torch.Tensor, grid: int) -> list[torch.Tensor]:
+        with tapped(self.backbone, self.taps) as inner:
+            top = self._top(images)
+        pooled = (functional.adaptive_avg_pool2d(as_map(inner[name]), grid) for name in self.taps)
+        return [part.flatten(1).float() for part in (top, *pooled)]
 
     @property
     def default_width(self) -> int:
-        return backbones.SMALL_WIDTH if self.spec.backbone == "small" else self.width
+        return SMALL_WIDTH if self.spec.backbone == "small" else self.width
 
     def renew_neck(self, width: int) -> None:
-        """Keep the backbone and put a freshly initialised neck on it."""
+        """Keep the backbone alone, and put a freshly initialised neck on it."""
         if self.spec.neck is None:
             backbones.drop_last_hidden_layer(self.backbone)
-        self.neck = nn.Sequential(
-            nn.Linear(self._backbone_width(), width, bias=False), nn.BatchNorm1d(width), nn.ReLU()
-        )
-        self.width = width
-        self.spec = self.spec.model_copy(update={"neck": width})
+        self.neck = dense(self._width_of(self.backbone), width)
+        self.grown, self.taps, self.projection = None, [], nn.Identity()
+        self._changed(**dict.fromkeys(_ON_THE_BACKBONE) | {"neck": width})
 
-    def _backbone_width(self) -> int:
-        size, was_training = self.spec.view.size, self.backbone.training
+    def usual_growth(self, layers: int) -> Growth:
+        """Wang et al.'s best: half as many units again in the neck, and a quarter below it."""
+        hidden = -(-self._width_of(self.backbone) // 4) if layers > 1 else 0
+        return Growth(neck=-(-self.width // 2), hidden=hidden)
+
+    def grow(self, growth: Growth) -> None:
+        self.grown = Grown(growth, self.backbone, self.spec.view.size, self.width)
+        self._changed(growth=growth)
+
+    def read_out(self, readout: ReadOut) -> None:
+        """Add the last inner layers, pooled over a grid; average with the mirrored image."""
+        layers = inner_layers(self.backbone, self.spec.view.size)
+        self.taps, self.projection = layers[max(0, len(layers) - readout.layers) :], nn.Identity()
+        self._changed(readout=readout, projection=None)
+
+    def project(self, width: int) -> nn.Linear:
+        self.projection = layer = nn.Linear(self.width, width)
+        self._changed(projection=width)
+        return layer
+
+    def _changed(self, **parts: object) -> None:
+        self.spec = self.spec.model_copy(update=parts)
+        self.width = self._width_of(self)
+
+    def _width_of(self, module: nn.Module) -> int:
+        size, was_training = self.spec.view.size, self.training
         try:
             with torch.no_grad():
-                return self.backbone.eval()(torch.zeros(1, 3, size, size)).shape[1]
+                return module.eval()(self.mean.new_zeros(1, 3, size, size)).shape[1]
         except (RuntimeError, AssertionError, ValueError) as error:
             raise InputError(
                 f"{self.spec.backbone} cannot take {size}-pixel images "
                 f"({str(error).splitlines()[0]}). Choose a size that it can, such as 224."
             ) from None
         finally:
-            self.backbone.train(was_training)
+            self.train(was_training)
 
     def size(self) -> dict[str, int]:
-        return {"width": self.width, "parameters": sum(p.numel() for p in self.parameters())}
+        with FlopCounterMode(display=False) as counter:
+            self._width_of(self)
+        return {
+            "width": self.width,
+            "parameters": sum(p.numel() for p in self.parameters()),
+            "multiply_adds": counter.get_total_flops() // 2,
+        }
 
     def save(self, folder: Location) -> None:
         weights_file(folder).write_bytes(to_safetensors(self.state_dict()))
@@ -84,33 +149,32 @@ class Network(nn.Module):
         return self
 
 
+class Fusion(nn.Module):
+    """Networks with one view as a single backbone, so that a projection can be put on them."""
+
+    def __init__(self, members: Sequence[Network]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.normalize = not any(member.spec.readout for member in members)  # which has its own
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return fuse([member(images).float() for member in self.members], self.normalize)
+
+
+def fuse(features: Sequence[torch.Tensor], normalize: bool = True) -> torch.Tensor:
+    """Divide each network's features, image by image, by their L-infinity norm; concatenate."""
+    if normalize:
+        features = [part / part.abs().amax(1, keepdim=True).clamp_min(1e-12) for part in features]
+    return torch.cat(list(features), dim=1)
+
+
+def _evened(features: torch.Tensor) -> torch.Tensor:
+    """Layers differ in scale, and each has a few large values that would drown the rest."""
+    return functional.normalize(features.sign() * features.abs().sqrt())
+
+
 def to_safetensors(tensors: dict[str, torch.Tensor]) -> bytes:
     plain = torch.contiguous_format
     return safetensors.torch.save(
         {name: value.detach().cpu().clone(memory_format=plain) for name, value in tensors.items()}
     )
-
-
-def on_device(module: nn.Module, device: torch.device) -> nn.Module:
-    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(np.require(array, requirements="W"))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-def as_input(images: torch.Tensor) -> torch.Tensor:
-    """uint8 n x H x W x 3 to floats n x 3 x H x W. The memory stays channels-last."""
-    return images.permute(0, 3, 1, 2).float().div_(255)
-
-
-def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
-    """bf16 only where the hardware computes in it; emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        capabilities = torch.cpu.get_capabilities()
-        native = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-    enabled = precision == "bf16" or (precision == "auto" and native)
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,22 +13,26 @@ from PIL import Image
 from torch import nn
 
 from univ_ray.data.images import View
+from univ_ray.data.samples import Samples
+from univ_ray.descriptors.options import DescriptorOptions, descriptor_named, vocabulary_images
 from univ_ray.errors import InputError
 from univ_ray.networks import backbones
 from univ_ray.networks.network import Network
-from univ_ray.networks.spec import NetworkSpec
+from univ_ray.networks.spec import NetworkSpec, raw_input_spec
 
 
-def fetch(name: str) -> Network:
+def fetch(name: str, images: Samples | None = None) -> Network:
     """The model without its classifier, downloaded by its own library if need be.
 
     `NAME@SIZE` gives it images of another size, cropped in the same proportion.
     """
+    if options := descriptor_named(name):
+        return _descriptor(options, vocabulary_images(name, options, images))
     sized = re.fullmatch(r"(.+)@([1-9]\d{0,3})", name)
     size = int(sized[2]) if sized else None
     qualified = backbones.qualified_name(sized[1] if sized else name)
     library, _, model = qualified.partition("/")
-    fetchers = {
+    fetchers: dict[str, Callable[[str], tuple[nn.Module, dict[str, Any]]]] = {
         "timm": functools.partial(_timm, size=size),
         "torchvision": _torchvision,
         "transformers": _transformers,
@@ -48,6 +53,13 @@ def fetch(name: str) -> Network:
         view = details["view"]
         details["view"] = replace(view, size=size, resize=round(view.resize * size / view.size))
     return Network(NetworkSpec(backbone=qualified, **details), backbone).eval()
+
+
+def _descriptor(options: DescriptorOptions, images: Samples) -> Network:
+    from univ_ray.descriptors.learning import learn_descriptor, view_of
+
+    spec = raw_input_spec("descriptor", view_of(options), config=options.model_dump(exclude={"on"}))
+    return Network(spec, learn_descriptor(options, images)).eval()
 
 
 def _timm(name: str, size: int | None) -> tuple[nn.Module, dict[str, Any]]:

@@ -12,21 +12,16 @@ from PIL import Image
 from torch import nn
 
 from univ_ray.data.images import View, upright_rgb
+from univ_ray.data.samples import Samples
+from univ_ray.networks.devices import as_input, autocast, upload
 from univ_ray.networks.names import is_saved_model, members
-from univ_ray.networks.network import Network, as_input, autocast, upload
+from univ_ray.networks.network import Network, fuse
 from univ_ray.networks.pretrained import fetch
 from univ_ray.networks.spec import ModelSpec
 from univ_ray.storage import Location
 
 # A batch's activations stay near the CPU's cache; a GPU wants far more at once.
 _BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}
-
-
-def fuse(features: Sequence[torch.Tensor], normalize: bool = True) -> torch.Tensor:
-    """Divide each network's features, image by image, by their L-infinity norm; concatenate."""
-    if normalize:
-        features = [part / part.abs().amax(1, keepdim=True).clamp_min(1e-12) for part in features]
-    return torch.cat(list(features), dim=1)
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,7 @@ class Representation(nn.Module):
 
     @classmethod
     def load(cls, folder: Location) -> Representation:
-        spec = ModelSpec.read(folder)
+        spec = ModelSpec.of_networks(folder)
         return cls([Network.load(folder, i) for i in range(len(spec.networks))], spec.normalize)
 
     def forward(self, images: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
@@ -74,7 +69,7 @@ class Representation(nn.Module):
     @torch.inference_mode()
     def embed(self, images: Sequence[np.ndarray], precision: str = "fp32") -> np.ndarray:
         """The features of uint8 images, n x size x size x 3, given once for each view."""
-        device = next(self.parameters()).device
+        device = next(self.buffers()).device
         step = max(1, _BATCH_PIXELS[device.type] // max(view.size for view in self.views) ** 2)
         with autocast(device, precision):
             features = [
@@ -84,13 +79,16 @@ class Representation(nn.Module):
         return torch.cat(features).cpu().numpy()
 
 
-def open_model(name: str) -> Representation:
-    """A saved model's folder, a pretrained model's name, or several of these joined by `+`."""
+def open_model(name: str, images: Samples | None = None) -> Representation:
+    """A saved model's folder, a pretrained model or a descriptor, or several joined by `+`.
+
+    A descriptor that names no data set of its own learns its vocabulary from `images`.
+    """
     names = members(name)
     parts = [
         Representation.load(Location.of(one))
         if is_saved_model(one)
-        else Representation([fetch(one)], normalize=False)
+        else Representation([fetch(one, images)], normalize=False)
         for one in names
     ]
     if len(parts) == 1:

@@ -10,12 +10,25 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from univ_ray.data.images import View
 from univ_ray.errors import InputError, check_format
+from univ_ray.settings import ReadOut
 from univ_ray.storage import Location
 
 MODEL_FORMAT = 1
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Up to this side, images are stored as they are seen and augmented by whole-pixel shifts.
 SMALL_IMAGE = 64
+SMALL_WIDTH = 512  # of the neck on the `small` backbone
+# The functions of `variations`, each with the number of labels that it makes of a class.
+VARIATIONS = {"turned": 4, "recoloured": 1, "zoomed": 1}
+
+
+class Growth(BaseModel):
+    """The units that GrowBrain added to the neck and to the layer below it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    neck: int
+    hidden: int = 0
 
 
 class NetworkSpec(BaseModel):
@@ -23,12 +36,22 @@ class NetworkSpec(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    backbone: str  # `small`, `timm/NAME`, `torchvision/NAME` or `transformers/NAME`
+    # `small`, `timm/NAME`, `torchvision/NAME`, `transformers/NAME`, `descriptor` or `fusion`
+    backbone: str
     view: View
     mean: tuple[float, float, float] = IMAGENET_MEAN
     std: tuple[float, float, float] = IMAGENET_STD
     neck: int | None = None  # the width of the dense layer on top of the backbone
-    config: dict[str, Any] | None = None  # a transformers model's own description
+    config: dict[str, Any] | None = None  # a transformers model's or a descriptor's own description
+    growth: Growth | None = None
+    readout: ReadOut | None = None
+    members: list[NetworkSpec] = []  # of a fusion
+    projection: int | None = None  # the width of a last, linear layer
+
+
+def raw_input_spec(backbone: str, view: View, **details: Any) -> NetworkSpec:
+    """For a backbone that takes pixels in [0, 1] as they are."""
+    return NetworkSpec(backbone=backbone, view=view, mean=(0, 0, 0), std=(1, 1, 1), **details)
 
 
 class ModelSpec(BaseModel):
@@ -53,6 +76,16 @@ class ModelSpec(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             raise InputError(f"{file}: damaged at {problem['loc']}: {problem['msg']}.") from None
+
+    @classmethod
+    def of_networks(cls, folder: Location) -> ModelSpec:
+        spec = cls.read(folder)
+        if not spec.networks:
+            raise InputError(
+                f"{folder}: it was fitted on ready features, so it cannot read images. "
+                "`univ-ray predict` applies it to a Parquet file of such features."
+            )
+        return spec
 
     def write(self, folder: Location) -> None:
         (folder / "model.json").write_json(self.model_dump(mode="json"))

@@ -10,13 +10,15 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import distributed, nn
-from torch.nn import functional
 
+from univ_ray.data.images import central
 from univ_ray.data.shards import Batch
 from univ_ray.errors import StageError
-from univ_ray.networks.augment import augment, centre_crop
-from univ_ray.networks.network import Network, autocast, on_device, to_safetensors, upload
+from univ_ray.networks.augment import augment
+from univ_ray.networks.devices import as_input, autocast, on_device, upload
+from univ_ray.networks.network import Network, to_safetensors
 from univ_ray.networks.optimizers import build_optimizers, schedule
+from univ_ray.networks.tasks import Task
 from univ_ray.settings import TrainSettings
 
 
@@ -27,46 +29,45 @@ class Validation:
 
 
 class Learner:
-    """A network with a softmax classifier on top, and the state of their training.
+    """A network with a linear head for its task, and the state of their training.
 
-    The backbone learns at `backbone_rate` times the rate of the rest: FSFT's alpha.
+    What was trained before learns at `kept_rate` times the rate of the rest: FSFT's alpha. That
+    is the backbone and, in a network that has grown, the old neck.
     """
 
     def __init__(
         self,
         network: Network,
-        classes: int,
+        task: Task,
         settings: TrainSettings,
         steps: int,
         device: torch.device,
-        backbone_rate: float = 1.0,
+        kept_rate: float = 1.0,
     ) -> None:
         self.network, self.settings, self.steps, self.device = network, settings, steps, device
-        self.step = 0
-        self.frozen = backbone_rate == 0
-        network.backbone.requires_grad_(not self.frozen)
-        head = nn.Linear(network.width, classes)
-        self.model = self.parallel = on_device(nn.Sequential(network, head), device)
+        self.task, self.step, self.frozen = task, 0, kept_rate == 0
+        self.kept = nn.ModuleList([network.backbone, *([network.neck] if network.grown else [])])
+        self.kept.requires_grad_(not self.frozen)
+        head = nn.Linear(network.width, task.outputs)
+        self.model = on_device(nn.Sequential(network, head), device)
+        self.parallel: nn.Module = self.model
         self.workers = distributed.get_world_size() if distributed.is_initialized() else 1
         if self.workers > 1:
             # static_graph copes with parameters that a backbone never uses.
             self.parallel = nn.parallel.DistributedDataParallel(self.model, static_graph=True)
-        body = [(network.backbone, backbone_rate), (network.neck, 1.0)]
+        body = [(self.kept, kept_rate), (network.grown or network.neck, 1.0)]
         self.optimizers = build_optimizers(settings, body, head)
 
     def train_epoch(self, batches: Iterable[Batch], log: Callable[[float], None]) -> None:
         """`log` gets the mean loss since its last call; rarely, as reading it waits for the GPU."""
         self.model.train()
-        self.network.backbone.train(not self.frozen)
+        self.kept.train(not self.frozen)
         losses, every = [], min(100, max(1, self.steps // 100))
         for images, labels in batches:
             inputs = augment(upload(images, self.device), self._size, self.settings.flip)
+            inputs, truth = self.task.pose(inputs, upload(labels, self.device))
             with autocast(self.device, self.settings.precision):
-                loss = functional.cross_entropy(
-                    self.parallel(inputs),
-                    upload(labels, self.device),
-                    label_smoothing=self.settings.label_smoothing,
-                )
+                loss = self.task.loss(self.parallel(inputs), truth, inputs)
             loss.backward()
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
@@ -87,10 +88,10 @@ class Learner:
         correct = seen = 0
         for images, labels in batches:
             with autocast(self.device, self.settings.precision):
-                scores = self.model(centre_crop(upload(images, self.device), self._size))
-            correct += int(np.sum(scores.argmax(1).cpu().numpy() == labels))
+                scores = self.model(as_input(upload(central(images, self._size), self.device)))
+            correct += int(np.sum(self.task.guess(scores).cpu().numpy() == labels[:, 0]))
             seen += len(labels)
-        return Validation(100 * correct / seen, seen)
+        return Validation(100 * correct / max(1, seen), seen)
 
     def checkpoint(self) -> bytes:
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}

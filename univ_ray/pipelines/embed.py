@@ -22,7 +22,7 @@ def embed(model: str, path: str, out: Path, settings: RunSettings) -> None:
     samples = read_samples(path, labelled=False)
     from univ_ray.networks.representation import open_model
 
-    representation = open_model(model)
+    representation = open_model(model, samples)
     schema = pa.schema(
         {"id": pa.string(), "features": pa.list_(pa.float32(), representation.width)},
         metadata={"univ_ray.format": str(EMBEDDINGS_FORMAT), "univ_ray.model": model},

@@ -11,6 +11,7 @@ from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import session
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.train import Train
+from univ_ray.runtime.trainer import TrainingStage
 from univ_ray.settings import JobSettings
 from univ_ray.tracking.findings import duration
 from univ_ray.tracking.runs import Tracker
@@ -25,7 +26,7 @@ def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) ->
         watcher = _Watcher(pending, progress, tracker)
         progress.note(f"{len(pending)} stages to run, {len(stages) - len(pending)} reused")
         for stage in stages:
-            if isinstance(stage, Train) and stage.done:
+            if isinstance(stage, TrainingStage) and stage.done:
                 watcher.log_curve(stage)
         if pending:
             plan = stack.enter_context(session(settings.resources, _lanes_wanted(pending)))
@@ -43,7 +44,7 @@ def _lanes_wanted(pending: Sequence[Stage]) -> int:
     keys = {stage.key for stage in pending}
     trains = [stage for stage in pending if isinstance(stage, Train)]
     chains = [stage for stage in trains if not (stage.start and stage.start.key in keys)]
-    return len(chains) or sum(stage.kind in ("features", "probe") for stage in pending)
+    return len(chains) or sum(not isinstance(stage, Ingest) for stage in pending)
 
 
 class _Watcher:
@@ -59,23 +60,16 @@ class _Watcher:
                 self._announce(stage)
         self.running = running
         for stage in running:
-            if isinstance(stage, Train) and stage.curve:
+            if isinstance(stage, TrainingStage) and stage.curve:
                 self.log_curve(stage, finished=False)
         overall = (self.spent + sum(stage.cost * stage.fraction for stage in running)) / self.total
         self.progress.show(overall, [(f"{s.kind} {s.label}", s.fraction) for s in running])
 
-    def log_curve(self, stage: Train, finished: bool = True) -> None:
+    def log_curve(self, stage: TrainingStage, finished: bool = True) -> None:
         if finished:
             stage.refresh()
-        recipe = stage.recipe
-        parameters = {
-            **recipe.settings.model_dump(),
-            "problem": stage.problem.label,
-            "classes": len(stage.problem.problem.groups),
-            "backbone_rate": recipe.backbone_rate,
-            "network_seed": recipe.seed,
-        }
-        self.tracker.log_training(stage.key, stage.label, parameters, stage.curve, finished)
+        name, status = f"train {stage.label}", "FINISHED" if finished else None
+        self.tracker.log_curve(stage.key, name, stage.parameters(), stage.curve, status)
 
     def _announce(self, stage: Stage) -> None:
         if isinstance(stage, Ingest):
@@ -83,8 +77,9 @@ class _Watcher:
             skipped = f", {len(data.skipped):,} skipped (see skipped.csv)" if data.skipped else ""
             counts = f"{stage.rows():,} images in {data.classes:,} classes{skipped}."
             self.progress.note(" ".join([f"{stage.label}: {counts}", *data.notes]))
-        elif isinstance(stage, Train):
+        if isinstance(stage, TrainingStage):
             self.log_curve(stage)
+        if isinstance(stage, Train):
             network = facts.of_network(stage)
             self.progress.note(
                 f"trained {network.name} in {duration(network.seconds)}: "

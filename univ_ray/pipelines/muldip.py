@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-import inspect
-
-from univ_ray.data.layouts import read_samples
+from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.named import check_paths
-from univ_ray.data.splits import as_source
-from univ_ray.errors import InputError, suggest
-from univ_ray.pipelines.comparison import Method, compare, read_targets, stage_store
-from univ_ray.pipelines.methods import METHODS
+from univ_ray.pipelines.comparison import PROTOCOLS, Comparison, Method, probes
+from univ_ray.pipelines.groups import group_sections
+from univ_ray.pipelines.methods import build, chosen_recipes
+from univ_ray.pipelines.source import Source
 from univ_ray.pipelines.workshop import Workshop
 from univ_ray.settings import MuldipSettings
-from univ_ray.tracking.findings import Findings
 
 
-def muldip(settings: MuldipSettings) -> Findings:
-    # Universality is measured against the reference, so it is always there.
-    names = list(dict.fromkeys(["reference", *settings.methods]))
-    for name in names:
-        if name not in METHODS:
-            raise InputError(f"methods: there is no method {name!r}. {suggest(name, METHODS)}")
-    files = settings.hierarchy.model_dump(exclude={"level"}, exclude_none=True).values()
-    check_paths([settings.source, *settings.targets, *files])
+def plan(settings: MuldipSettings, catalogue: Catalogue) -> Comparison:
+    recipes = chosen_recipes(settings)
+    extra = [settings.extra] if settings.extra else []
+    check_paths([settings.source, *extra, *settings.targets, *settings.hierarchy.files()])
+    source = Source(settings, catalogue)
+    targets = catalogue.targets(settings.targets, settings.split_seed)
+    shops = [Workshop(source, seed) for seed in settings.every_seed]
 
-    source = as_source(read_samples(settings.source), settings.split_seed)
-    targets = read_targets(settings)
-    shop = Workshop(settings, source, stage_store(settings))
-    methods = [Method(n, inspect.getdoc(METHODS[n]) or "", METHODS[n](shop)) for n in names]
-    return compare("muldip", settings, methods, "reference", targets, shop.source)
+    methods = []
+    for name, recipe in recipes.items():
+        models = [build(recipe, shop) for shop in shops]
+        scorers = probes(name, models, targets, settings)
+        methods.append(Method(name, recipe.about, models, scorers, recipe.control_of))
+
+    trained = [network for method in methods for network in method.models[0].networks]
+    return Comparison(
+        "muldip",
+        settings,
+        PROTOCOLS[settings.probe.protocol],
+        methods,
+        "reference",
+        source.ingests(),
+        sections=lambda: group_sections(source, trained),
+    )

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 
+from univ_ray.data.tables import to_csv
 from univ_ray.evaluation.score_files import read_scores
 from univ_ray.storage import Location
-from univ_ray.tracking.files import universality_csv
+from univ_ray.tracking.files import universality_rows
 
 
 def score(table: str, reference: str, maximum: float | None = None) -> None:
     scores = read_scores(Location.of(table), reference, maximum)
-    sys.stdout.write(universality_csv(scores))
+    sys.stdout.write(to_csv(universality_rows(scores)))
     # Says which columns were taken for targets, where a person is there to read it.
     read = [f"Targets: {', '.join(scores.targets)}"] if sys.stderr.isatty() else []
     for note in (*read, *scores.notes()):

@@ -1,146 +1,134 @@
-"""What the methods are made from: the source's problems, and networks trained on them."""
+"""What methods are made from: one seed's source problems, and networks trained on them."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from univ_ray.data.images import View
-from univ_ray.data.named import locate, short_names
-from univ_ray.data.samples import Samples
-from univ_ray.data.shards import Codec
-from univ_ray.errors import InputError
-from univ_ray.networks.names import is_saved_model
-from univ_ray.networks.spec import ModelSpec, NetworkSpec, default_view
+from univ_ray.errors import InputError, suggest
+from univ_ray.networks.spec import VARIATIONS
+from univ_ray.pipelines.source import Source
 from univ_ray.problems import groupings
+from univ_ray.problems.given import NEEDED_SETTING
 from univ_ray.problems.groupings import Problem
-from univ_ray.problems.hierarchy import read_groups, read_hierarchy, read_nodes
+from univ_ray.runtime import problems
 from univ_ray.runtime.features import Features
-from univ_ray.runtime.imports import Import
-from univ_ray.runtime.ingest import Ingest
-from univ_ray.runtime.problems import ClusteredProblem, GivenProblem, ProblemStage
+from univ_ray.runtime.ingest import DataStage, Ingest
+from univ_ray.runtime.problems import ProblemStage
 from univ_ray.runtime.train import Recipe, Train
-from univ_ray.settings import MuldipSettings
-from univ_ray.storage import Location, digest
+from univ_ray.storage import digest
 
+PROBLEMS = (
+    *("original", *NEEDED_SETTING, "clustering", "names", "random", "finer", *VARIATIONS),
+    *("parts", "added", "added-generic", "selected", "groupings"),
+)
 # Steps that suit a network trained from scratch would undo a pretrained one.
 _PRETRAINED_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class Course:
+    """What one network is trained on."""
+
+    name: str
+    data: DataStage
+    labels: Sequence[ProblemStage]
+    variation: str | None = None
 
 
 class Workshop:
     """It only describes stages. Equal descriptions have equal keys, and are trained once."""
 
-    def __init__(self, settings: MuldipSettings, source: Samples, store: Location) -> None:
-        self.settings = settings
-        tables = _label_tables(settings, source.classes)
-        clusters = settings.clusters or groupings.default_group_count(len(source.classes))
-        groupings.check_cluster_count(clusters, len(source.classes))
+    def __init__(self, source: Source, seed: int) -> None:
+        self.source, self.settings, self.seed = source, source.settings, seed
 
-        self.pretrained = _pretrained(settings, store)
-        self.spec = self._spec()
-        view = self.spec.view
-        # Crops are drawn from the whole resized image; where there is room for them, it is large.
-        stored = View(view.resize, view.resize, view.interpolation, view.squash)
-        codec = Codec(stored, jpeg=view.resize > 96)
-        name = short_names([settings.source])[0]
-        self.source = Ingest(store, name, source, codec, settings.split_seed)
+    def courses(self, names: Sequence[str]) -> list[Course]:
+        return [course for name in names for course in self._courses(name)]
 
-        self.problems: dict[str, ProblemStage] = {
-            name: GivenProblem(store, name, table) for name, table in tables.items()
-        }
-        if "clustering" in (settings.groupings or ["clustering"]):
-            features = Features(self.network("original"), self.source, settings.precision, "train")
-            self.problems["clustering"] = ClusteredProblem(features, clusters, settings.seed)
-
-    def network(self, problem: str, replica: int = 0) -> Train:
-        label = f"{problem} {replica + 1}" if replica else problem
-        rate = _PRETRAINED_RATE if self.pretrained else 1.0
-        recipe = Recipe(self.spec, self.settings.train, self._seed(label), rate)
+    def network(self, course: Course, replica: int = 0, **changes: Any) -> Train:
+        """`changes` are to the `Recipe`."""
+        source, name = self.source, f"{course.name} {replica + 1}" if replica else course.name
+        rate = _PRETRAINED_RATE if source.pretrained else 1.0
+        recipe = Recipe(source.spec, self.settings.train, self._seed(name), source.width, rate)
+        recipe = replace(recipe, variation=course.variation, **changes)
+        label = f"{name}, seed {self.seed}" if len(self.settings.every_seed) > 1 else name
         hold = self.settings.resources.hold_gb
-        return Train(label, self.source, self.problems[problem], recipe, self.pretrained, hold)
+        return Train(label, course.data, course.labels, recipe, source.pretrained, hold_gb=hold)
 
-    def refocused(self, networks: list[Train]) -> list[Train]:
-        """FSFT of each. Narrowed, their necks together are as wide as one network's."""
-        fsft, stages = self.settings.fsft, []
-        for index, first in enumerate(networks):
-            share = (index, len(networks)) if fsft.narrow else (0, 1)
-            label = f"{first.label} FSFT" + (f" 1/{share[1]}" if share[1] > 1 else "")
-            epochs = fsft.epochs or -(-first.recipe.settings.epochs // 2)
-            recipe = replace(
-                first.recipe,
-                settings=first.recipe.settings.model_copy(update={"epochs": epochs}),
-                seed=self._seed(f"{first.label} FSFT"),
-                backbone_rate=fsft.alpha,
-                share=share,
-            )
-            stages.append(Train(label, self.source, first.problem, recipe, first, first.hold_gb))
-        return stages
+    def reference(self, replica: int = 0) -> Train:
+        return self.network(self._courses("original")[0], replica)
 
-    def _seed(self, label: str) -> int:
-        """From the label, so that adding a network leaves the others' seeds, and stages, alone."""
-        return int(digest([self.settings.seed, label]), 16) % 2**31
+    def retrained(
+        self,
+        first: Train,
+        step: str,
+        epochs: int,
+        course: Course | None = None,
+        teachers: Sequence[Train] = (),
+        **changes: Any,
+    ) -> Train:
+        """A second phase, by default on the same problem. `changes` are to the `Recipe`."""
+        settings = first.recipe.settings.model_copy(update={"epochs": epochs})
+        recipe = replace(first.recipe, settings=settings, seed=first.recipe.seed + 1, **changes)
+        if course:
+            recipe = replace(recipe, variation=course.variation, loss="softmax")
+        data, labels = (course.data, course.labels) if course else (first.source, first.problems)
+        return Train(f"{first.label} {step}", data, labels, recipe, first, teachers, first.hold_gb)
 
-    def _spec(self) -> NetworkSpec:
-        size, backbone = self.settings.image_size, self.settings.train.backbone
-        if self.pretrained:
-            spec = self.pretrained.spec
-            if size in (None, spec.view.size):
-                return spec
-            spec = spec.model_copy(update={"view": default_view(size or 0)})
-        elif backbone == "small":
-            return NetworkSpec(backbone=backbone, view=default_view(size or 32))
-        else:
-            from univ_ray.networks.backbones import qualified_name
+    def _courses(self, name: str) -> list[Course]:
+        source, settings = self.source, self.settings
+        if name == "groupings":
+            chosen = settings.groupings or [*source.tables, "clustering"]
+            return self.courses([one for one in chosen if one != "groupings"])
+        if name in VARIATIONS:
+            return [replace(self._courses("original")[0], name=name, variation=name)]
+        if name == "parts":
+            parts = groupings.by_splitting(source.classes, settings.parts, self.seed)
+            stages = [self._given(f"part {i}", part) for i, part in enumerate(parts, start=1)]
+            return [Course(s.label, problems.Subset(source.data, s), [s]) for s in stages]
+        if name == "selected":
+            pool = source.extra if settings.extra else source.data
+            stage = problems.SelectedProblem(self._seen(pool), settings.ftdg, self.seed)
+            return [Course(name, problems.Subset(pool, stage), [stage])]
+        if name in ("added", "added-generic"):
+            own = Problem.from_keys(source.enlarged.samples.classes)
+            table = own if name == "added" else source.with_extra_groups()
+            return [Course(name, source.enlarged, [self._given(name, table)])]
+        return [Course(name, source.data, [self._relabelling(name)])]
 
-            spec = NetworkSpec(backbone=qualified_name(backbone), view=default_view(size or 224))
-            if spec.backbone.startswith("transformers/"):
-                raise InputError(f"{backbone} can only be fine-tuned. Set train.pretrained=true.")
+    def _relabelling(self, name: str) -> ProblemStage:
+        """Another label for each of the source's images."""
+        source, seed, clusters = self.source, self.seed, self.source.clusters
+        match name:
+            case "original":
+                return self._given(name, Problem.from_keys(source.classes))
+            case "random":
+                return self._given(name, groupings.at_random(len(source.classes), clusters, seed))
+            case "clustering":
+                return problems.ClusteredProblem(self._seen(source.data), clusters, seed)
+            case "finer":
+                return problems.FinerProblem(self._seen(source.data), self.settings.subclasses)
+            case "names":
+                names, encoder = source.class_names, self.settings.encoder
+                return problems.NamedProblem(source.store, names, encoder, clusters, seed)
+        if name in source.tables:
+            return self._given(name, source.tables[name])
+        if name in NEEDED_SETTING:
+            raise InputError(f"The {name} grouping needs hierarchy.{NEEDED_SETTING[name]}. Set it.")
+        raise InputError(f"There is no source problem {name!r}. {suggest(name, PROBLEMS)}")
 
-        from univ_ray.networks.network import Network
-
-        # Building it refuses a size that it cannot take, before Ray starts.
-        network = Network(spec)
-        if self.pretrained:
-            network.load_weights(self.pretrained.folder)
-        return spec
-
-
-def _pretrained(settings: MuldipSettings, store: Location) -> Import | None:
-    name = settings.train.backbone
-    if not settings.train.pretrained:
-        return None
-    if is_saved_model(name) and len(ModelSpec.read(Location.of(name)).networks) > 1:
-        raise InputError(f"{name}: it fuses several networks. Start from a model that has one.")
-    return Import(store, name)
-
-
-def _label_tables(settings: MuldipSettings, classes: tuple[str, ...]) -> dict[str, Problem]:
-    """The original labels, and the groupings asked for; by default, all that the files allow."""
-    files, asked = settings.hierarchy, settings.groupings
-    if (files.nodes or files.names or files.level) and not files.is_a:
-        raise InputError("hierarchy.nodes, .names and .level need hierarchy.is_a. Set it.")
-    if files.groups and files.nodes:
-        raise InputError("hierarchy.groups and hierarchy.nodes both define categories. Keep one.")
-    possible = {"categorical": files.groups or files.nodes, "hierarchical": files.is_a}
-    for name, needed in (("categorical", "groups"), ("hierarchical", "is_a")):
-        if asked and name in asked and not possible[name]:
-            raise InputError(f"The {name} grouping needs hierarchy.{needed}. Set it.")
-    wanted = {name for name, file in possible.items() if file and (not asked or name in asked)}
-
-    tables = {"original": Problem.from_keys(classes)}
-    if files.groups and "categorical" in wanted:
-        tables["categorical"] = Problem.from_keys(read_groups(locate(files.groups), classes))
-    if files.is_a and wanted - tables.keys():
-        names = locate(files.names) if files.names else None
-        hierarchy = read_hierarchy(locate(files.is_a), names, classes)
-        if files.nodes and "categorical" in wanted:
-            nodes = read_nodes(locate(files.nodes), hierarchy)
-            tables["categorical"] = groupings.by_nodes(classes, hierarchy, nodes)
-        if "hierarchical" in wanted:
-            tables["hierarchical"] = groupings.by_level(classes, hierarchy, files.level)
-    for name, table in tables.items():
+    def _given(self, name: str, table: Problem) -> ProblemStage:
         if len(table.groups) < 2:
             raise InputError(
-                f"{possible[name]}: the {name} grouping puts every class in {table.groups[0]!r}, "
-                "which leaves nothing to learn. Choose finer groups, or a deeper hierarchy.level."
+                f"The {name} grouping puts every class in {table.groups[0]!r}, which leaves "
+                "nothing to learn. Choose finer groups, or a deeper hierarchy.level."
             )
-    return tables
+        return problems.GivenProblem(self.source.store, name, table)
+
+    def _seen(self, data: Ingest) -> Features:
+        return Features(self.reference(), data, self.settings.precision)
+
+    def _seed(self, name: str) -> int:
+        """From the name, so that adding a network leaves the others' seeds, and stages, alone."""
+        return int(digest([self.seed, name]), 16) % 2**31

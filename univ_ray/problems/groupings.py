@@ -1,4 +1,4 @@
-"""Source problems made by merging classes into groups."""
+"""Source problems made by merging classes into groups, or by leaving classes out."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ import numpy as np
 from univ_ray.errors import InputError
 from univ_ray.problems.hierarchy import Hierarchy
 
+LEFT_OUT = -1
+
 
 @dataclass(frozen=True)
 class Problem:
-    """A label table: the images of class `c` get the label `group_of[c]`."""
+    """A label table: the images of class `c` get the label `group_of[c]`, or are left out."""
 
     group_of: list[int]
     groups: list[str]
@@ -24,6 +26,13 @@ class Problem:
         """Groups are numbered as they first appear, so equal groupings have equal tables."""
         index = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return cls([index[key] for key in keys], [name(key) for key in index])
+
+    @classmethod
+    def of_only(cls, classes: Sequence[str], kept: Sequence[int]) -> Problem:
+        index = {own: number for number, own in enumerate(sorted(kept))}
+        return cls(
+            [index.get(c, LEFT_OUT) for c in range(len(classes))], [classes[c] for c in index]
+        )
 
 
 def by_nodes(classes: Sequence[str], hierarchy: Hierarchy, level_nodes: set[str]) -> Problem:
@@ -51,12 +60,12 @@ def by_level(classes: Sequence[str], hierarchy: Hierarchy, level: int | None = N
     return min(map(cut, range(max(map(len, lineages)))), key=distance)
 
 
-def by_clustering(class_means: np.ndarray, clusters: int, seed: int) -> Problem:
-    """k-means on each class's mean features."""
+def by_clustering(class_vectors: np.ndarray, clusters: int, seed: int) -> Problem:
+    """k-means on a vector for each class: its mean features, or its name's."""
     import faiss  # Here only: on macOS its OpenMP runtime can clash with torch's.
 
-    check_cluster_count(clusters, len(class_means))
-    points = np.ascontiguousarray(class_means, dtype=np.float32)
+    check_cluster_count(clusters, len(class_vectors))
+    points = np.ascontiguousarray(class_vectors, dtype=np.float32)
     kmeans = faiss.Kmeans(
         points.shape[1],
         clusters,
@@ -69,6 +78,24 @@ def by_clustering(class_means: np.ndarray, clusters: int, seed: int) -> Problem:
     )
     kmeans.train(points)
     return Problem.from_keys([f"cluster {index}" for index in kmeans.assign(points)[1]])
+
+
+def at_random(classes: int, groups: int, seed: int) -> Problem:
+    """The control: groups of equal size that mean nothing."""
+    check_cluster_count(groups, classes)
+    order = np.random.default_rng(seed).permutation(classes)
+    return Problem.from_keys([f"group {place % groups}" for place in order])
+
+
+def by_splitting(classes: Sequence[str], parts: int, seed: int) -> list[Problem]:
+    """Disjoint parts of the classes, of equal size."""
+    if len(classes) < 2 * parts:
+        raise InputError(
+            f"Splitting into {parts} parts needs {2 * parts} classes, and the source has "
+            f"{len(classes)}. Lower parts, or leave that method out."
+        )
+    order = np.random.default_rng(seed).permutation(len(classes))
+    return [Problem.of_only(classes, order[part::parts].tolist()) for part in range(parts)]
 
 
 def default_group_count(classes: int) -> int:

@@ -93,7 +93,7 @@ def read_groups(file: Location, classes: Sequence[str]) -> list[str]:
 
 def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str]) -> Hierarchy:
     """Rows of `parent child`, or WordNet's data.noun or the folder that holds it."""
-    known_names = _read_names(names) if names else {}
+    known_names = read_names(names) if names else {}
     if is_a.is_dir():
         is_a = is_a / ("dict/data.noun" if (is_a / "dict").exists() else "data.noun")
     if is_a.name == "data.noun":
@@ -151,7 +151,7 @@ def _pairs(file: Location) -> tuple[list[Row], bool | None]:
     return [Row(line, [cells[column] for column in columns]) for line, cells in rows], parent_first
 
 
-def _read_names(file: Location) -> dict[str, str]:
+def read_names(file: Location) -> dict[str, str]:
     """Lines of an id and its names, which may themselves hold commas."""
     lines = (line.strip().replace('"', "") for line in read_text(file).splitlines())
     pairs = (re.split(r"[\s,;]+", line, maxsplit=1) for line in lines)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
-from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Batch, Piece, Shards
 from univ_ray.runtime.plan import FEED_CPUS
 
@@ -34,14 +35,36 @@ def pieces_in(block: dict[str, np.ndarray]) -> list[Piece]:
     ]
 
 
-def stream_batches(shards: Shards) -> Iterator[Batch]:
-    """Images and their classes, in the order of the pieces, decoded ahead by Ray Data's tasks."""
-    decoded = piece_dataset(shards).map_batches(
-        _decode, fn_args=(replace(shards, pieces=()),), batch_size=None, num_cpus=FEED_CPUS
+def for_each_piece(
+    shards: Shards, function: Callable[..., Piece | None], *arguments: Any
+) -> list[Piece]:
+    """Call `function(shards, piece, *arguments)` in Ray Data's tasks, and list what it wrote."""
+
+    def run(block: dict[str, np.ndarray], bare: Shards) -> dict[str, list[str]]:
+        written = [function(bare, piece, *arguments) for piece in pieces_in(block)]
+        return {"written": [json.dumps(list(filter(None, written)))]}
+
+    done = piece_dataset(shards).map_batches(
+        run, fn_args=(replace(shards, pieces=()),), batch_size=None
     )
-    return ((block["image"], block["label"]) for block in decoded.iter_batches(batch_size=None))
+    return [Piece(*piece) for row in done.iter_rows() for piece in json.loads(row["written"])]
 
 
-def _decode(block: dict[str, np.ndarray], shards: Shards) -> Iterator[dict[str, np.ndarray]]:
-    for rows, images in map(shards.read, pieces_in(block)):
-        yield {"image": images, "label": single_labels(rows)}
+def stream_batches(shards: Shards, label: Callable[[pa.Table], np.ndarray]) -> Iterator[Batch]:
+    """Contents and labels, in the order of the pieces, read ahead by Ray Data's tasks."""
+    decoded = piece_dataset(shards).map_batches(
+        _decode, fn_args=(replace(shards, pieces=()), label), batch_size=None, num_cpus=FEED_CPUS
+    )
+    return ((block["content"], block["label"]) for block in decoded.iter_batches(batch_size=None))
+
+
+def read_batches(shards: Shards, label: Callable[[pa.Table], np.ndarray]) -> Iterator[Batch]:
+    """The same, read here and now."""
+    return ((content, label(rows)) for rows, content in map(shards.read, shards.pieces))
+
+
+def _decode(
+    block: dict[str, np.ndarray], shards: Shards, label: Callable[[pa.Table], np.ndarray]
+) -> Iterator[dict[str, np.ndarray]]:
+    for content, labels in read_batches(replace(shards, pieces=tuple(pieces_in(block))), label):
+        yield {"content": content, "label": labels}

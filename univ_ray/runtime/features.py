@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from univ_ray.data.images import central
 from univ_ray.data.reading import in_storage_order, read_views
 from univ_ray.data.samples import Samples, Skipped
-from univ_ray.data.shards import COLUMNS, Shards
+from univ_ray.data.shards import FusedShards, Shards, VectorCodec, write_shard
 from univ_ray.runtime.datasets import piece_dataset, pieces_in
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
@@ -32,19 +32,21 @@ class Features(Stage):
 
     kind = "features"
 
-    def __init__(
-        self, network: NetworkStage, data: Ingest, precision: str, split: str | None = None
-    ) -> None:
+    def __init__(self, network: NetworkStage, data: Ingest, precision: str) -> None:
         label = f"{data.label} by {network.label}"
         cost = network.forward_cost(len(data.samples))
-        inputs = {"split": split, "precision": precision}
-        super().__init__(network.store, label, inputs, [network, data], cost)
-        self.network, self.data, self.precision, self.split = network, data, precision, split
+        super().__init__(network.store, label, {"precision": precision}, [network, data], cost)
+        self.network, self.data, self.precision = network, data, precision
+
+    @property
+    def shards(self) -> Shards:
+        codec = VectorCodec(self.network.result["width"])
+        return Shards(self.folder, codec, self.data.shards.pieces)
 
     def run(self, plan: Plan) -> dict[str, Any]:
         import ray
 
-        shards = self.data.shards.of(self.split)
+        shards = self.data.shards
         source = replace(shards, pieces=())
         arguments = (self.network.folder, source, self.folder, self.precision, plan)
         options: dict[str, Any]
@@ -66,19 +68,9 @@ class Features(Stage):
         return {"rows": rows}
 
 
-def feature_parts(folder: Location) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    """A features stage's rows and their matrix, a file at a time, in the order of the shards."""
-    for path in sorted(info.path for info in folder.walk() if info.extension == "parquet"):
-        table = pq.ParquetFile(path, filesystem=folder.fs).read()
-        yield table.select(COLUMNS), feature_matrix(table["features"])
-
-
-def feature_column(features: np.ndarray) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
-
-
-def feature_matrix(column: pa.ChunkedArray) -> np.ndarray:
-    return column.combine_chunks().flatten().to_numpy().reshape(len(column), -1)
+def fused(features: Sequence[Features], normalize: bool) -> Shards:
+    width = sum(stage.network.result["width"] for stage in features)
+    return FusedShards.of_members([stage.shards for stage in features], width, normalize)
 
 
 def stream_features(
@@ -102,13 +94,13 @@ def stream_features(
             features = np.frombuffer(part["features"], np.float32).reshape(-1, model.width)
             ids = pa.array(part["ids"], pa.string())
             skipped = [Skipped(*pair) for pair in json.loads(part["skipped"])]
-            yield pa.table({"id": ids, "features": feature_column(features)}), skipped
+            yield pa.table({"id": ids, "features": VectorCodec.encode(features)}), skipped
 
 
 def _ready(model: Representation, plan: Plan) -> Representation:
     import torch
 
-    from univ_ray.networks.network import on_device
+    from univ_ray.networks.devices import on_device
 
     on_device(model, torch.device(plan.device))
     torch.set_num_threads(plan.threads)
@@ -131,12 +123,9 @@ class _Extractor:
         size = self.model.views[0].size
         for piece in pieces_in(block):
             rows, images = self.shards.read(piece)
-            start = round((images.shape[1] - size) / 2)  # A source is stored with a margin.
-            crops = images[:, start : start + size, start : start + size]
-            features = self.model.embed([crops], self.precision)
-            rows = rows.append_column("features", feature_column(features))
-            path = (self.out / piece.file).path
-            pq.write_table(rows, path, filesystem=self.out.fs, use_dictionary=False)
+            features = self.model.embed([central(images, size)], self.precision)
+            rows = rows.append_column("features", VectorCodec.encode(features))
+            write_shard(self.out / piece.file, rows)
             yield {"rows": [len(rows)]}
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
+from univ_ray.data.samples import Samples
+from univ_ray.descriptors.options import descriptor_named, vocabulary_images
 from univ_ray.networks.names import is_saved_model
 from univ_ray.networks.spec import ModelSpec, weights_file
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import NetworkStage
-from univ_ray.storage import Location
+from univ_ray.storage import Location, digest
 
 _ON_THE_DRIVER = Plan(lanes=1, workers=1, threads=1, gpu=False)
 
@@ -19,16 +21,26 @@ class Import(NetworkStage):
 
     kind = "import"
 
-    def __init__(self, store: Location, name: str, index: int = 0) -> None:
-        self.name, self.index, where = name, index, Location.of(name)
+    def __init__(
+        self, store: Location, name: str, index: int = 0, images: Samples | None = None
+    ) -> None:
+        """A descriptor that names no data set of its own learns its vocabulary from `images`."""
+        self.name, self.index, self.images = name, index, images
+        label = name
         inputs: dict[str, Any] = {"name": name}
-        if is_saved_model(name):
+        if options := descriptor_named(name):
+            images = vocabulary_images(name, options, images)
+            seen = images.table.select(["file", "stamp", "part"]).to_pydict()
+            inputs = {**options.model_dump(exclude={"on"}), "images": digest(seen)}
+        elif is_saved_model(name):
+            where = Location.of(name)
+            label = where.name
             with weights_file(where, index).required().open() as file:
                 weights = hashlib.file_digest(file, "sha256").hexdigest()
             inputs = {"weights": weights, **ModelSpec.read(where).networks[index].model_dump()}
-        elif where.is_dir():
+        elif (where := Location.of(name)).is_dir():
             inputs["files"] = sorted((info.path, info.size, info.mtime_ns) for info in where.walk())
-        super().__init__(store, where.name if where.exists() else name, inputs)
+        super().__init__(store, label, inputs)
         if not self.done:
             self.execute(_ON_THE_DRIVER)
         self.spec = ModelSpec.read(self.folder).networks[0]
@@ -39,6 +51,10 @@ class Import(NetworkStage):
         from univ_ray.networks.pretrained import fetch
 
         saved = is_saved_model(self.name)
-        network = Network.load(Location.of(self.name), self.index) if saved else fetch(self.name)
+        network = (
+            Network.load(Location.of(self.name), self.index)
+            if saved
+            else fetch(self.name, self.images)
+        )
         network.save(self.folder)
         return network.size()

@@ -1,76 +1,80 @@
-"""Scoring one method on one target."""
+"""Scoring one method on one target, with all its features in memory."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
 from univ_ray.data.samples import Task
+from univ_ray.data.shards import Shards
 from univ_ray.networks.spec import probe_file
-from univ_ray.runtime.features import Features, feature_parts
+from univ_ray.runtime.features import Features, fused
+from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.session import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.settings import ProbeSettings
 from univ_ray.storage import Location
 
+_DRAW_NOTHING = ("svm", "logistic", "knn", "retrieval")
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """A target as a classifier sees it: some networks' features, fused, or its own ready ones."""
+
+    data: Ingest
+    features: Sequence[Features] = ()
+    normalize: bool = False
+    score_on: str = "test"
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return {"normalize": self.normalize, "score_on": self.score_on}
+
+    @property
+    def needs(self) -> Sequence[Stage]:
+        return self.features or [self.data]
+
+    @property
+    def shards(self) -> Shards:
+        return fused(self.features, self.normalize) if self.features else self.data.shards
+
 
 class Probe(Stage):
-    """The result: `test` (metrics, the one that counts first), `details`, `has_classifier`."""
+    """The result is what `Outcome.saved` gives."""
 
     kind = "probe"
 
-    def __init__(
-        self,
-        method: str,
-        features: Sequence[Features],
-        normalize: bool,
-        settings: ProbeSettings,
-        seed: int,
-    ) -> None:
-        self.features, self.normalize, self.settings = features, normalize, settings
-        self.seed = seed if settings.protocol == "kshot" else 0  # The others draw nothing.
-        data = features[0].data
-        inputs = {"normalize": normalize, "seed": self.seed, **settings.model_dump()}
-        cost = len(data.samples) * len(features)
-        super().__init__(data.store, f"{method} on {data.label}", inputs, features, cost)
+    def __init__(self, method: str, vectors: Vectors, settings: ProbeSettings, seed: int) -> None:
+        self.vectors, self.settings, data = vectors, settings, vectors.data
+        self.seed = 0 if settings.protocol in _DRAW_NOTHING else seed
+        inputs = {**vectors.inputs, "seed": self.seed, **settings.in_effect()}
+        cost = len(data.samples) * len(vectors.needs)
+        super().__init__(data.store, f"{method} on {data.label}", inputs, vectors.needs, cost)
 
     def run(self, plan: Plan) -> dict[str, Any]:
-        samples = self.features[0].data.samples
-        target = ([stage.folder for stage in self.features], list(samples.classes), samples.task)
-        how = (self.normalize, self.settings, self.seed, plan.device)
-        return run_remotely(plan, _probe, *target, *how, self.folder)
+        samples = self.vectors.data.samples
+        target = (self.vectors.shards, list(samples.classes), samples.task, self.vectors.score_on)
+        return run_remotely(
+            plan, _probe, *target, self.settings, self.seed, plan.device, self.folder
+        )
 
 
 def _probe(
-    folders: list[Location],
+    shards: Shards,
     classes: list[str],
     task: Task,
-    normalize: bool,
+    score_on: str,
     settings: ProbeSettings,
     seed: int,
     device: str,
     out: Location,
 ) -> dict[str, Any]:
-    import torch
-
     from univ_ray.evaluation.protocols import Target, evaluate
-    from univ_ray.networks.representation import fuse
 
-    tables, matrices = zip(*map(_whole, folders), strict=True)
-    features = fuse([torch.from_numpy(matrix) for matrix in matrices], normalize).numpy()
-    outcome = evaluate(
-        Target.from_table(tables[0], features, classes, task), settings, seed, device
-    )
-    if outcome.classifier:
-        outcome.classifier.save(probe_file(out))
-    has_classifier = outcome.classifier is not None
-    return {"test": outcome.test, "details": outcome.details, "has_classifier": has_classifier}
-
-
-def _whole(folder: Location) -> tuple[pa.Table, np.ndarray]:
-    tables, matrices = zip(*feature_parts(folder), strict=True)
-    return pa.concat_tables(tables), np.concatenate(matrices)
+    target = Target.from_table(*shards.of("train", "val", score_on).read_all(), classes, task)
+    if score_on == "val":
+        target = target.without_test()
+    return evaluate(target, settings, seed, device).saved(probe_file(out))

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import safetensors.numpy
 
 from univ_ray.data.samples import single_labels
-from univ_ray.problems.groupings import Problem, by_clustering
-from univ_ray.runtime.features import Features, feature_parts
+from univ_ray.data.shards import Piece, Shards, write_shard
+from univ_ray.problems import finer
+from univ_ray.problems.groupings import LEFT_OUT, Problem, by_clustering
+from univ_ray.problems.selection import select_classes
+from univ_ray.runtime.datasets import for_each_piece, read_batches
+from univ_ray.runtime.features import Features, fused
+from univ_ray.runtime.ingest import DataStage
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.session import run_remotely
 from univ_ray.runtime.stages import Stage
+from univ_ray.settings import FtdgSettings
 from univ_ray.storage import Location, digest
+
+_ROW_LABELS = "labels.safetensors"
+_EXAMPLES_PER_CLASS = 50
 
 
 class ProblemStage(Stage):
@@ -22,6 +36,10 @@ class ProblemStage(Stage):
     @property
     def problem(self) -> Problem:
         return Problem(**self.result)
+
+    def labelling(self) -> tuple[np.ndarray, bool]:
+        """A table of labels, and whether it goes by an image's row rather than by its class."""
+        return np.array(self.problem.group_of), False
 
 
 class GivenProblem(ProblemStage):
@@ -33,26 +51,112 @@ class GivenProblem(ProblemStage):
         return asdict(self._problem)
 
 
-class ClusteredProblem(ProblemStage):
-    def __init__(self, features: Features, clusters: int, seed: int) -> None:
-        inputs = {"clusters": clusters, "seed": seed}
-        super().__init__(features.store, "clustering", inputs, [features])
-        self.features, self.clusters, self.seed = features, clusters, seed
+class NamedProblem(ProblemStage):
+    """Classes clustered by what their names mean."""
+
+    def __init__(
+        self, store: Location, names: Sequence[str], encoder: str, clusters: int, seed: int
+    ):
+        inputs = {"names": digest(names), "encoder": encoder, "clusters": clusters, "seed": seed}
+        super().__init__(store, "names", inputs)
+        self.names, self.encoder, self.clusters, self.seed = names, encoder, clusters, seed
 
     def run(self, plan: Plan) -> dict[str, Any]:
-        shape = (len(self.features.data.samples.classes), self.features.network.result["width"])
-        means = run_remotely(plan, _class_means, self.features.folder, shape)
+        from univ_ray.networks.text import embed_texts
+
+        return asdict(
+            by_clustering(embed_texts(self.names, self.encoder), self.clusters, self.seed)
+        )
+
+
+class _SeenProblem(ProblemStage):
+    """One that is found in a trained network's features of the training images."""
+
+    def __init__(self, name: str, features: Features, **inputs: Any) -> None:
+        super().__init__(features.store, name, {"name": name, **inputs}, [features])
+        self.features, self.classes = features, features.data.samples.classes
+
+    @property
+    def shards(self) -> Shards:
+        return fused([self.features], normalize=True)
+
+
+class ClusteredProblem(_SeenProblem):
+    def __init__(self, features: Features, clusters: int, seed: int) -> None:
+        super().__init__("clustering", features, clusters=clusters, seed=seed)
+        self.clusters, self.seed = clusters, seed
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        start = np.zeros((len(self.classes), self.features.network.result["width"]), np.float32)
+        means = run_remotely(plan, _class_means, self.shards.of("train"), start)
         return asdict(by_clustering(means, self.clusters, self.seed))
 
 
-def _class_means(features: Location, shape: tuple[int, int]) -> np.ndarray:
-    import torch
+class FinerProblem(_SeenProblem):
+    def __init__(self, features: Features, each: int) -> None:
+        super().__init__("finer", features, each=each)
+        self.each = each
 
-    from univ_ray.networks.representation import fuse
+    def run(self, plan: Plan) -> dict[str, Any]:
+        sizes = len(self.features.data.samples), len(self.classes), self.each
+        labels = run_remotely(plan, _subclass_of_rows, self.shards, *sizes)
+        (self.folder / _ROW_LABELS).write_bytes(safetensors.numpy.save({"labels": labels}))
+        names = [f"{name} {k + 1}" for name in self.classes for k in range(self.each)]
+        return asdict(Problem([], names))
 
-    sums, counts = torch.zeros(shape, dtype=torch.float64), np.zeros(shape[0])
-    for rows, matrix in feature_parts(features):
-        labels = single_labels(rows)
-        sums.index_add_(0, torch.tensor(labels), fuse([torch.tensor(matrix)]).double())
-        counts += np.bincount(labels, minlength=len(counts))
-    return sums.numpy() / np.maximum(counts, 1)[:, None]
+    def labelling(self) -> tuple[np.ndarray, bool]:
+        return safetensors.numpy.load((self.folder / _ROW_LABELS).read_bytes())["labels"], True
+
+
+class SelectedProblem(_SeenProblem):
+    def __init__(self, features: Features, settings: FtdgSettings, seed: int) -> None:
+        super().__init__("selected", features, seed=seed, **settings.model_dump())
+        self.settings, self.seed = settings, seed
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        table = self.features.data.samples.table.filter(pc.field("split") == "train")
+        sizes = np.bincount(single_labels(table), minlength=len(self.classes))
+        kept = run_remotely(plan, _select, self.shards.of("train"), sizes, self.settings, self.seed)
+        return asdict(Problem.of_only(self.classes, kept))
+
+
+class Subset(DataStage):
+    """The shards without the classes that a problem leaves out, so epochs have a known length."""
+
+    kind = "subset"
+
+    def __init__(self, data: DataStage, problem: ProblemStage) -> None:
+        super().__init__(data.store, problem.label, data.samples, data.codec, {}, [data, problem])
+        self.data, self.problem = data, problem
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        kept = np.array(self.problem.problem.group_of) != LEFT_OUT
+        return {"shards": for_each_piece(self.data.shards, _copy_kept, kept, self.folder)}
+
+
+def _class_means(shards: Shards, start: np.ndarray) -> np.ndarray:
+    return finer.class_means(read_batches(shards, single_labels), start)
+
+
+def _subclass_of_rows(shards: Shards, rows: int, classes: int, each: int) -> np.ndarray:
+    passes = partial(read_batches, shards.of("train"), single_labels)
+    centres, labels = finer.subclass_centres(passes, classes, each), np.zeros(rows, np.int64)
+    for table, features in map(shards.read, shards.pieces):
+        labels[table["row"].to_numpy()] = finer.subclasses(centres, features, single_labels(table))
+    return labels
+
+
+def _select(shards: Shards, sizes: np.ndarray, settings: FtdgSettings, seed: int) -> list[int]:
+    examples = finer.first_rows(
+        read_batches(shards, single_labels), len(sizes), _EXAMPLES_PER_CLASS
+    )
+    return select_classes(examples, sizes, settings, seed)
+
+
+def _copy_kept(shards: Shards, piece: Piece, kept: np.ndarray, out: Location) -> Piece | None:
+    table = pq.ParquetFile((shards.folder / piece.file).open()).read()
+    table = table.filter(kept[single_labels(table)])
+    if not len(table):
+        return None
+    write_shard(out / piece.file, table)
+    return piece._replace(stop=len(table))

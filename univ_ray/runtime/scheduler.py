@@ -7,13 +7,16 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from univ_ray.errors import InputError, StageError
+from univ_ray.runtime.claims import Claims
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import Stage
 
 _TICK_SECONDS = 1.0
 
 
-def run_stages(stages: Sequence[Stage], plan: Plan) -> Iterator[list[Stage]]:
+def run_stages(
+    stages: Sequence[Stage], plan: Plan, claims: Claims | None = None
+) -> Iterator[list[Stage]]:
     """Run those that are not done. Yields the running ones on each change, and every second.
 
     `stages` is in the order that `with_needs` gives. The caller's thread does all the reporting,
@@ -26,13 +29,17 @@ def run_stages(stages: Sequence[Stage], plan: Plan) -> Iterator[list[Stage]]:
 
     def execute(stage: Stage) -> None:
         try:
-            stage.execute(plan)
+            if not stage.done:  # Another holder of the claim may have finished it meanwhile.
+                stage.execute(plan)
             ended.put((stage, None))
         except BaseException as error:
             ended.put((stage, error))
 
     while unfinished:
         ready = [s for s in waiting if unfinished.isdisjoint(need.key for need in s.needs)]
+        if claims:
+            held = claims.hold([stage.key for stage in (*running, *ready)], plan.lanes)
+            ready = [stage for stage in ready if stage.key in held]
         for stage in ready[: plan.lanes - len(running)]:
             waiting.remove(stage)
             running.append(stage)

@@ -50,6 +50,8 @@ def session(settings: ResourceSettings, wanted_lanes: int = 1) -> Iterator[Plan]
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             local = {"num_cpus": settings.cpus, "include_dashboard": False}
+            if settings.object_store_gb:
+                local["object_store_memory"] = int(settings.object_store_gb * 2**30)
             stack.callback(ray.shutdown)
             ray.init(
                 address,
@@ -57,15 +59,22 @@ def session(settings: ResourceSettings, wanted_lanes: int = 1) -> Iterator[Plan]
                 log_to_driver=False,
                 **(local if address == "local" else {}),
             )
+            logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
             for name in ("ray.data", "ray.train"):
                 for handler in logging.getLogger(name).handlers:
                     if handler.name and "console" in handler.name:
                         handler.setLevel(logging.CRITICAL)
-        context = ray.data.DataContext.get_current()
-        context.execution_options.preserve_order = True
-        context.enable_progress_bars = context.print_on_execution_start = False
+        configure_data()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         yield make_plan(nodes, wanted_lanes, settings)
+
+
+def configure_data() -> None:
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
 
 
 def is_private() -> bool:
@@ -80,7 +89,9 @@ def run_remotely(plan: Plan, function: Callable[..., T], *arguments: Any) -> T:
     """Run one function in the lane, on a GPU if the plan has them."""
     import ray
 
-    task = ray.remote(num_cpus=plan.booked_cpus, num_gpus=int(plan.gpu))(_with_threads)
+    needs = {"num_cpus": plan.booked_cpus, "num_gpus": int(plan.gpu)}
+    # In a trial of a search, the task would otherwise wait for room in the trial's own booking.
+    task = ray.remote(**needs, scheduling_strategy="DEFAULT")(_with_threads)
     return ray.get(task.remote(plan.threads, function, *arguments))
 
 

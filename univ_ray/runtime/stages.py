@@ -57,6 +57,10 @@ class Stage:
             raise RuntimeError(f"{self.kind} {self.label} has not run")
         return self._marker["result"]
 
+    @property
+    def seconds(self) -> float:
+        return self._marker["seconds"] if self.done and self._marker else 0.0
+
     def run(self, plan: Plan) -> dict[str, Any]:
         """Fill the folder, and return a JSON summary."""
         raise NotImplementedError
@@ -79,12 +83,13 @@ class Stage:
 
 
 class NetworkStage(Stage):
-    """Its folder is a saved one-network model. Its result has `width` and `parameters`."""
+    """Its folder is a saved one-network model. Its result is `Network.size()`."""
 
     view: View
+    passes = 1  # of a backbone, for one image
 
     def forward_cost(self, images: int) -> float:
-        return images * (self.view.size / 32) ** 2
+        return images * self.passes * (self.view.size / 32) ** 2
 
 
 def with_needs(stages: Iterable[Stage]) -> list[Stage]:

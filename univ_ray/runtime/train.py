@@ -1,27 +1,28 @@
-"""Training one network on one source problem, with a Ray Train `TorchTrainer`."""
+"""Training one network on its source problems."""
 
 from __future__ import annotations
 
-import functools
-import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
-from univ_ray.data.shards import Shards
+import numpy as np
+import pyarrow as pa
+
+from univ_ray.data.samples import single_labels
 from univ_ray.errors import InputError
 from univ_ray.networks.spec import NetworkSpec
-from univ_ray.runtime.ingest import Ingest
+from univ_ray.runtime.feed import Feed
+from univ_ray.runtime.ingest import DataStage
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.problems import ProblemStage
-from univ_ray.runtime.session import is_private
 from univ_ray.runtime.stages import NetworkStage
+from univ_ray.runtime.trainer import TrainingStage
 from univ_ray.settings import TrainSettings
 from univ_ray.storage import Location
 
-PROGRESS_FILE = "progress.json"
-_RAY_RUN = "checkpoints"
-# glibc otherwise returns each step's activations to the kernel and faults them in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**28), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+_SHUFFLE_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,11 @@ class Recipe:
     spec: NetworkSpec
     settings: TrainSettings
     seed: int
-    backbone_rate: float = 1.0
-    share: tuple[int, int] = (0, 1)  # The neck is part i of n of the full width.
-
-    def neck_width(self, full: int) -> int:
-        index, parts = self.share
-        return max(1, (full + parts - 1 - index) // parts)
+    width: int  # of the neck
+    kept_rate: float = 1.0
+    loss: Literal["softmax", "sigmoid"] = "softmax"
+    variation: str | None = None  # of the images: a key of `networks.spec.VARIATIONS`
+    grow: int = 0  # how many of the last layers are widened; the neck is then kept too
 
 
 @dataclass(frozen=True)
@@ -45,90 +45,65 @@ class Assignment:
 
     recipe: Recipe
     start: Location | None
-    group_of: list[int]
-    source: Shards
-    batch_size: int
-    held: bool  # whether each worker keeps the whole source in memory
-    plan: Plan
-    folder: Location
-    rendezvous: str | None
+    teachers: list[Location]
+    classes: list[int]
+    labellings: list[tuple[np.ndarray, bool]]
+    feed: Feed
 
 
-class Train(NetworkStage):
+class Train(TrainingStage, NetworkStage):
     kind = "train"
-    resumes = True
 
     def __init__(
         self,
         label: str,
-        source: Ingest,
-        problem: ProblemStage,
+        source: DataStage,
+        problems: Sequence[ProblemStage],
         recipe: Recipe,
         start: NetworkStage | None = None,
+        teachers: Sequence[NetworkStage] = (),
         hold_gb: float = 1.0,
     ) -> None:
         inputs = asdict(recipe) | {
-            "spec": recipe.spec.model_dump(mode="json"),
+            "spec": recipe.spec.model_dump(mode="json", exclude_defaults=True),
             "settings": recipe.settings.model_dump(),
+            "teachers": len(teachers),
         }
-        needs = [source, problem, *([start] if start else [])]
-        self.view, self.hold_gb = recipe.spec.view, hold_gb
-        cost = 3 * self.forward_cost(len(source.samples) * recipe.settings.epochs)
+        needs = [source, *problems, *([start] if start else []), *teachers]
+        self.view, self.hold_gb, self.epochs = recipe.spec.view, hold_gb, recipe.settings.epochs
+        passes = 3 + sum(teacher.passes for teacher in teachers)
+        cost = passes * self.forward_cost(len(source.samples) * self.epochs)
         super().__init__(source.store, label, inputs, needs, cost)
-        self.source, self.problem, self.recipe, self.start = source, problem, recipe, start
-        self.curve: list[dict[str, float]] = []
+        self.source, self.problems, self.recipe = source, problems, recipe
+        self.start, self.teachers = start, teachers
 
-    def refresh(self) -> None:
-        progress = self.result if self.done else (self.folder / PROGRESS_FILE).read_json()
-        if progress and progress["curve"]:
-            self.curve = progress["curve"]
-            self.fraction = self.curve[-1]["epoch"] / self.recipe.settings.epochs
+    @property
+    def classes(self) -> list[int]:
+        return [len(stage.problem.groups) for stage in self.problems]
+
+    def parameters(self) -> dict[str, Any]:
+        return {
+            **self.recipe.settings.model_dump(),
+            "problem": "+".join(problem.label for problem in self.problems),
+            "classes": self.classes[0],
+            "kept_rate": self.recipe.kept_rate,
+            "network_seed": self.recipe.seed,
+        }
 
     def run(self, plan: Plan) -> dict[str, Any]:
-        from ray import train
-        from ray.train.torch import TorchTrainer
+        from univ_ray.runtime.worker import train_network
 
-        from univ_ray.runtime.backend import UnconnectedWorkers
-        from univ_ray.runtime.worker import train_worker
-
-        # Ray cannot resume from a list of checkpoints that a kill cut short.
-        if (self.folder / _RAY_RUN / "checkpoint_manager_snapshot.json").read_json() is None:
-            self.tidy()
-        held = self.source.rows() * self.source.codec.image_bytes <= self.hold_gb * 2**30
-        private = is_private()
-        with tempfile.TemporaryDirectory() as scratch:
-            assignment = Assignment(
-                recipe=self.recipe,
-                start=self.start.folder if self.start else None,
-                group_of=self.problem.problem.group_of,
-                source=self.source.shards,
-                batch_size=self._batch_size(plan.workers),
-                held=held,
-                plan=plan,
-                folder=self.folder,
-                rendezvous=f"file://{scratch}/rendezvous" if private else None,
-            )
-            TorchTrainer(
-                functools.partial(train_worker, assignment),
-                torch_config=UnconnectedWorkers() if private else None,
-                scaling_config=train.ScalingConfig(
-                    num_workers=plan.workers,
-                    use_gpu=plan.gpu,
-                    resources_per_worker={"CPU": plan.booked_cpus}
-                    | ({"GPU": 1} if plan.gpu else {}),
-                ),
-                run_config=train.RunConfig(
-                    name=_RAY_RUN,
-                    storage_path=self.folder.path,
-                    storage_filesystem=self.folder.fs,
-                    checkpoint_config=train.CheckpointConfig(num_to_keep=1),
-                    worker_runtime_env={"env_vars": _KEEP_FREED_MEMORY},
-                ),
-            ).fit()
-        return (self.folder / PROGRESS_FILE).read_json()
-
-    def tidy(self) -> None:
-        (self.folder / _RAY_RUN).remove_dir()
+        shards, size = self.source.shards, self._batch_size(plan.workers)
+        held = shards.rows * shards.row_bytes <= self.hold_gb * 2**30
+        assignment = Assignment(
+            recipe=self.recipe,
+            start=self.start.folder if self.start else None,
+            teachers=[teacher.folder for teacher in self.teachers],
+            classes=self.classes,
+            labellings=[problem.labelling() for problem in self.problems],
+            feed=Feed(shards, _class_and_row, size, held, self.recipe.seed, _SHUFFLE_BYTES),
+        )
+        return self.fit(plan, partial(train_network, assignment))
 
     def _batch_size(self, workers: int) -> int:
         """For all workers together. A small source gets smaller batches, and so enough steps.
@@ -143,3 +118,7 @@ class Train(NetworkStage):
                 "each. Raise train.batch_size, or lower resources.workers."
             )
         return size
+
+
+def _class_and_row(rows: pa.Table) -> np.ndarray:
+    return np.stack([single_labels(rows), rows["row"].to_numpy()], axis=1)

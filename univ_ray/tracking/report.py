@@ -10,19 +10,13 @@ import jinja2
 from univ_ray.tracking.findings import (
     AGGREGATE_TITLES,
     Findings,
+    Picture,
     aggregate_text,
     duration,
+    margin_text,
     versions,
 )
 from univ_ray.tracking.plots import plots
-
-_PROTOCOLS = {
-    "svm": "one-vs-rest linear SVMs on frozen features",
-    "logistic": "logistic regression on frozen features",
-    "knn": "weighted nearest neighbours among frozen features",
-    "kshot": "linear SVMs on a few examples of each class, averaged over repeated draws",
-    "retrieval": "cosine retrieval, with each test image as a query",
-}
 
 
 def write_report(findings: Findings, file: Path) -> Path:
@@ -33,16 +27,21 @@ def write_report(findings: Findings, file: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"duration": duration, "thousands": "{:,}".format}
+    environment.filters |= {"duration": duration, "thousands": "{:,}".format, "uri": _uri}
     page = environment.get_template("report.html").render(
         findings=findings,
         table=findings.table,
         aggregates=findings.table.universality(),
         titles=AGGREGATE_TITLES,
         aggregate_text=aggregate_text,
-        protocol=_PROTOCOLS[findings.protocol],
-        plots={name: base64.b64encode(svg).decode() for name, svg in plots(findings).items()},
+        margin_text=margin_text,
+        plots=plots(findings),
         versions=versions(),
     )
     file.write_text(page, "utf-8")
     return file
+
+
+def _uri(picture: Picture) -> str:
+    kind = "svg+xml" if picture.kind == "svg" else picture.kind
+    return f"data:image/{kind};base64,{base64.b64encode(picture.content).decode()}"

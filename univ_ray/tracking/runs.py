@@ -81,19 +81,19 @@ class Tracker:
         command = str(beside) if beside.exists() else "mlflow"
         return shlex.join([command, "ui", "--backend-store-uri", _without_password(self._uri)])
 
-    def log_training(
+    def log_curve(
         self,
         key: str,
         name: str,
         parameters: Mapping[str, Any],
         curve: Sequence[Mapping[str, float]],
-        finished: bool,
+        status: str | None = None,
     ) -> None:
-        """Call it as the curve grows; only the new points are sent."""
+        """Call it as the curve grows; only the new points are sent. A `status` ends the run."""
         if self._complete:
             return
-        run_id = self._child(key, f"train {name}", parameters)
-        for metric in ("loss", "val_top1"):
+        run_id = self._child(key, name, parameters)
+        for metric in sorted({name for point in curve for name in point} - {"step", "epoch"}):
             if (run_id, metric) not in self._last_logged:
                 history = self._client.get_metric_history(run_id, metric)
                 self._last_logged[run_id, metric] = max(
@@ -108,8 +108,8 @@ class Tracker:
             if new:
                 self._log_metrics(run_id, new)
                 self._last_logged[run_id, metric] = new[-1][2]
-        if finished:
-            self._client.set_terminated(self._children.pop(key))
+        if status:
+            self._client.set_terminated(self._children.pop(key), status)
 
     def log_findings(
         self, findings: Findings, models: Mapping[str, Path], files: list[Path]
@@ -118,7 +118,9 @@ class Tracker:
             return
         aggregates = findings.table.universality()
         for method in findings.methods:
-            self._log_method(method, aggregates[method.name], models[method.name])
+            margins = findings.evidence.aggregate_margins[method.name]
+            summary = aggregates[method.name] | {f"{name}_margin": v for name, v in margins.items()}
+            self._log_method(method, summary, models[method.name])
         overview = [
             (f"{_name(method)}/{name}", value, 0)
             for method, scores in zip(findings.table.methods, findings.table.values, strict=True)
@@ -131,18 +133,30 @@ class Tracker:
         self._describe(self.run_id, f"{findings.headline}. See report.html under Artifacts.")
         for file in files:
             self._client.log_artifact(self.run_id, str(file))
+        with tempfile.TemporaryDirectory() as scratch:
+            for number, picture in enumerate(p for s in findings.sections for p in s.pictures):
+                words = "-".join(re.findall("[a-z0-9]+", picture.caption.lower()))[:60]
+                Path(scratch, f"{number:02}-{words}.{picture.kind}").write_bytes(picture.content)
+            if any(Path(scratch).iterdir()):
+                self._client.log_artifacts(self.run_id, scratch, "pictures")
 
     def _log_method(self, method: MethodFacts, aggregates: dict[str, float], model: Path) -> None:
-        from mlflow.entities import LoggedModelOutput
-
         parameters = {"method": method.name, "networks": method.networks, "width": method.width}
         run_id = self._child(method.name, method.name, parameters)
         self._describe(run_id, method.about)
         scores = {
             f"{_name(target)}/{_name(metric.replace('@', '_at_'))}": value
-            for target, result in method.results.items()
-            for metric, value in (result["test"] | result["details"]).items()
+            for target in method.results[0]
+            for part in ("scores", "details")
+            for metric, value in method.means(target, part).items()
         }
+        self._log_metrics(run_id, [(key, value, 0) for key, value in scores.items()])
+        model_id = self._log_model(run_id, method, model) if method.networks else None
+        self._log_metrics(run_id, [(key, v, 0) for key, v in aggregates.items()], model_id)
+
+    def _log_model(self, run_id: str, method: MethodFacts, model: Path) -> str:
+        from mlflow.entities import LoggedModelOutput
+
         name = re.sub(r"[/:.%\"']", "_", _name(method.name))
         logged = self._client.create_logged_model(self._experiment, name, source_run_id=run_id)
         with tempfile.TemporaryDirectory() as scratch:
@@ -150,8 +164,7 @@ class Tracker:
             self._client.log_model_artifacts(logged.model_id, str(Path(scratch) / "model"))
         self._client.finalize_logged_model(logged.model_id, "READY")
         self._client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
-        self._log_metrics(run_id, [(key, value, 0) for key, value in scores.items()])
-        self._log_metrics(run_id, [(key, v, 0) for key, v in aggregates.items()], logged.model_id)
+        return logged.model_id
 
     def _describe(self, run_id: str, text: str) -> None:
         escaped = re.sub(r"([\\`*_\[\]<>~$])", r"\\\1", text)  # The UI reads it as Markdown.

@@ -13,9 +13,16 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from univ_ray.tracking.findings import AGGREGATE_TITLES, Findings, aggregate_text, duration
+from univ_ray.tracking.findings import (
+    AGGREGATE_TITLES,
+    Findings,
+    aggregate_text,
+    duration,
+    margin_text,
+)
 
 _PLAIN_LINE_SECONDS = 30
+_VERDICTS = 4  # The report has them all.
 
 
 def console(stderr: bool = False) -> Console:
@@ -86,22 +93,17 @@ def print_table(
 
 
 def print_findings(findings: Findings) -> None:
-    table = findings.table
+    table, margins = findings.table, findings.evidence.aggregate_margins
+    rows = zip(table.methods, table.values, strict=True)
     print_table(
-        ["target", "metric", *table.methods],
-        (
-            [target, findings.metrics[target], *(f"{score:.1f}" for score in scores)]
-            for target, scores in zip(table.targets, table.values.T, strict=True)
-        ),
-        text_columns=2,
+        ["method", *(f"{target}\n{findings.metrics[target]}" for target in table.targets)],
+        ([method, *(f"{score:.1f}" for score in scores)] for method, scores in rows),
     )
-    aggregates = table.universality()
-    print_table(
-        ["method", "width", *AGGREGATE_TITLES.values()],
-        (
-            [m.name, m.width, *(aggregate_text(a, aggregates[m.name][a]) for a in AGGREGATE_TITLES)]
-            for m in findings.methods
-        ),
-    )
-    for note in table.notes():
+    summary = []
+    for method, values in zip(findings.methods, table.universality().values(), strict=True):
+        gain, *others = (aggregate_text(name, values[name]) for name in AGGREGATE_TITLES)
+        margin = margin_text("mnrg", margins[method.name]["mnrg"])
+        summary.append([method.name, method.width or "", f"{gain} {margin}", *others])
+    print_table(["method", "width", *AGGREGATE_TITLES.values()], summary)
+    for note in (findings.interval_note, *table.notes(), *findings.verdicts()[:_VERDICTS]):
         say(note)

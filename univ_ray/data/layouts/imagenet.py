@@ -41,7 +41,8 @@ def _by_image_name(tree: Tree, file: str, images: list[str], classes: list[str])
     labels = {}
     for number, line in enumerate(read_text(tree.root / file).splitlines(), start=1):
         cells = re.split(r"[\t,;]", line.replace('"', ""))
-        name, cell, *_ = (*(cells if len(cells) > 1 else cells[0].split(maxsplit=1)), "", "")
+        cells = cells if len(cells) > 1 else cells[0].split(maxsplit=1)
+        name, cell = [*cells, "", ""][:2]
         path, label = paths.get(stem(name.strip().replace("\\", "/"))), cell.strip()
         if path is None or not label:
             continue

@@ -32,17 +32,14 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Samples
     task: Task = "single-label"
     for file in tree.stat(files):
         where = tree.root / file.path
-        try:
-            parquet = pq.ParquetFile(where.open())
-        except pa.ArrowException as error:
-            raise InputError(f"{where}: not a Parquet file ({error}).") from None
+        parquet = open_parquet(where)
         _image_column(parquet.schema_arrow, where)
         values: list[Any] = [[]] * parquet.metadata.num_rows
         names = None
         if labelled:
-            column, names = _label_column(parquet.schema_arrow, where)
+            column, names = label_column(parquet.schema_arrow, where)
             values = parquet.read([column])[column].to_pylist()
-        splits = _splits(parquet, where, file.path)
+        splits = row_splits(parquet, where, file.path)
         for row, value in enumerate(values):
             name = f"{file.path}#{row}"
             if isinstance(value, list):
@@ -59,9 +56,17 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Samples
     return collect(tree.root, samples, task, skipped)
 
 
+def open_parquet(file: Location) -> pq.ParquetFile:
+    """Read through a small buffer, so that a huge row group is never held whole."""
+    try:
+        return pq.ParquetFile(file.open(), buffer_size=2**20, pre_buffer=False)
+    except pa.ArrowException as error:
+        raise InputError(f"{file}: not a Parquet file ({error}).") from None
+
+
 def parquet_images(file: Location, rows: set[int]) -> Iterator[tuple[int, bytes]]:
     """The encoded images of these rows, reading only the row groups that hold them."""
-    parquet = pq.ParquetFile(file.open(), buffer_size=2**20, pre_buffer=False)
+    parquet = open_parquet(file)
     column = _image_column(parquet.schema_arrow, file)
     end, first, last = 0, min(rows), max(rows)
     for group in range(parquet.num_row_groups):
@@ -84,11 +89,13 @@ def holds_images(file: Location) -> bool:
         return False
 
 
-def _splits(parquet: pq.ParquetFile, file: Location, path: str) -> list[str]:
+def row_splits(parquet: pq.ParquetFile, file: Location, path: str) -> list[str]:
     for column in parquet.schema_arrow.names:
         if column.casefold() in SPLIT_COLUMNS:
             cells = parquet.read([column])[column].to_pylist()
-            return [parse_split(cell, f"{file}, column {column!r}") for cell in cells]
+            where = f"{file}, column {column!r}"
+            split_of = {cell: parse_split(cell, where) for cell in dict.fromkeys(cells)}
+            return [split_of[cell] for cell in cells]
     return [split_of_file(path)] * parquet.metadata.num_rows
 
 
@@ -109,7 +116,7 @@ def _image_column(schema: pa.Schema, file: Location) -> str:
     return columns[0]
 
 
-def _label_column(schema: pa.Schema, file: Location) -> tuple[str, list[str] | None]:
+def label_column(schema: pa.Schema, file: Location) -> tuple[str, list[str] | None]:
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = metadata.get("info", {}).get("features", {})
     named = {column: names for column in schema.names if (names := _names(features.get(column)))}

@@ -1,0 +1,159 @@
+"""Ready features in Parquet: a `features` column of lists, and labels as in any Parquet data set.
+
+The listing is built a column at a time, since such files hold millions of rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from univ_ray.data.layouts.parquet import label_column, open_parquet, row_splits
+from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.named import locate
+from univ_ray.data.samples import File, Samples, Skipped, Task, check_class_count
+from univ_ray.data.shards import VectorCodec
+from univ_ray.errors import InputError, some
+from univ_ray.storage import Location
+
+_INDICES = pa.list_(pa.int32())
+
+
+def read_feature_files(path: str, labelled: bool = True) -> Samples:
+    """A Parquet file, or a folder of them."""
+    where = locate(path)
+    tree = Tree(where if where.is_dir() else where.parent)
+    names = tree.find(r"[^/]*\.parquet") if where.is_dir() else [where.name]
+    if not names:
+        raise InputError(f"{where}: it has no Parquet files of features. For images, give --model.")
+    tables, kinds = zip(*(_listing(tree.root, f, labelled) for f in tree.stat(names)), strict=True)
+    table = pa.concat_tables(tables)
+    task: Task = "multi-label" if "multi-label" in kinds else "single-label"
+    unlabelled = table.filter(pc.field("labels").is_null())["id"].to_pylist()
+    table = table.filter(pc.field("labels").is_valid())
+    if not len(table):
+        raise InputError(f"{where}: it has no {'labelled ' * labelled}rows.")
+
+    lists = table["labels"].combine_chunks()
+    classes = sorted(pc.unique(lists.flatten()).to_pylist())
+    check_class_count(where, len(classes))
+    indices = pc.index_in(lists.flatten(), pa.array(classes, pa.string()))
+    table = table.drop_columns("labels").append_column("labels", _lists(indices, lists))
+    table = table.append_column("ignored", pa.repeat(pa.scalar([], _INDICES), len(table)))
+    skipped = tuple(Skipped(name, "it has no class") for name in unlabelled)
+    return Samples(tree.root, table, tuple(classes), task, skipped)
+
+
+def feature_width(samples: Samples) -> int:
+    file = samples.root / samples.table["file"][0].as_py()
+    parquet = open_parquet(file)
+    column = _feature_column(parquet.schema_arrow, file)
+    width = len(next(parquet.iter_batches(1, columns=[column]))[column][0].as_py() or ())
+    if not width:
+        raise InputError(f"{file}: its first row has no features. Remove that row.")
+    return width
+
+
+def by_row_group(samples: Samples, table: pa.Table) -> list[pa.Table]:
+    """The rows, in parts that can each be read in one pass."""
+    table = table.sort_by([("file", "ascending"), ("part", "ascending")])
+    parts, start = [], 0
+    for found in pc.value_counts(table["file"]).to_pylist():
+        metadata = open_parquet(samples.root / found["values"]).metadata
+        ends = np.cumsum([metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)])
+        stored = table["part"].slice(start, found["counts"]).to_numpy()
+        runs = np.split(start + np.arange(len(stored)), np.searchsorted(stored, ends))
+        parts += [table.take(run) for run in runs if len(run)]
+        start += len(stored)
+    return parts
+
+
+def with_features(rows: pa.Table, root: Location, codec: VectorCodec) -> Iterator[pa.Table]:
+    """One of those parts, a little at a time, with `features` and, where they are bad, `reason`."""
+    file, stored = root / rows["file"][0].as_py(), rows["part"].to_numpy()
+    parquet = open_parquet(file)
+    column, group, start = _feature_column(parquet.schema_arrow, file), 0, 0
+    while start + parquet.metadata.row_group(group).num_rows <= stored[0]:
+        start, group = start + parquet.metadata.row_group(group).num_rows, group + 1
+    for batch in parquet.iter_batches(codec.rows_per_shard, [group], [column]):
+        first, last = np.searchsorted(stored, [start, start + len(batch)])
+        lists, start = batch[column].take(stored[first:last] - start), start + len(batch)
+        fits = pc.list_value_length(lists).fill_null(0).to_numpy() == codec.width
+        matrix = np.full((len(lists), codec.width), np.nan, np.float32)
+        matrix[fits] = lists.filter(fits).flatten().to_numpy(False).reshape(-1, codec.width)
+        reason = f"its features are not {codec.width:,} finite numbers"
+        reasons = pc.if_else(np.isfinite(matrix).all(1), pa.scalar(None, pa.string()), reason)
+        own = rows.take(np.arange(first, last)).drop_columns(["file", "stamp", "part"])
+        yield own.append_column("features", codec.encode(matrix)).append_column("reason", reasons)
+
+
+def _listing(root: Location, file: File, labelled: bool) -> tuple[pa.Table, Task]:
+    where = root / file.path
+    parquet = open_parquet(where)
+    schema, count = parquet.schema_arrow, parquet.metadata.num_rows
+    _feature_column(schema, where)
+    parts = pa.array(np.arange(count))
+    if named := [name for name in schema.names if name.strip().casefold() == "id"]:
+        ids = parquet.read(named[:1])[0].cast(pa.string()).fill_null("")
+    else:
+        ids = pc.binary_join_element_wise(file.path, parts.cast(pa.string()), "#")
+    labels, task = pa.repeat(pa.scalar([], pa.list_(pa.string())), count), None
+    if labelled:
+        labels, task = _labels(parquet, where)
+    columns = {
+        "id": ids,
+        "split": pa.array(row_splits(parquet, where, file.path), pa.string()),
+        "labels": labels,
+        "file": pa.repeat(file.path, count),
+        "stamp": pa.repeat(file.stamp, count),
+        "part": parts,
+    }
+    return pa.table(columns), task or "single-label"
+
+
+def _labels(parquet: pq.ParquetFile, file: Location) -> tuple[pa.Array, Task]:
+    """Lists of class names; null for a row with no class, which Hugging Face writes as -1."""
+    column, names = label_column(parquet.schema_arrow, file)
+    cells = parquet.read([column])[column].combine_chunks()
+    several = _is_list(cells.type)
+    values = cells.flatten() if several else cells
+    texts = pc.utf8_trim_whitespace(values.cast(pa.string()))
+    missing = pc.is_in(texts, pa.array(["", "-1", "nan", None]))
+    if names and pa.types.is_integer(values.type):
+        try:
+            texts = pa.array(names).take(pc.if_else(missing, 0, values))
+        except pa.ArrowIndexError:
+            raise InputError(f"{file}: some labels have no name in the metadata.") from None
+    if several:
+        if pc.any(missing).as_py():
+            raise InputError(f"{file}: a list in {column!r} holds an empty label. Remove it.")
+        return _lists(texts, cells), "multi-label"
+    offsets = pa.array(np.arange(len(texts) + 1), pa.int32())
+    return pa.ListArray.from_arrays(offsets, texts, mask=missing), "single-label"
+
+
+def _lists(values: pa.Array, like: pa.Array) -> pa.Array:
+    lengths = pc.list_value_length(like).fill_null(0).to_numpy()
+    offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
+    return pa.ListArray.from_arrays(offsets, values, mask=like.is_null())
+
+
+def _feature_column(schema: pa.Schema, file: Location) -> str:
+    columns = [
+        f.name for f in schema if _is_list(f.type) and pa.types.is_floating(f.type.value_type)
+    ]
+    named = [f.name for f in schema if _is_list(f.type) and f.name.strip().casefold() == "features"]
+    if not named and len(columns) != 1:
+        raise InputError(
+            f"{file}: one column of lists of numbers is needed, and its columns are "
+            f"{some(schema.names)}. Name that column `features`; for images, give --model."
+        )
+    return (named or columns)[0]
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)

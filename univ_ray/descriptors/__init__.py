@@ -1,0 +1,1 @@
+"""Hand-made image descriptors: bags of words and Fisher vectors."""

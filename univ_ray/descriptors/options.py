@@ -1,0 +1,60 @@
+"""How a descriptor is named: `fisher` or `bow`, with options as in `fisher:words=64:size=96`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import pyarrow.compute as pc
+from pydantic import Field, PositiveInt
+
+from univ_ray.config import validated, with_options
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.samples import UNSPLIT, Samples
+from univ_ray.errors import InputError
+from univ_ray.settings import PathText, Section
+
+MAX_WIDTH = 2**20
+_DEFAULT_WORDS = {"fisher": 16, "bow": 512}
+
+
+class DescriptorOptions(Section):
+    kind: Literal["fisher", "bow"]
+    words: PositiveInt  # Gaussians or k-means centres, for each of SIFT and colour
+    size: Annotated[int, Field(ge=24, le=1024)] = 64
+    dimensions: Annotated[int, Field(ge=1, le=96)] = 64  # after PCA
+    colour: bool = True
+    stripes: Annotated[int, Field(ge=0, le=3)] = 3  # of the pyramid, beside the whole image
+    on: PathText | None = None  # the data set that the vocabulary is learnt from
+
+    @property
+    def width(self) -> int:
+        each = 2 * self.dimensions if self.kind == "fisher" else 1
+        return each * self.words * (1 + self.stripes) * (1 + self.colour)
+
+
+def descriptor_named(name: str) -> DescriptorOptions | None:
+    if name.partition(":")[0] not in _DEFAULT_WORDS:
+        return None
+    kind, options = with_options(name)
+    if kind not in _DEFAULT_WORDS:
+        raise InputError(f"{name}: options are written as in fisher:words=64:size=96.")
+    values = {"words": _DEFAULT_WORDS[kind], **options, "kind": kind}
+    found = validated(DescriptorOptions, values, f"{name}: ")
+    if found.width > MAX_WIDTH:
+        raise InputError(
+            f"{name}: {found.width:,} features, more than the limit of {MAX_WIDTH:,}. Lower words."
+        )
+    return found
+
+
+def vocabulary_images(name: str, options: DescriptorOptions, at_hand: Samples | None) -> Samples:
+    """Those that `on` names, else the training images at hand."""
+    samples = read_samples(options.on, labelled=False) if options.on else at_hand
+    if samples is None:
+        raise InputError(
+            f"{name}: it needs images to learn its vocabulary from. Write {name}:on=FOLDER, or "
+            "give the folder under OUT/models in which a job saved it."
+        )
+    training = samples.table.filter(pc.field("split").isin(["train", UNSPLIT]))
+    return replace(samples, table=training) if len(training) else samples

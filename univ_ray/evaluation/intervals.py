@@ -1,0 +1,63 @@
+"""How far scores and aggregates could move with other seeds and other test images."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from univ_ray.evaluation.universality import AGGREGATES, ScoreTable
+
+_QUANTILE = 0.975
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Every margin is half the width of a 95% interval around the value in `table`."""
+
+    table: ScoreTable  # the mean over the seeds
+    by_seed: np.ndarray  # seeds x methods x targets
+    resampled: np.ndarray  # resamples x methods x targets, each the mean over the seeds
+
+    @cached_property
+    def score_margins(self) -> np.ndarray:
+        """Methods x targets."""
+        return _margin(self.by_seed, self.resampled)
+
+    @cached_property
+    def aggregate_margins(self) -> dict[str, dict[str, float]]:
+        rows = _margin(*self._aggregates).tolist()
+        pairs = zip(self.table.methods, rows, strict=True)
+        return {method: dict(zip(AGGREGATES, row, strict=True)) for method, row in pairs}
+
+    def gap(self, one: str, other: str) -> tuple[float, float]:
+        """The lead of one method in mNRG, and its margin. Both see the same seeds and images."""
+        first, second = map(self.table.methods.index, (one, other))
+        column = AGGREGATES.index("mnrg")
+
+        def lead(aggregates: np.ndarray) -> np.ndarray:
+            return aggregates[..., first, column] - aggregates[..., second, column]
+
+        return float(lead(self.table.aggregates())), float(_margin(*map(lead, self._aggregates)))
+
+    def tied(self, one: str, other: str) -> bool:
+        lead, margin = self.gap(one, other)
+        return abs(lead) <= margin
+
+    @cached_property
+    def _aggregates(self) -> list[np.ndarray]:
+        return [
+            np.stack([replace(self.table, values=values).aggregates() for values in tables])
+            for tables in (self.by_seed, self.resampled)
+        ]
+
+
+def _margin(by_seed: np.ndarray, resampled: np.ndarray) -> np.ndarray:
+    """Student's t over the few seeds and the bootstrap over the images, added in squares."""
+    seeds, over_images = len(by_seed), ndtri(_QUANTILE) * resampled.std(0, ddof=1)
+    if seeds == 1:
+        return over_images
+    over_seeds = stdtrit(seeds - 1, _QUANTILE) * by_seed.std(0, ddof=1) / np.sqrt(seeds)
+    return np.hypot(over_seeds, over_images)

@@ -1,0 +1,52 @@
+"""Necks: the dense layer on a backbone whose output is the representation."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from univ_ray.networks.layers import as_map, trace
+from univ_ray.networks.spec import Growth
+
+
+def dense(inputs: int, width: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, width, bias=False), nn.BatchNorm1d(width), nn.ReLU())
+
+
+class Grown(nn.Module):
+    """GrowBrain's new units (Wang et al., 2017), beside the neck and the backbone's last layer.
+
+    New units start with a pace of their own, so old and new are each normalised and rescaled.
+    """
+
+    def __init__(self, growth: Growth, backbone: nn.Module, size: int, neck: int) -> None:
+        super().__init__()
+        given, modules = trace(backbone, size, inputs=True), dict(backbone.named_modules())
+        kept = trace(backbone, size)[""].shape[1]
+        self.reads: list[str] = []  # the layer whose input the new hidden units share
+        if growth.hidden:
+            last = [name for name in given if isinstance(modules[name], nn.Conv2d | nn.Linear)][-1]
+            self.reads, channels = [last], as_map(given[last]).shape[1]
+            kernel = 3 if isinstance(modules[last], nn.Conv2d) else 1
+            self.hidden = nn.Sequential(
+                nn.Conv2d(channels, growth.hidden, kernel, padding="same", bias=False),
+                nn.BatchNorm2d(growth.hidden),
+                nn.ReLU(),
+                nn.AdaptiveAvgPool2d(1),
+                nn.Flatten(),
+            )
+            self.hidden_scales = nn.ModuleList([nn.RMSNorm(kept), nn.RMSNorm(growth.hidden)])
+        self.neck = dense(kept + growth.hidden, growth.neck)
+        self.scales = nn.ModuleList([nn.RMSNorm(neck), nn.RMSNorm(growth.neck)])
+
+    def forward(
+        self, old: torch.Tensor, below: torch.Tensor, read: dict[str, torch.Tensor]
+    ) -> torch.Tensor:
+        """`old` is the neck's output, and `below` the backbone's."""
+        if self.reads:
+            below = _joined(self.hidden_scales, below, self.hidden(as_map(read[self.reads[0]])))
+        return _joined(self.scales, old, self.neck(below))
+
+
+def _joined(scales: nn.ModuleList, *parts: torch.Tensor) -> torch.Tensor:
+    return torch.cat([scale(part.float()) for scale, part in zip(scales, parts, strict=True)], 1)

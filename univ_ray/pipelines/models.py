@@ -1,0 +1,52 @@
+"""The models that a job is given by name, as stages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from univ_ray.data.named import short_names
+from univ_ray.data.samples import Samples
+from univ_ray.errors import InputError
+from univ_ray.networks.names import is_saved_model, members
+from univ_ray.networks.spec import ModelSpec
+from univ_ray.pipelines.comparison import Model, stage_store
+from univ_ray.runtime.imports import Import
+from univ_ray.settings import JobSettings
+from univ_ray.storage import Location
+
+
+def model_names(models: Sequence[str], settings: JobSettings) -> dict[str, str]:
+    """A pretrained model keeps its name, a folder gives its own, and a fusion joins their ends."""
+    parts = list(dict.fromkeys(part for model in models for part in members(model)))
+    folders = [part for part in parts if is_saved_model(part) or Location.of(part).is_dir()]
+    for folder in folders:
+        if Path(folder).resolve().is_relative_to(Path(settings.out, "models").resolve()):
+            raise InputError(f"{folder}: this job would write over it. Choose another --out.")
+    short = dict(zip(folders, short_names(folders), strict=True))
+    names = [
+        short.get(own[0], own[0])
+        if len(own) == 1
+        else "+".join(short.get(part) or part.rpartition("/")[2] for part in own)
+        for own in map(members, models)
+    ]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"Two models are both called {twice[0]!r}. Remove or rename one.")
+    return dict(zip(models, names, strict=True))
+
+
+def imported(name: str, settings: JobSettings, images: Samples) -> Model:
+    """A descriptor that names no data set of its own learns its vocabulary from `images`."""
+    parts, networks = members(name), []
+    normalize = len(parts) > 1
+    for part in parts:
+        spec = ModelSpec.of_networks(Location.of(part)) if is_saved_model(part) else None
+        count = len(spec.networks) if spec else 1
+        networks += [Import(stage_store(settings), part, index, images) for index in range(count)]
+        normalize |= bool(spec and spec.normalize)
+    return Model(networks, normalize)
+
+
+def described(model: Model) -> str:
+    specs = (ModelSpec.read(network.folder).networks[0] for network in model.networks)
+    return "; ".join(dict.fromkeys(f"{spec.backbone} at {spec.view.size} pixels" for spec in specs))

@@ -1,0 +1,106 @@
+# The built-in methods. A config's `recipes` has the same form; docs/methods.md explains the steps.
+
+reference:
+  about: One network on the original labels.
+ensemble:
+  about: As many networks as there are source problems, all on the original labels.
+  control_of: mucale
+
+# Fusions
+mucale:
+  about: One network for each source problem (MuCaLe-Net).
+  problems: [original, groupings]
+muldip:
+  about: One network for each source problem, each after FSFT.
+  problems: [original, groupings]
+  then: fsft
+splitting:
+  about: One network for each of several disjoint parts of the classes (ISM).
+  problems: parts
+
+# One network on other labels
+categorical:
+  about: One network on the basic-level categories.
+  problems: categorical
+superordinate:
+  about: One network on the superordinate categories.
+  problems: superordinate
+hierarchical:
+  about: One network on one level of the hierarchy (WhatMakes).
+  problems: hierarchical
+clustering:
+  about: One network on clusters of classes that look alike (AMECON).
+  problems: clustering
+names:
+  about: One network on clusters of classes whose names mean alike.
+  problems: names
+random:
+  about: One network on random groups of classes.
+  problems: random
+finer:
+  about: One network on clusters within each class.
+  problems: finer
+adding:
+  about: One network on the original classes and those of a second data set.
+  problems: added
+adding-generic:
+  about: One network on the original classes and groups of a second data set's.
+  problems: added-generic
+multi-task:
+  about: One network with a softmax loss for each source problem.
+  problems: [original, groupings]
+  joint: softmax
+multi-label:
+  about: One network with one sigmoid layer over the labels of all the source problems.
+  problems: [original, groupings]
+  joint: sigmoid
+
+# A second phase
+recursive:
+  about: One network on the categories, and then on the original labels.
+  problems: categorical
+  then: original
+  alpha: 1
+  epochs: all
+fsft:
+  about: The reference, with its last layers trained again (FSFT).
+  then: fsft
+frozen:
+  about: FSFT with the kept layers frozen.
+  then: fsft
+  alpha: 0
+sft:
+  about: FSFT with the kept layers at the full learning rate (self fine-tuning).
+  then: fsft
+  alpha: 1
+growbrain:
+  about: The reference, fine-tuned with a wider last layer (GrowBrain-WA).
+  then: grow
+growbrain-deeper:
+  about: The reference, fine-tuned with its last two layers wider (GrowBrain-RWA).
+  then: grow-deeper
+ftdg:
+  about: The reference, fine-tuned on selected classes (FTDG).
+  then: selected
+
+# Beyond the thesis
+readout:
+  about: The reference, read out from several layers and averaged with the mirrored image.
+  readout: true
+reduced:
+  about: That read-out, reduced to the reference's width.
+  readout: true
+  reduce: reference
+best:
+  about: A network on the original labels and one on turned images, read out from several layers.
+  problems: [original, turned]
+  readout: true
+best-control:
+  about: Seeds of the reference at the training cost of best, with the same read-out.
+  control_of: best
+distilled:
+  about: One student of the networks of best, read out and reduced to the reference's width.
+  problems: [original, turned]
+  distil: true
+  readout: true
+  reduce: reference

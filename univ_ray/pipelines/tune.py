@@ -1,0 +1,174 @@
+"""Searching any job's settings on validation data, and then testing the best, once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import yaml
+
+from univ_ray.config import job_for, validated
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.errors import InputError, StageError, check_format, suggest
+from univ_ray.pipelines import jobs
+from univ_ray.pipelines.comparison import Comparison, Method, stage_store
+from univ_ray.pipelines.execution import execute
+from univ_ray.pipelines.facts import main_score
+from univ_ray.runtime.search import Runner, Trial, search
+from univ_ray.runtime.session import session
+from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.settings import JOBS, JobSettings, TuneSettings
+from univ_ray.spaces import Range, search_space, with_values
+from univ_ray.storage import Location, digest
+from univ_ray.tracking import terminal
+from univ_ray.tracking.findings import Findings
+from univ_ray.tracking.runs import Tracker
+from univ_ray.tracking.trials import search_section, values_text
+
+TRIAL_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The method whose settings are searched. A round of a trial is one target."""
+
+    job: str
+    settings: JobSettings
+    method: str
+    catalogue: Catalogue
+
+    def planned(self, values: Mapping[str, Any]) -> tuple[Comparison, Method]:
+        comparison = jobs.plan(self.job, with_values(self.settings, values), self.catalogue)
+        by_name = {method.name: method for method in comparison.methods}
+        if self.method not in by_name:
+            raise InputError(
+                f"search.method: the job has no {self.method!r}. {suggest(self.method, by_name)}"
+            )
+        return comparison, by_name[self.method]
+
+    def rounds(self, values: Mapping[str, Any]) -> list[list[Stage]]:
+        scorers = self.planned({**values, "score_on": "val"})[1].scorers
+        return [[row[target] for row in scorers] for target in scorers[0]]
+
+    def keys(self, values: Mapping[str, Any]) -> tuple[str, ...]:
+        return tuple(stage.key for stages in self.rounds(values) for stage in stages)
+
+    def gains(self, values: dict[str, Any], run: Runner) -> Iterator[float]:
+        """Over the given settings, so that trials that stop after different rounds compare."""
+        gains = []
+        for own, given in zip(self.rounds(values), self.rounds({}), strict=True):
+            run(own)
+            gains.append(_score(own) - _score(given))
+            yield fmean(gains)
+
+
+def tune(values: Mapping[str, Any]) -> Findings:
+    options = validated(TuneSettings, {"search": values.get("search", {})}).search
+    values = {"out": "runs/tune", **{key: v for key, v in values.items() if key != "search"}}
+    job, catalogue = options.job or job_for(values), Catalogue()
+    if job not in JOBS:
+        raise InputError(f"search.job: there is no job {job!r}. {suggest(job, JOBS)}")
+    settings = validated(JOBS[job], values)
+    given = jobs.plan(job, settings, catalogue)
+    subject = Subject(job, settings, options.method or given.methods[-1].name, catalogue)
+    space = search_space(options, settings, given.source_classes)
+    _check_effects(subject, space)
+
+    rounds = subject.rounds({})
+    identity = [subject.keys({}), {name: asdict(one) for name, one in space.items()}]
+    folder = Location.of(settings.out) / "trials" / digest(identity)
+    with (
+        jobs.recording("tune", settings, [identity, options.trials]) as tracker,
+        contextlib.ExitStack() as stack,
+    ):
+        trials = _read_trials(folder)[: options.trials]
+        if len(trials) < options.trials:
+            lanes = options.concurrent or options.trials - len(trials)
+            plan = stack.enter_context(session(settings.resources, lanes))
+        # First and alone: it is the baseline, and it makes the stages that all trials share.
+        execute(with_needs(stage for stages in rounds for stage in stages), settings, tracker)
+        for number, trial in enumerate(trials, start=1):
+            _log(tracker, number, trial, len(rounds))
+
+        def ended(trial: Trial) -> None:
+            trials.append(trial)
+            (folder / f"{len(trials)}.json").write_json({"format": TRIAL_FORMAT, **asdict(trial)})
+            terminal.say(_log(tracker, len(trials), trial, len(rounds)), stderr=True)
+
+        if len(trials) < options.trials:
+            folder.mkdir()
+            search(
+                subject.gains, space, len(rounds), list(trials), options, settings.seed, plan, ended
+            )
+        best = _best(trials, len(rounds))
+        _write_config(subject, best)
+        start = fmean(map(_score, rounds))
+        section = search_section(
+            space, [(t.values, t.gains, t.error) for t in trials], len(rounds), start, best
+        )
+        comparison, before = subject.planned({})
+        after = replace(
+            subject.planned(best)[1], name=f"{before.name}-tuned", about=values_text(best)
+        )
+        final = replace(comparison, job="tune", methods=[before, after], reference=before.name)
+        findings = jobs.conclude(
+            replace(final, more_stages=(), sections=lambda: [section]), tracker
+        )
+    terminal.say(f"Config  univ-ray {job} --config {Location.of(settings.out) / 'best.yaml'}")
+    return findings
+
+
+def _score(stages: Sequence[Stage]) -> float:
+    return fmean(main_score(stage.result) for stage in stages)
+
+
+def _check_effects(subject: Subject, space: Mapping[str, Range]) -> None:
+    """Planning each end also refuses one that the job cannot take, before Ray starts."""
+    for name, values in space.items():
+        # A setting may count only under some value of another, as rho does under w-ovr.
+        others = [{}, *({o: v} for o, r in space.items() if r.scale == "choice" for v in r.ends)]
+        if all(len({subject.keys(o | {name: v}) for v in values.ends}) == 1 for o in others):
+            hint = " It needs probe.protocol=w-ovr." * (name in ("probe.rho", "probe.step"))
+            raise InputError(
+                f"{name} has no effect on {subject.method}.{hint} "
+                "Leave it out, or choose another search.method."
+            )
+
+
+def _read_trials(folder: Location) -> list[Trial]:
+    trials: list[Trial] = []
+    while stored := (file := folder / f"{len(trials) + 1}.json").read_json():
+        check_format(stored.pop("format"), TRIAL_FORMAT, file)
+        trials.append(Trial(**stored))
+    return trials
+
+
+def _log(tracker: Tracker, number: int, trial: Trial, rounds: int) -> str:
+    """Returns the trial as a line for the terminal."""
+    curve = [{"step": step, "gain": gain} for step, gain in enumerate(trial.gains, start=1)]
+    status = "FAILED" if trial.error else "FINISHED" if len(curve) == rounds else "KILLED"
+    tracker.log_curve(f"trial {number}", f"trial {number}", trial.values, curve, status)
+    outcome = f"failed: {trial.error}" if trial.error else f"{trial.gains[-1]:+.2f} points"
+    stopped = f", stopped after {len(curve)} of {rounds} targets" * (status == "KILLED")
+    return f"trial {number}: {values_text(trial.values)}: {outcome}{stopped}"
+
+
+def _best(trials: Sequence[Trial], rounds: int) -> dict[str, Any]:
+    """Nothing changes unless a trial that saw every target beats the given settings."""
+    if all(trial.error for trial in trials):
+        raise StageError(f"Every trial failed. The last: {trials[-1].error}")
+    better = [trial for trial in trials if len(trial.gains) == rounds and trial.gains[-1] > 0]
+    return max(better, key=lambda trial: trial.gains[-1]).values if better else {}
+
+
+def _write_config(subject: Subject, best: Mapping[str, Any]) -> None:
+    given, out = subject.settings, Location.of(subject.settings.out)
+    settings = with_values(
+        given, {**best, "out": str(out / "best"), "cache": str(stage_store(given))}
+    )
+    values = settings.model_dump(exclude_unset=True, exclude={"tracking": {"uri"}})
+    text = f"# For `univ-ray {subject.job} --config`.\n{yaml.safe_dump(values, sort_keys=False)}"
+    (out / "best.yaml").write_bytes(text.encode())

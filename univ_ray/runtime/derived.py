@@ -1,0 +1,77 @@
+"""Networks that are made from trained ones with no further training."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from univ_ray.data.images import central
+from univ_ray.data.shards import Shards
+from univ_ray.runtime.ingest import DataStage
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.stages import NetworkStage
+from univ_ray.settings import ReadOut
+from univ_ray.storage import Location
+
+_REDUCTION_IMAGES = 8192
+
+
+class Tapped(NetworkStage):
+    """A network that is read out from several layers."""
+
+    kind = "readout"
+
+    def __init__(self, network: NetworkStage, readout: ReadOut) -> None:
+        label = f"{network.label}, read out"
+        super().__init__(network.store, label, readout.model_dump(), [network])
+        self.network, self.readout = network, readout
+        self.view, self.passes = network.view, network.passes * (1 + readout.flip)
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        return run_remotely(plan, _tap, self.network.folder, self.readout, self.folder)
+
+
+class Reduced(NetworkStage):
+    """Networks fused and projected on the principal components of the source's features."""
+
+    kind = "reduce"
+
+    def __init__(self, networks: Sequence[NetworkStage], source: DataStage, width: int) -> None:
+        self.view, self.passes = networks[0].view, sum(network.passes for network in networks)
+        cost = self.forward_cost(min(len(source.samples), _REDUCTION_IMAGES))
+        label = f"{networks[0].label}, reduced"
+        super().__init__(source.store, label, {"width": width}, [source, *networks], cost)
+        self.networks, self.source, self.width = networks, source, width
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        rows = max(_REDUCTION_IMAGES, 4 * self.width)
+        sample = self.source.shards.of("train").share(0, rows, np.random.default_rng(0))
+        folders = [network.folder for network in self.networks]
+        return run_remotely(plan, _reduce, folders, sample, self.width, plan.device, self.folder)
+
+
+def _tap(folder: Location, readout: ReadOut, out: Location) -> dict[str, int]:
+    from univ_ray.networks.network import Network
+
+    network = Network.load(folder)
+    network.read_out(readout)
+    network.save(out)
+    return network.size()
+
+
+def _reduce(
+    folders: list[Location], sample: Shards, width: int, device: str, out: Location
+) -> dict[str, int]:
+    import torch
+
+    from univ_ray.networks.network import Network
+    from univ_ray.networks.reduction import reduced
+
+    members = [Network.load(folder) for folder in folders]
+    images = (central(sample.read(piece)[1], members[0].spec.view.size) for piece in sample.pieces)
+    network = reduced(members, images, width, torch.device(device))
+    network.save(out)
+    return network.size()

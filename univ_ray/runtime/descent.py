@@ -1,0 +1,139 @@
+"""A linear classifier by SGD on shards of features, which need not fit in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from univ_ray.data.samples import Task, truth_of
+from univ_ray.data.shards import Piece, Shards, VectorCodec, write_shard
+from univ_ray.runtime.datasets import for_each_piece
+from univ_ray.runtime.feed import Feed
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.probe import Vectors
+from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.stages import Stage
+from univ_ray.runtime.trainer import TrainingStage
+from univ_ray.settings import ProbeSettings
+from univ_ray.storage import Location
+
+_CENTROIDS_FILE = "centroids.safetensors"
+_SHUFFLE_BYTES = 2**26
+_QUANTIZER_ROWS, _QUANTIZER_BYTES = 2**14, 2**28
+# Multiply-adds in an epoch below which a trainer takes longer to start than to train.
+_BRIEF = 10**11
+
+
+class Compress(Stage):
+    """The training rows as product-quantiser codes, a byte for each `run` of dimensions."""
+
+    kind = "codes"
+
+    def __init__(self, vectors: Vectors, run: int) -> None:
+        data, inputs = vectors.data, {"normalize": vectors.normalize, "run": run}
+        super().__init__(data.store, data.label, inputs, vectors.needs, len(data.samples))
+        self.vectors, self.run_length = vectors, run
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        shards = self.vectors.shards.of("train")
+        centroids = run_remotely(plan, _learn_centroids, shards, self.run_length)
+        (self.folder / _CENTROIDS_FILE).write_bytes(
+            safetensors.numpy.save({"centroids": centroids})
+        )
+        for_each_piece(shards, _write_codes, self.folder)
+        return {"bytes": len(centroids)}
+
+    @property
+    def shards(self) -> Shards:
+        codec = VectorCodec(self.result["bytes"], item_bytes=1)
+        return Shards(self.folder, codec, self.vectors.shards.of("train").pieces)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """All that a worker is told."""
+
+    settings: ProbeSettings
+    classes: list[str]
+    task: Task
+    score_on: str
+    training: Feed
+    scoring: Feed
+    codes: Location | None  # the folder of the centroids, if `training` holds codes
+
+
+class Descend(TrainingStage):
+    """Its result has what a `Probe`'s has, and the curve."""
+
+    kind = "descent"
+
+    def __init__(
+        self,
+        method: str,
+        vectors: Vectors,
+        settings: ProbeSettings,
+        seed: int,
+        pq: int | None,
+        hold_gb: float,
+    ) -> None:
+        self.vectors, self.settings, self.seed, self.hold_gb = vectors, settings, seed, hold_gb
+        self.codes, self.epochs = Compress(vectors, pq) if pq else None, settings.epochs
+        data, needs = vectors.data, [*vectors.needs, *filter(None, [self.codes])]
+        inputs = {**vectors.inputs, "seed": seed, **settings.in_effect()}
+        super().__init__(data.store, f"{method} on {data.label}", inputs, needs, len(data.samples))
+
+    def parameters(self) -> dict[str, Any]:
+        return self.settings.in_effect() | {"pq": self.codes and self.codes.run_length}
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        from univ_ray.linear.descent import default_batch_size
+        from univ_ray.runtime.descent_worker import train_classifier
+
+        samples, exact = self.vectors.data.samples, self.vectors.shards
+        training = self.codes.shards if self.codes else exact.of("train")
+        sizes = [shards.rows * shards.row_bytes for shards in (training, exact.of("val"))]
+        room, held = self.hold_gb * 2**30, sizes[0] <= self.hold_gb * 2**30
+        work = training.rows * exact.row_bytes // 4 * len(samples.classes)
+        brief = held and plan.workers == 1 and work < _BRIEF
+
+        label = partial(truth_of, classes=len(samples.classes), task=samples.task)
+        size = min(default_batch_size(training.rows), training.rows // plan.workers) * plan.workers
+        feed = Feed(
+            training, label, max(size, plan.workers), held, self.seed, _SHUFFLE_BYTES, brief
+        )
+        scoring = replace(feed, shards=exact, held=sum(sizes) <= room, _held={})
+        codes = self.codes.folder if self.codes else None
+        lesson = Lesson(
+            self.settings,
+            list(samples.classes),
+            samples.task,
+            self.vectors.score_on,
+            feed,
+            scoring,
+            codes,
+        )
+        return (self.fit_briefly if brief else self.fit)(plan, partial(train_classifier, lesson))
+
+
+def read_centroids(folder: Location) -> np.ndarray:
+    return safetensors.numpy.load((folder / _CENTROIDS_FILE).read_bytes())["centroids"]
+
+
+def _learn_centroids(shards: Shards, run: int) -> np.ndarray:
+    from univ_ray.linear.quantizer import ProductQuantizer
+
+    rows = max(1024, min(_QUANTIZER_ROWS, _QUANTIZER_BYTES // shards.row_bytes))
+    _, sample = shards.share(0, rows, np.random.default_rng(0)).read_all()
+    return ProductQuantizer.fit(sample, run).centroids
+
+
+def _write_codes(shards: Shards, piece: Piece, out: Location) -> None:
+    from univ_ray.linear.quantizer import ProductQuantizer
+
+    rows, features = shards.read(piece)
+    codes = ProductQuantizer(read_centroids(out), features.shape[1]).encode(features)
+    write_shard(out / piece.file, rows.append_column("features", VectorCodec.encode(codes)))

@@ -1,0 +1,111 @@
+"""Ray Tune, with Optuna's suggestions and ASHA's early stopping, over trials that run stages."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from univ_ray.runtime.claims import Claims
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.scheduler import run_stages
+from univ_ray.runtime.session import configure_data
+from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.settings import SearchSettings
+from univ_ray.spaces import Range
+
+Runner = Callable[[Sequence[Stage]], None]
+# Given a trial's settings and a way to run stages, it yields its gain so far after each round.
+Objective = Callable[[dict[str, Any], Runner], Iterator[float]]
+
+_RANDOM_TRIALS = 6  # before Optuna's model takes over
+_ENVIRONMENT = {
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C ends the job, as in any other.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Paths in the settings may be relative.
+}
+
+
+@dataclass
+class Trial:
+    values: dict[str, Any]
+    gains: list[float] = field(default_factory=list)
+    error: str = ""
+
+
+def search(
+    objective: Objective,
+    space: Mapping[str, Range],
+    rounds: int,
+    earlier: Sequence[Trial],
+    settings: SearchSettings,
+    seed: int,
+    plan: Plan,
+    ended: Callable[[Trial], None],
+) -> None:
+    """Run the trials that `earlier` leaves, a lane each. `ended` is called in this thread.
+
+    Tune's own state is thrown away: restoring it would unpickle files from the output folder.
+    """
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    import optuna
+    from ray import tune
+    from ray.tune.schedulers import ASHAScheduler
+    from ray.tune.search.optuna import OptunaSearch
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed + len(earlier))
+    distributions = {name: values.distribution() for name, values in space.items()}
+    searcher = OptunaSearch(distributions, "gain", "max", sampler=sampler)
+    for trial in earlier:
+        if trial.gains:
+            searcher.add_evaluated_point(trial.values, trial.gains[-1])
+
+    class Recorder(tune.Callback):
+        def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+            ended(Trial(dict(trial.config), trial.last_result["gains"]))
+
+        def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+            cause = getattr(trial.get_error(), "cause", None) or trial.get_error()
+            ended(Trial(dict(trial.config), error=str(cause).strip()[-500:] or "it was lost"))
+
+    run = tune.with_parameters(
+        _trial, objective=objective, plan=replace(plan, lanes=1), claims=Claims()
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        tune.Tuner(
+            # A trial only waits for its stages. If it booked a CPU, they might never get one.
+            tune.with_resources(run, tune.PlacementGroupFactory([{"memory": 2**20}])),
+            tune_config=tune.TuneConfig(
+                search_alg=searcher,
+                scheduler=ASHAScheduler(metric="gain", mode="max", max_t=rounds, reduction_factor=2)
+                if settings.stop_early
+                else None,
+                num_samples=settings.trials - len(earlier),
+                max_concurrent_trials=plan.lanes,
+                reuse_actors=True,
+            ),
+            run_config=tune.RunConfig("search", scratch, verbose=0, callbacks=[Recorder()]),
+        ).fit()
+
+
+def _trial(values: dict[str, Any], objective: Objective, plan: Plan, claims: Claims) -> None:
+    from ray import tune
+
+    configure_data()
+    claims, gains = claims.for_another(), []
+
+    def run(stages: Sequence[Stage]) -> None:
+        try:
+            for _ in run_stages(with_needs(stages), plan, claims):
+                pass
+        finally:
+            claims.hold([], 0)
+
+    for gain in objective(values, run):
+        gains.append(gain)
+        tune.report({"gain": gain, "gains": list(gains)})

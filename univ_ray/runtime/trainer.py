@@ -1,0 +1,81 @@
+"""What every stage that trains shares: a `TorchTrainer`, checkpoints, and a live curve."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.session import is_private, run_remotely
+from univ_ray.runtime.stages import Stage
+
+if TYPE_CHECKING:
+    from univ_ray.runtime.crew import Crew
+
+PROGRESS_FILE = "progress.json"
+_RAY_RUN = "checkpoints"
+# glibc otherwise returns each step's activations to the kernel and faults them in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**28), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
+
+class TrainingStage(Stage):
+    """Its result is the first worker's last `Crew.progress`."""
+
+    resumes = True
+    epochs: int
+    curve: tuple[dict[str, float], ...] = ()
+
+    def parameters(self) -> dict[str, Any]:
+        """What MLflow shows beside the curve."""
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        progress = self.result if self.done else (self.folder / PROGRESS_FILE).read_json()
+        if progress and progress["curve"]:
+            self.curve = tuple(progress["curve"])
+            self.fraction = self.curve[-1]["epoch"] / self.epochs
+
+    def tidy(self) -> None:
+        (self.folder / _RAY_RUN).remove_dir()
+
+    def fit(self, plan: Plan, work: Callable[[Crew], None]) -> dict[str, Any]:
+        """Run `work` on each of the lane's workers."""
+        from ray import train
+        from ray.train.torch import TorchTrainer
+
+        from univ_ray.runtime.backend import UnconnectedWorkers
+        from univ_ray.runtime.crew import work_in_trainer
+
+        # Ray cannot resume from a list of checkpoints that a kill cut short.
+        if (self.folder / _RAY_RUN / "checkpoint_manager_snapshot.json").read_json() is None:
+            self.tidy()
+        private = is_private()
+        with tempfile.TemporaryDirectory() as scratch:
+            rendezvous = f"file://{scratch}/rendezvous" if private else None
+            TorchTrainer(
+                functools.partial(work_in_trainer, work, plan, self.folder, rendezvous),
+                torch_config=UnconnectedWorkers() if private else None,
+                scaling_config=train.ScalingConfig(
+                    num_workers=plan.workers,
+                    use_gpu=plan.gpu,
+                    resources_per_worker={"CPU": plan.booked_cpus}
+                    | ({"GPU": 1} if plan.gpu else {}),
+                ),
+                run_config=train.RunConfig(
+                    name=_RAY_RUN,
+                    storage_path=self.folder.path,
+                    storage_filesystem=self.folder.fs,
+                    checkpoint_config=train.CheckpointConfig(num_to_keep=1),
+                    worker_runtime_env={"env_vars": _KEEP_FREED_MEMORY},
+                ),
+            ).fit()
+        return (self.folder / PROGRESS_FILE).read_json()
+
+    def fit_briefly(self, plan: Plan, work: Callable[[Crew], None]) -> dict[str, Any]:
+        """In one task and without checkpoints, for work that is shorter than a trainer's start."""
+        from univ_ray.runtime.crew import work_alone
+
+        run_remotely(plan, work_alone, work, plan, self.folder)
+        return (self.folder / PROGRESS_FILE).read_json()

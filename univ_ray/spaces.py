@@ -1,0 +1,83 @@
+"""Search spaces: for a setting, `LOW..HIGH`, `log LOW..HIGH`, or a list of values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from univ_ray.config import changed, flatten, setting_names, validated
+from univ_ray.errors import InputError, suggest
+from univ_ray.settings import JobSettings, SearchSettings
+
+# A setting, its short name, and its range. `{half}` is half of the source's classes.
+READY = {
+    "probe.lam": ("lambda", "log 1e-7..1e-2"),
+    "probe.rho": ("rho", "log 0.01..0.5"),
+    "probe.step": ("step", "log 0.01..10"),
+    "fsft.alpha": ("alpha", "log 0.01..1"),
+    "clusters": ("clusters", "log 2..{half}"),
+}
+# These decide what the score means, so a higher one would not be a better setting.
+_FIXED = ("targets", "seed", "seeds", "split_seed", "score_on", "probe.metric", "probe.retrieved")
+
+
+@dataclass(frozen=True)
+class Range:
+    ends: tuple[Any, ...]  # the lowest and the highest value, or every choice
+    scale: str  # "linear", "log" or "choice"
+
+    def distribution(self) -> Any:
+        from optuna import distributions
+
+        if self.scale == "choice":
+            return distributions.CategoricalDistribution(self.ends)
+        whole = isinstance(self.ends[0], int)
+        kind = distributions.IntDistribution if whole else distributions.FloatDistribution
+        return kind(self.ends[0], self.ends[1], log=self.scale == "log")
+
+
+def search_space(search: SearchSettings, settings: JobSettings, classes: int) -> dict[str, Range]:
+    known = setting_names(type(settings))
+    ready = {alias: name for name, (alias, _) in READY.items() if name in known}
+    given = flatten(search.space)
+    for alias in search.over:
+        name = ready.get(alias, alias)
+        if name not in ready.values() and name not in given:
+            raise InputError(
+                f"search.over: there is no ready space {alias!r}. {suggest(alias, ready)} "
+                "For any other setting, give a range, as in search.space.train.epochs=5..20"
+            )
+        given.setdefault(name, READY.get(name, ("", ""))[1].format(half=max(3, classes // 2)))
+    if not given:
+        raise InputError(
+            f"Nothing to search. Set search.space, or search.over=[{','.join(ready)}]."
+        )
+    if fixed := given.keys() & set(_FIXED):
+        raise InputError(f"{min(fixed)} changes what is measured, so it cannot be searched.")
+    return {name: _range(name, text, settings) for name, text in given.items()}
+
+
+def with_values(settings: JobSettings, values: Mapping[str, Any]) -> JobSettings:
+    return validated(type(settings), changed(settings.model_dump(exclude_unset=True), values))
+
+
+def _range(name: str, text: Any, settings: JobSettings) -> Range:
+    def typed(value: Any) -> Any:
+        found = flatten(with_values(settings, {name: value}).model_dump())[name]
+        return found[0] if isinstance(found, list) and len(found) == 1 else found
+
+    if isinstance(text, list) and not any(isinstance(one, list | dict) for one in text):
+        choices = tuple(dict.fromkeys(map(typed, text)))
+        if len(choices) > 1:
+            return Range(choices, "choice")
+    elif match := re.fullmatch(r"(log +)?(\S+?) *\.\. *(\S+)", str(text).strip()):
+        low, high = typed(match[2]), typed(match[3])
+        numbers = all(type(end) in (int, float) for end in (low, high))
+        if numbers and low < high and (low > 0 or not match[1]):
+            return Range((low, high), "log" if match[1] else "linear")
+    raise InputError(
+        f"search.space.{name}={text}: write a rising range such as 0..1, one above zero such as "
+        "'log 1e-5..0.1', or several values such as [a,b]."
+    )
