@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint
+.PHONY: install run test lint bench
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ run: install
 
 test: install
 	$(BIN)/python -m pytest
+
+bench: install
+	$(BIN)/python -m benchmarks.linear
+	$(BIN)/python -m benchmarks.linear_scale
 
 lint: install
 	$(BIN)/ruff check .

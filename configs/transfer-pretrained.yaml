@@ -1,9 +1,9 @@
-# Two pretrained models and their fusion. DINOv2 sees 140 pixels, not its own 224, which takes
-# two fifths of the time. See docs/results.md.
+# Two pretrained models and their fusion. The targets have 64 pixels, so the models see 98 and
+# not their own 224, which takes a fifth of the time. See docs/results.md.
 models:
-  - timm/resnet18.a1_in1k
-  - facebook/dinov2-small@140
-  - timm/resnet18.a1_in1k+facebook/dinov2-small@140
+  - timm/resnet18.a1_in1k@98
+  - facebook/dinov2-small@98
+  - timm/resnet18.a1_in1k@98+facebook/dinov2-small@98
 targets:
   - ${UNIV_RAY_DATA}/voc2007
   - ${UNIV_RAY_DATA}/caltech101

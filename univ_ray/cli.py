@@ -123,6 +123,12 @@ def _predict(args: argparse.Namespace) -> None:
     predict(args.model, args.path, args.target, args.top_k)
 
 
+def _add_classes(args: argparse.Namespace) -> None:
+    from univ_ray.pipelines.add_classes import add_classes
+
+    add_classes(args.model, args.attributes, args.describe or [], args.out)
+
+
 def _export(args: argparse.Namespace) -> None:
     from univ_ray.pipelines.export import export
 
@@ -148,7 +154,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(
         run: Callable[[argparse.Namespace], None], about: str, example: str, name: str = ""
     ) -> argparse.ArgumentParser:
-        name = name or run.__name__.removeprefix("_")
+        name = name or run.__name__.removeprefix("_").replace("_", "-")
         sub = commands.add_parser(
             name,
             help=about,
@@ -190,6 +196,12 @@ def _parser() -> argparse.ArgumentParser:
         "--source --target",
         "run muldip, and show how the filters of its networks differ",
         "--config configs/demo.yaml",
+    )
+    job(
+        "zeroshot",
+        "--model --target",
+        "recognise classes with no training images, from attributes, a hierarchy or text",
+        "--model facebook/dinov2-small --target birds attributes=birds.csv unseen=rare.txt",
     )
     job(
         "tune",
@@ -249,6 +261,19 @@ def _parser() -> argparse.ArgumentParser:
         help="classes per image (default: 5)",
     )
     sub.add_argument("path", metavar="PATH", nargs="+", help="images, or Parquet files of features")
+
+    sub = command(
+        _add_classes,
+        "give a zero-shot model new classes, with no training",
+        "--model runs/z/models/text --describe okapi 'a giraffe with striped legs' --out more",
+    )
+    sub.add_argument("--model", metavar="DIR", required=True, help="a saved model's folder")
+    given = sub.add_mutually_exclusive_group(required=True)
+    given.add_argument("--attributes", metavar="FILE", help="a row for each new class")
+    given.add_argument(
+        "--describe", metavar=("NAME", "TEXT"), nargs=2, action="append", help="a new class"
+    )
+    sub.add_argument("--out", metavar="DIR", required=True, help="a new folder for the new model")
 
     sub = command(
         _export, "write a model as ONNX", "--model runs/a/models/muldip --out muldip.onnx"

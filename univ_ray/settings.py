@@ -107,7 +107,7 @@ class MethodRecipe(Section):
 
 
 class ReadOut(Section):
-    layers: NonNegativeInt = 2
+    layers: NonNegativeInt = 4
     grid: Annotated[int, Field(ge=1, le=8)] = 2
     flip: bool = True
 
@@ -233,6 +233,48 @@ class LinearSettings(TargetSettings):
     pq: PositiveInt | None = None
 
 
+class TaxonomySettings(Section):
+    is_a: PathText | None = None
+    names: PathText | None = None
+    class_nodes: PathText | None = None
+    under: str | None = None
+
+
+class EmbeddingSettings(Section):
+    objective: Literal["war", "mul", "rnk", "ridge", "dap"] = "war"
+    lam: PositiveFloat | None = None
+    step: PositiveFloat = 0.02
+    epochs: PositiveInt | None = None
+    mu: NonNegativeFloat | None = 0.01
+    values: Literal["continuous", "binary", "signed"] = "continuous"
+    centre: bool = True
+    normalize: bool = True
+    dimensions: PositiveInt | None = None
+    shorten: Literal["svd", "sample"] = "svd"
+
+    def in_effect(self, few_shot: bool) -> dict[str, Any]:
+        if self.objective == "dap":
+            return self.model_dump(include={"objective", "lam"})
+        unused = {"step", "epochs", "mu"} if self.objective == "ridge" else set()
+        return self.model_dump(exclude=unused if few_shot else unused | {"mu"})
+
+
+class ZeroshotSettings(JobSettings):
+    targets: Annotated[PathList, Field(max_length=1)]
+    models: Annotated[list[PathText], BeforeValidator(_as_list), Field(max_length=1)] = []
+    out: PathText = "runs/zeroshot"
+    methods: Names | None = None
+    attributes: PathText | None = None
+    descriptions: PathText | None = None
+    unseen: PathText | None = None
+    encoder: PathText = SENTENCE_ENCODER
+    hierarchy: TaxonomySettings = TaxonomySettings()
+    embedding: EmbeddingSettings = EmbeddingSettings()
+    generalised: bool = True
+    shots: Annotated[list[PositiveInt], BeforeValidator(_as_list)] = []
+    draws: PositiveInt = 3
+
+
 class SearchSettings(Section):
     job: str | None = None
     over: Texts = []
@@ -255,4 +297,5 @@ JOBS: dict[str, type[JobSettings]] = {
     "transfer": TransferSettings,
     "linear": LinearSettings,
     "analyze": AnalyzeSettings,
+    "zeroshot": ZeroshotSettings,
 }

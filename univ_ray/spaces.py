@@ -18,9 +18,15 @@ READY = {
     "probe.step": ("step", "log 0.01..10"),
     "fsft.alpha": ("alpha", "log 0.01..1"),
     "clusters": ("clusters", "log 2..{half}"),
+    "embedding.lam": ("lambda", "log 1e-6..0.1"),
+    "embedding.step": ("step", "log 0.002..0.2"),
+    "embedding.mu": ("mu", "log 1e-4..1"),
 }
 # These decide what the score means, so a higher one would not be a better setting.
-_FIXED = ("targets", "seed", "seeds", "split_seed", "score_on", "probe.metric", "probe.retrieved")
+_FIXED = {
+    *("targets", "seed", "seeds", "split_seed", "score_on", "shots", "unseen", "generalised"),
+    *("probe.metric", "probe.retrieved", "probe.shots"),
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ def search_space(search: SearchSettings, settings: JobSettings, classes: int) ->
         raise InputError(
             f"Nothing to search. Set search.space, or search.over=[{','.join(ready)}]."
         )
-    if fixed := given.keys() & set(_FIXED):
+    if fixed := given.keys() & _FIXED:
         raise InputError(f"{min(fixed)} changes what is measured, so it cannot be searched.")
     return {name: _range(name, text, settings) for name, text in given.items()}
 

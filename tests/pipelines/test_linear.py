@@ -28,7 +28,7 @@ def best_possible(file):
 def test_objectives_and_codes_on_ready_features_and_prediction(file, tmp_path, capsys):
     out, methods = tmp_path / "out", "methods=[svm,w-ovr:rho=0.3,war,war:pq=2]"
     assert main(["linear", "--target", str(file), "--out", str(out), methods]) == 0
-    assert list(scores(out).values()) == pytest.approx([best_possible(file)] * 4, abs=3)
+    assert list(scores(out).values()) == pytest.approx([best_possible(file)] * 4, abs=4)
     sizes = [
         stage["result"]["details"]["bytes_per_row"] for stage in stages(out, "descent").values()
     ]

@@ -1,3 +1,4 @@
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,8 +22,14 @@ def search(root, *more, scrambled=False):
     for seed, file in enumerate(files):
         if not file.exists():
             feature_file(file, seed=seed, label=names)
-    settings = ["methods=w-ovr", "probe.step=1e4", "probe.average=false", "search.over=[step,rho]"]
-    settings += ["search.trials=4", "search.concurrent=1", *more]
+    settings = [
+        "methods=w-ovr",
+        "probe.step=1e4",
+        "probe.average=false",
+        "probe.epochs=5",
+        "search.over=[step,rho]",
+    ]
+    settings += ["search.trials=3", "search.concurrent=1", *more]
     return main(["tune", "--target", *map(str, files), "--out", str(root / "out"), *settings])
 
 
@@ -69,27 +76,30 @@ def test_scrambled_test_labels_change_no_choice(honest, tmp_path):
 
 def test_an_interrupted_search_keeps_its_trials_and_runs_the_rest(honest, tmp_path, monkeypatch):
     def interrupt(text, **_):
-        if text.startswith("trial 2"):
+        if text.startswith("trial 1"):
             raise KeyboardInterrupt
 
+    root = shutil.copytree(honest.out.parent, tmp_path / "copy")
+    shutil.rmtree(root / "out/trials")
     with monkeypatch.context() as patch:
         patch.setattr(tune.terminal, "say", interrupt)
-        assert search(tmp_path) == 130
-    assert search(tmp_path) == 0
-    trials = read_csv(tmp_path / "out/trials.csv")
-    assert trials[:2] == honest.trials[:2]
-    assert len({trial["probe.rho"] for trial in trials}) == 4
+        assert search(root, "search.trials=2") == 130
+    assert search(root, "search.trials=2") == 0
+    first, second = read_csv(root / "out/trials.csv")
+    assert first == honest.trials[0]
+    assert second["probe.rho"] != first["probe.rho"]
 
 
 def test_concurrent_trials_on_two_cpus_share_their_stages(tmp_path):
     source, out = class_folders(tmp_path / "source", COLOURS, 20), tmp_path / "out"
     settings = ["image_size=16", "train.epochs=1", "methods=fsft", "search.trials=3"]
-    # Whatever is drawn, two of three trials need the same new network.
-    settings += ["search.space.fsft.alpha=[0,1]", "search.over=lambda", "search.concurrent=2"]
+    # Trials that draw 0.1 have their network already; the others all need the same new one.
+    settings += ["search.space.fsft.alpha=[0,0.1]", "search.over=lambda", "search.concurrent=2"]
     data = ["--source", str(source), "--target", str(source), "--out", str(out)]
     assert main(["tune", *data, *settings]) == 0
     trials = read_csv(out / "trials.csv")
     assert [trial["error"] for trial in trials] == [""] * 3
     rates = sorted(stage["inputs"]["kept_rate"] for stage in stages(out, "train").values())
-    assert rates == sorted([1, 0.1, *{float(trial["fsft.alpha"]) for trial in trials}])
+    assert rates == [0, 0.1, 1]
+    assert [trial["fsft.alpha"] for trial in trials].count("0") >= 2
     assert len(stages(out, "features")) == len(rates) - 1

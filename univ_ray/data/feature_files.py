@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from univ_ray.data.layouts.parquet import label_column, open_parquet, row_splits
 from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.matlab import as_parquet
 from univ_ray.data.named import locate
 from univ_ray.data.samples import File, Samples, Skipped, Task, check_class_count
 from univ_ray.data.shards import VectorCodec
@@ -24,8 +25,10 @@ _INDICES = pa.list_(pa.int32())
 
 
 def read_feature_files(path: str, labelled: bool = True) -> Samples:
-    """A Parquet file, or a folder of them."""
+    """A Parquet file, a folder of them, or res101.mat."""
     where = locate(path)
+    if where.name.lower().endswith(".mat"):
+        where = as_parquet(where)
     tree = Tree(where if where.is_dir() else where.parent)
     names = tree.find(r"[^/]*\.parquet") if where.is_dir() else [where.name]
     if not names:

@@ -15,7 +15,7 @@ from univ_ray.errors import InputError
 from univ_ray.storage import Location, user_cache
 
 _NAMED = re.compile(r"(demo|torchvision):([\w.-]+)(/.+)?")
-_DATA_SUFFIX = re.compile(r"\.(csv|tsv|txt|lst|jsonl?|ndjson|parquet|tar|tar\.gz|tgz)$", re.I)
+_DATA_SUFFIX = re.compile(r"\.(csv|tsv|txt|lst|jsonl?|ndjson|parquet|mat|tar|tar\.gz|tgz)$", re.I)
 
 
 def locate(path: str) -> Location:
@@ -27,11 +27,11 @@ def locate(path: str) -> Location:
     if provider == "demo":
         from univ_ray.data.demo import VERSION, generator
 
-        folder = _once(user_cache() / f"demo-{VERSION}" / name, generator(name))
+        folder = made_once(user_cache() / f"demo-{VERSION}" / name, generator(name))
     else:
         from univ_ray.data.downloads import downloader
 
-        folder = _once(user_cache() / "torchvision" / name.casefold(), downloader(name))
+        folder = made_once(user_cache() / "torchvision" / name.casefold(), downloader(name))
     return Location.of(f"{folder}{inside}").required()
 
 
@@ -60,7 +60,7 @@ def _path_parts(path: str) -> list[str]:
     return posixpath.normpath(text).strip("/").split("/")
 
 
-def _once(folder: Path, make: Callable[[Path], None]) -> Path:
+def made_once(folder: Path, make: Callable[[Path], None]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():

@@ -15,6 +15,7 @@ from univ_ray.storage import Location
 MAX_TEXT_BYTES = 2**30
 # A comma comes last: it also appears inside names and numbers.
 _SEPARATORS = "\t;,|"
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -65,6 +66,20 @@ def read_rows(file: Location, max_space_columns: int | None = None) -> list[Row]
 def column_name(cell: str) -> str:
     """A header cell without its letter case and punctuation: `File Name` is `filename`."""
     return re.sub(r"[\W_]+", "", cell).casefold()
+
+
+def plain_name(name: str) -> str:
+    """A class's name without its spelling: `001.Grizzly+Bear` is `grizzly bear`."""
+    words = re.sub(r"^\d+\.(?=[^\W\d])|_|(?<=[^\W\d])[+-](?=[^\W\d])", " ", name.strip())
+    return " ".join(words.casefold().split())
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell.removesuffix("%").strip()) is not None
+
+
+def number_in(cell: str) -> float:
+    return float(cell.removesuffix("%").replace(",", "."))
 
 
 def padded(row: Row, width: int, file: Location) -> list[str]:

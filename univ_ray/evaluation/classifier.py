@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -23,6 +25,8 @@ class Classifier:
     classes: list[str]
     multi_label: bool
     loss: str
+    # What it takes to add a class, by name: arrays and JSON values.
+    embedding: Mapping[str, Any] = field(default_factory=dict)
 
     def margins(self, features: np.ndarray) -> np.ndarray:
         return features @ self.weights.T + self.biases
@@ -34,10 +38,19 @@ class Classifier:
             return margins
         return expit(margins) if self.multi_label else softmax(margins, axis=1)
 
+    def among(self, kept: np.ndarray) -> Classifier:
+        """With only the classes that the mask keeps."""
+        names = [name for name, keep in zip(self.classes, kept, strict=True) if keep]
+        return replace(self, weights=self.weights[kept], biases=self.biases[kept], classes=names)
+
     def save(self, file: Location) -> None:
         about = {"classes": self.classes, "multi_label": self.multi_label, "loss": self.loss}
-        text = json.dumps({"format": PROBE_FORMAT, **about}).encode()
+        arrays = {name: v for name, v in self.embedding.items() if isinstance(v, np.ndarray)}
+        plain = {name: value for name, value in self.embedding.items() if name not in arrays}
+        text = json.dumps({"format": PROBE_FORMAT, **about, "embedding": plain}).encode()
         tensors = {"weights": self.weights, "biases": self.biases}
+        tensors |= {f"embedding.{name}": array for name, array in arrays.items()}
+        tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
         file.write_bytes(safetensors.numpy.save(tensors | {"about": np.frombuffer(text, np.uint8)}))
 
     @classmethod
@@ -48,4 +61,6 @@ class Classifier:
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{file}: damaged ({error}). Run the job again.") from None
         check_format(about.pop("format"), PROBE_FORMAT, file)
+        arrays = {name.partition(".")[2]: array for name, array in tensors.items() if "." in name}
+        about["embedding"] = about.get("embedding", {}) | arrays
         return cls(tensors["weights"], tensors["biases"], **about)

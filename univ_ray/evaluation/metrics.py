@@ -25,6 +25,12 @@ class Measured:
     resamples: list[float]  # of that one
 
 
+def averaged(draws: Sequence[Measured]) -> Measured:
+    names = [name for name in draws[0].scores if all(name in draw.scores for draw in draws)]
+    means = {name: float(np.mean([draw.scores[name] for draw in draws])) for name in names}
+    return Measured(means, np.mean([draw.resamples for draw in draws], axis=0).tolist())
+
+
 def measure(metrics: Metrics, rows: int) -> Measured:
     """The resamples depend on the row count alone, so they are paired across methods."""
     rng, found = np.random.default_rng(rows), []
@@ -100,7 +106,7 @@ def mean_per_class(labels: np.ndarray, right: np.ndarray, counts: np.ndarray) ->
     """Classes without an example are left out of the mean."""
     sizes = np.stack([np.bincount(labels, row) for row in counts])
     hits = np.stack([np.bincount(labels, row * right) for row in counts])
-    return 100 * (hits / sizes.clip(min=1)).sum(1) / (sizes > 0).sum(1)
+    return 100 * (hits / sizes.clip(min=1)).sum(1) / (sizes > 0).sum(1).clip(min=1)
 
 
 def average_precision(

@@ -143,10 +143,8 @@ def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -
         probe = LinearProbe(settings.lam or 1 / len(rows), device=device)
         scores = _fit(target, rows, probe).margins(test_features)
         draws.append(target.answers("test", scores).measured(settings.metric))
-    means = {name: float(np.mean([d.scores[name] for d in draws])) for name in draws[0].scores}
-    resamples = np.mean([draw.resamples for draw in draws], axis=0).tolist()
     spread = float(np.std([next(iter(draw.scores.values())) for draw in draws], ddof=1))
-    return Outcome(Measured(means, resamples), {"std_over_draws": spread})
+    return Outcome(metrics.averaged(draws), {"std_over_draws": spread})
 
 
 def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:

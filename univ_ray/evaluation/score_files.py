@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from univ_ray.data.tables import Row, column_name, padded, read_rows
+from univ_ray.data.tables import Row, column_name, is_number, number_in, padded, read_rows
 from univ_ray.errors import InputError, some
 from univ_ray.evaluation.universality import AGGREGATES, ScoreTable
 from univ_ray.storage import Location
@@ -31,7 +31,6 @@ _NOT_TARGETS = {
     "dim",
 }
 _COSTS = {"params", "parameters", "flops", "gflops", "time"}
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 
 
 class _Cell(NamedTuple):
@@ -83,20 +82,12 @@ def read_scores(file: Location, reference: str, maximum: float | None = None) ->
     return ScoreTable(methods, targets, values * (100 / (maximum or 100)), reference)
 
 
-def _is_number(text: str) -> bool:
-    return _NUMBER.fullmatch(text.removesuffix("%").strip()) is not None
-
-
-def _value(text: str) -> float:
-    return float(text.removesuffix("%").replace(",", "."))
-
-
 def _number(text: str, where: str, maximum: float) -> float:
-    if not _is_number(text):
+    if not is_number(text):
         raise InputError(f"{where} is {text!r}, which is not a number. Give a plain score.")
     if "%" in text and maximum != 100:
         raise InputError(f"{where} is {text}, in percent. Leave out --maximum.")
-    value = _value(text)
+    value = number_in(text)
     if not 0 <= value <= maximum:
         raise InputError(f"{where} is {text}, outside 0 to {maximum:g}. Correct it, or --maximum.")
     return value
@@ -116,12 +107,12 @@ def _header_and_rows(file: Location) -> tuple[list[str], list[Row]]:
     if (
         start not in named
         and rows[start + 2 :]
-        and not any(map(_is_number, rows[start + 1].cells))
+        and not any(map(is_number, rows[start + 1].cells))
         and filled[start + 1] >= width
     ):
         start += 1
     header = rows[start].cells
-    if any(_is_number(cell) and re.search("[.,]", cell) for cell in header):
+    if any(is_number(cell) and re.search("[.,]", cell) for cell in header):
         raise InputError(f"{file}: it has no header. Add a row that names the targets.")
     end = max(index for index, count in enumerate(filled) if count > 1 or index == start) + 1
     # With no gap above it, a name followed by empty cells is a method that lacks its scores.
@@ -166,7 +157,7 @@ def _wide_cells(header: list[str], rows: list[Row], file: Location) -> list[_Cel
         index
         for index, name in enumerate(header)
         if index != method and (_is_target(name) or (not name and index > method))
-        if any(_is_number(row.cells[index]) for row in rows)  # not a column of remarks
+        if any(is_number(row.cells[index]) for row in rows)  # not a column of remarks
     ]
     # Higher up, `mean` is a method: a kind of pooling, say.
     if (
@@ -187,8 +178,8 @@ def _is_target(name: str) -> bool:
 
 def _sums_up(rows: list[Row], columns: list[int]) -> bool:
     """Whether the last row is the mean, the median or the sum of the others, up to rounding."""
-    if not all(_is_number(row.cells[column]) for row in rows for column in columns):
+    if not all(is_number(row.cells[column]) for row in rows for column in columns):
         return True
-    values = np.array([[_value(row.cells[column]) for column in columns] for row in rows])
+    values = np.array([[number_in(row.cells[column]) for column in columns] for row in rows])
     summaries = (summary(values[:-1], axis=0) for summary in (np.mean, np.median, np.sum))
     return any(np.allclose(values[-1], found, rtol=0.005) for found in summaries)

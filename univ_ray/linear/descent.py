@@ -89,8 +89,7 @@ class Descent:
         self.biases.add_(pulls.mean(0), alpha=step)
         self.rows_seen += len(features)
         self.updates += 1
-        for average, current in zip(self.averages, self.current, strict=False):
-            average.lerp_(current, (_FORGETTING + 1) / (_FORGETTING + self.updates))
+        update_averages(self.averages, self.current, self.updates)
 
     def classifier(self) -> Weights:
         """For the features as they were given."""
@@ -168,6 +167,13 @@ class Contest:
         if counters["best"]:
             score, step, epoch = counters["best"]
             self.best = Best(score, step, epoch, (tensors[-2], tensors[-1]))
+
+
+def update_averages(
+    averages: list[torch.Tensor], current: list[torch.Tensor], updates: int
+) -> None:
+    for average, tensor in zip(averages, current, strict=False):
+        average.lerp_(tensor, (_FORGETTING + 1) / (_FORGETTING + updates))
 
 
 def default_batch_size(rows: int) -> int:

@@ -56,7 +56,9 @@ class Network(nn.Module):
             return self.projection(self._top(images))
         sides = [images, images.flip(3)] if readout.flip else [images]
         parts = zip(*(self._parts(side, readout.grid) for side in sides), strict=True)
-        return self.projection(torch.cat([_evened(torch.stack(part).mean(0)) for part in parts], 1))
+        return self.projection(
+            torch.cat([functional.normalize(torch.stack(part).sum(0)) for part in parts], 1)
+        )
 
     def _top(self, images: torch.Tensor) -> torch.Tensor:
         if self.grown is None:
@@ -166,11 +168,6 @@ def fuse(features: Sequence[torch.Tensor], normalize: bool = True) -> torch.Tens
     if normalize:
         features = [part / part.abs().amax(1, keepdim=True).clamp_min(1e-12) for part in features]
     return torch.cat(list(features), dim=1)
-
-
-def _evened(features: torch.Tensor) -> torch.Tensor:
-    """Layers differ in scale, and each has a few large values that would drown the rest."""
-    return functional.normalize(features.sign() * features.abs().sqrt())
 
 
 def to_safetensors(tensors: dict[str, torch.Tensor]) -> bytes:

@@ -96,7 +96,7 @@ def _classifier(folder: Location, target: str | None) -> Classifier:
     targets = ModelSpec.read(folder).probes
     if not targets:
         raise InputError(
-            f"{folder}: it has no probe. Score it with probe.protocol=svm or logistic."
+            f"{folder}: it has no probe. Score it with a linear probe.protocol, such as svm."
         )
     if target is None and len(targets) > 1:
         raise InputError(f"{folder}: it has probes for {some(targets, 20)}. Choose with --target.")

@@ -92,15 +92,15 @@ reduced:
   readout: true
   reduce: reference
 best:
-  about: A network on the original labels and one on turned images, read out from several layers.
-  problems: [original, turned]
+  about: A network on the images and one on recoloured images, read out from several layers.
+  problems: [original, recoloured]
   readout: true
 best-control:
   about: Seeds of the reference at the training cost of best, with the same read-out.
   control_of: best
 distilled:
   about: One student of the networks of best, read out and reduced to the reference's width.
-  problems: [original, turned]
+  problems: [original, recoloured]
   distil: true
   readout: true
   reduce: reference

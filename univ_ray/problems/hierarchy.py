@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx as nx
 
-from univ_ray.data.tables import Row, column_name, read_rows, read_text
+from univ_ray.data.tables import Row, column_name, plain_name, read_rows, read_text
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
 _PARENT_COLUMNS = {"parent", "group", "superclass", "hypernym", "coarse", "coarselabel"}
+_PARENT_COLUMNS |= {"node", "description"}  # A class's node or text is read as its group is.
 _CHILD_COLUMNS = {"child", "class", "classname", "label", "hyponym", "fine", "finelabel", "wnid"}
 
 
@@ -27,9 +28,9 @@ class Hierarchy:
         by_name: dict[str, list[str]] = {}
         for node in self.graph:
             for text in {node, *self.names.get(node, "").split(","), self.names.get(node, "")}:
-                by_name.setdefault(_plain(text), []).append(node)
+                by_name.setdefault(plain_name(text), []).append(node)
         return [
-            [name] if name in self.graph else sorted(set(by_name.get(_plain(name), ())))
+            [name] if name in self.graph else sorted(set(by_name.get(plain_name(name), ())))
             for name in classes
         ]
 
@@ -44,6 +45,18 @@ class Hierarchy:
                     "Name the class by its node's id."
                 )
         return [nodes[0] for nodes in found]
+
+    def below(self, node: str) -> Hierarchy:
+        (top,) = self.nodes_of([node])
+        return replace(self, graph=self.graph.subgraph({top, *nx.descendants(self.graph, top)}))
+
+    def kinds_of(self, classes: Sequence[str]) -> list[list[str]]:
+        """As `matches`, for each name's longest ending: a `sooty albatross` is an albatross."""
+        endings = [[name, *plain_name(name).split()] for name in classes]
+        endings = [[own[0], *(" ".join(own[i:]) for i in range(2, len(own)))] for own in endings]
+        every = [ending for own in endings for ending in own]
+        found = dict(zip(every, self.matches(every), strict=True))
+        return [next(filter(None, map(found.get, own)), []) for own in endings]
 
     def lineages(self, classes: Sequence[str]) -> list[list[str]]:
         """Each class's path from a root: the longest, and among equals that of the lowest ids."""
@@ -67,8 +80,8 @@ class Hierarchy:
 def read_groups(file: Location, classes: Sequence[str]) -> list[str]:
     """Each class's group, from rows of `class group`. Rows for other classes are passed over."""
     rows, named_parent_first = _pairs(file)
-    known = {_plain(name) for name in classes}
-    left, right = (len(known & {_plain(row.cells[side]) for row in rows}) for side in (0, 1))
+    known = {plain_name(name) for name in classes}
+    left, right = (len(known & {plain_name(row.cells[side]) for row in rows}) for side in (0, 1))
     if named_parent_first or (named_parent_first is None and right > left):
         rows = [Row(line, cells[::-1]) for line, cells in rows]
 
@@ -76,13 +89,13 @@ def read_groups(file: Location, classes: Sequence[str]) -> list[str]:
     groups: dict[str, str] = {}
     spellings: dict[str, str] = {}
     for line, (name, group) in rows:
-        group = spellings.setdefault(_plain(group) if len(group) > 1 else group, group)
-        key = name if name in exact else _plain(name)
-        if groups.setdefault(key, group) != group and _plain(name) in known:
+        group = spellings.setdefault(plain_name(group) if len(group) > 1 else group, group)
+        key = name if name in exact else plain_name(name)
+        if groups.setdefault(key, group) != group and plain_name(name) in known:
             raise InputError(
                 f"{file}, line {line}: {name!r} is in both {groups[key]!r} and {group!r}. Keep one."
             )
-    found = [groups.get(name) or groups.get(_plain(name), "") for name in classes]
+    found = [groups.get(name) or groups.get(plain_name(name), "") for name in classes]
     if missing := [name for name, group in zip(classes, found, strict=True) if not group]:
         raise InputError(
             f"{file}: it has no row for {some(missing)}. Add a row of `class,group` for each; "
@@ -121,10 +134,6 @@ def read_nodes(file: Location, hierarchy: Hierarchy) -> set[str]:
     lines = filter(None, map(str.strip, read_text(file).splitlines()))
     ids = [(re.split(r"[\s,;]", line)[0], line) for line in lines]
     return set(hierarchy.nodes_of([id_ if id_ in hierarchy.graph else line for id_, line in ids]))
-
-
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
 
 
 def _pairs(file: Location) -> tuple[list[Row], bool | None]:

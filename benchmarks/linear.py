@@ -1,0 +1,61 @@
+"""`SGDLinear` and `LinearProbe` against scikit-learn, on the same rows."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+import pyarrow.parquet as pq
+from sklearn.linear_model import SGDClassifier
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.preprocessing import normalize
+from sklearn.svm import LinearSVC
+
+from benchmarks.measure import shared_data, timed
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.reading import read_views
+from univ_ray.data.samples import single_labels
+from univ_ray.linear import LinearProbe, SGDLinear
+from univ_ray.networks.representation import open_model
+
+COSTS = [0.01, 0.1, 1, 10, 100, 1000]
+WIDER = "fisher:words=4:stripes=0"
+
+
+def birds() -> tuple[np.ndarray, np.ndarray]:
+    table = pq.read_table(shared_data("features/cub200.parquet"))
+    return np.stack(table["features"].to_numpy()).astype(np.float32), table["label"].to_numpy()
+
+
+def flowers() -> tuple[np.ndarray, np.ndarray]:
+    samples = read_samples(str(shared_data("flowers102")))
+    model = open_model(WIDER, samples)
+    rows, images, _ = read_views(samples.root, samples.table, model.views)
+    return model.embed(images), single_labels(rows)
+
+
+def compare(name: str, features: np.ndarray, labels: np.ndarray) -> None:
+    # Unit length is what scikit-learn's defaults expect, and where liblinear is fastest.
+    train, test, known, truth = train_test_split(
+        normalize(features), labels, test_size=0.3, stratify=labels, random_state=0
+    )
+    print(f"{name}: {len(train):,} x {train.shape[1]:,}, {len(set(labels))} classes")
+    pairs = {
+        "OVR SGD": (SGDLinear(), SGDClassifier(n_jobs=2, random_state=0)),
+        "probe": (LinearProbe(), GridSearchCV(LinearSVC(), {"C": COSTS}, cv=3, n_jobs=2)),
+    }
+    for title, (ours, theirs) in pairs.items():
+        ours.fit(train[::4], known[::4])  # so that neither side pays for loading its libraries
+        SGDClassifier(n_jobs=2, max_iter=1).fit(train[::4], known[::4])
+        fast, slow = (timed(estimator.fit, train, known)[0] for estimator in (ours, theirs))
+        print(
+            f"  {title}: {fast:.2f} s, {ours.score(test, truth):.1%}; scikit-learn {slow:.2f} s, "
+            f"{theirs.score(test, truth):.1%}; {slow / fast:.1f}x",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    compare("features/cub200.parquet", *birds())
+    compare(f"flowers102 as {WIDER}", *flowers())

@@ -1,0 +1,23 @@
+# The recommended methods against their controls, on three seeds. See docs/results.md.
+source: ${UNIV_RAY_DATA}/tiny-imagenet-200
+targets:
+  - ${UNIV_RAY_DATA}/voc2007
+  - ${UNIV_RAY_DATA}/caltech101
+  - ${UNIV_RAY_DATA}/flowers102
+  - ${UNIV_RAY_DATA}/cub200
+  - ${UNIV_RAY_DATA}/scene15
+  - ${UNIV_RAY_DATA}/dtd
+  - ${UNIV_RAY_DATA}/eurosat
+out: runs/best
+cache: runs/tiny-imagenet/stages
+methods: [reference, best, best-control, distilled]
+seeds: [0, 1, 2]
+hierarchy:
+  groups: ${UNIV_RAY_DATA}/hierarchy/ilsvrc_basic_level.txt
+  is_a: ${UNIV_RAY_DATA}/hierarchy/wordnet.is_a.txt
+  names: ${UNIV_RAY_DATA}/hierarchy/words.txt
+image_size: 32
+train:
+  epochs: 5
+fsft:
+  epochs: 2

@@ -1,0 +1,149 @@
+"""Recognising classes that have no training images, or very few, from what is known about them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from univ_ray.config import validated, with_options
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.data.feature_files import read_feature_files
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.named import locate, short_names
+from univ_ray.data.samples import Samples, single_labels
+from univ_ray.errors import InputError, some, suggest
+from univ_ray.pipelines.comparison import Comparison, Method, Model, vectors
+from univ_ray.pipelines.facts import main_score
+from univ_ray.pipelines.models import imported, model_names
+from univ_ray.runtime.zeroshot import Approach, Recognition, Scenario
+from univ_ray.settings import EmbeddingSettings, ZeroshotSettings
+from univ_ray.tracking.findings import Picture, Section
+from univ_ray.tracking.plots import line_panels, plot
+from univ_ray.zeroshot.attributes import beside, read_class_list
+from univ_ray.zeroshot.methods import METHODS, Recipe
+from univ_ray.zeroshot.sides import read_side
+
+# Validation holds some classes out, and calibration holds out some of the rest.
+_LEAST_SEEN = 6
+
+
+def plan(settings: ZeroshotSettings, catalogue: Catalogue) -> Comparison:
+    recipes = {name: _recipe(name, settings) for name in settings.methods or _possible(settings)}
+    (path,), (data,) = settings.targets, short_names(settings.targets)
+    samples = catalogue.once(read_samples if settings.models else read_feature_files, path)
+    samples, unseen = _split_by_class(samples, settings)
+    kinds = dict.fromkeys(kind for recipe, _ in recipes.values() for kind in recipe.sides)
+    sides = {kind: read_side(kind, settings, samples.classes) for kind in kinds}
+
+    model = Model()
+    for name in model_names(settings.models, settings):
+        seen = samples.table.filter(~unseen[single_labels(samples.table)])
+        model = imported(name, settings, images=replace(samples, table=seen))
+    rows = vectors(model, data, samples, settings)
+
+    plain = Scenario(unseen.tolist(), settings.split_seed)
+    scenarios = {data: plain}
+    if settings.generalised:
+        scenarios[f"{data} generalised"] = replace(plain, generalised=True)
+    for shots in sorted(settings.shots):
+        scenarios[f"{data} {shots}-shot"] = replace(plain, shots=shots, draws=settings.draws)
+
+    methods = []
+    for name, (recipe, options) in recipes.items():
+        approach = partial(Approach, [sides[kind] for kind in recipe.sides], recipe.early, options)
+        scorers = [
+            {
+                t: Recognition(f"{name} on {t}", rows, s, approach(seed))
+                for t, s in scenarios.items()
+            }
+            for seed in settings.every_seed
+        ]
+        methods.append(Method(name, recipe.about, [model], scorers))
+
+    def sections() -> list[Section]:
+        options = [own for _, own in recipes.values()]
+        names = [name for name, hidden in zip(samples.classes, unseen, strict=True) if hidden]
+        text = f"{len(names):,} of {len(unseen):,} classes are unseen: {some(names, 50)}."
+        return [Section("Unseen classes", text, pictures=_curves(methods, options, scenarios))]
+
+    protocol = "label embedding on frozen features"
+    return Comparison("zeroshot", settings, protocol, methods, methods[0].name, sections=sections)
+
+
+def _possible(settings: ZeroshotSettings) -> list[str]:
+    given = {
+        "attributes": settings.attributes,
+        "hierarchy": settings.hierarchy.is_a,
+        "text": settings.descriptions or not (settings.attributes or settings.hierarchy.is_a),
+        "identity": settings.shots,
+        "gaussian": settings.shots,
+    }
+    return [name for name, recipe in METHODS.items() if all(map(given.get, recipe.sides))]
+
+
+def _recipe(method: str, settings: ZeroshotSettings) -> tuple[Recipe, EmbeddingSettings]:
+    name, options = with_options(method)
+    if name not in METHODS:
+        raise InputError(f"methods: there is no method {name!r}. {suggest(name, METHODS)}")
+    values = {**settings.embedding.model_dump(), **METHODS[name].options, **options}
+    return METHODS[name], validated(EmbeddingSettings, values, f"{method}: ")
+
+
+def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Samples, np.ndarray]:
+    """The samples with only train and test splits, and a mask of the unseen classes."""
+    if samples.task != "single-label":
+        raise InputError(
+            f"{samples.root}: it is multi-label, and this job needs one class an image."
+        )
+    classes, test = np.arange(len(samples.classes)), samples.splits() == "test"
+    test &= not test.all()
+    trained = np.isin(classes, single_labels(samples.table)[~test])
+    listed = locate(settings.unseen) if settings.unseen else None
+    if not listed and settings.attributes and trained.all():
+        listed = beside(locate(settings.attributes), "testclasses.txt")
+    if listed:
+        unseen, note = (
+            np.isin(classes, read_class_list(listed, samples.classes)),
+            f"those in {listed}",
+        )
+    elif not trained.all():
+        unseen, note = ~trained, "those without training images"
+    else:
+        order = np.random.default_rng(settings.split_seed).permutation(classes)
+        unseen, note = order < max(2, len(classes) // 4), "a seeded quarter; set `unseen` to choose"
+    if bare := [name for name, bad in zip(samples.classes, ~trained & ~unseen, strict=True) if bad]:
+        raise InputError(f"{listed}: {some(bare)} have no training images. List them as unseen.")
+    if unseen.sum() < 2 or (~unseen).sum() < _LEAST_SEEN:
+        raise InputError(
+            f"{samples.root}: {(~unseen).sum()} seen and {unseen.sum()} unseen classes. At least "
+            f"{_LEAST_SEEN} and 2 are needed."
+        )
+    table, splits = samples.table, pa.array(np.where(test, "test", "train"))
+    table = table.set_column(table.column_names.index("split"), "split", splits)
+    return replace(samples, table=table, notes=(f"Its unseen classes are {note}.",)), unseen
+
+
+def _curves(
+    methods: list[Method], options: list[EmbeddingSettings], scenarios: dict[str, Scenario]
+) -> list[Picture]:
+    def score(method: Method, target: str) -> float:
+        return float(np.mean([main_score(row[target].result) for row in method.scorers]))
+
+    shots = {target: s.shots for target, s in scenarios.items() if not s.generalised}
+    by_shots = {m.name: (list(shots.values()), [score(m, t) for t in shots]) for m in methods}
+    points: dict[str, list[tuple[int, float]]] = {}
+    for method, own in zip(methods, options, strict=True):
+        if own.dimensions:
+            line = points.setdefault(f"{with_options(method.name)[0]} by {own.shorten}", [])
+            line.append((own.dimensions, score(method, next(iter(scenarios)))))
+    by_length = {name: tuple(zip(*sorted(line), strict=True)) for name, line in points.items()}
+    return [
+        plot(
+            f"Accuracy on the unseen classes, by {x}", line_panels, x, {"mean per class (%)": lines}
+        )
+        for x, lines in (("shots", by_shots), ("dimensions", by_length))
+        if any(len(line[0]) > 1 for line in lines.values())
+    ]

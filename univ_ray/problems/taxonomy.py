@@ -1,0 +1,26 @@
+"""Finding a data set's classes in a hierarchy that was not made for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from univ_ray.data.named import locate
+from univ_ray.errors import InputError
+from univ_ray.problems.hierarchy import Hierarchy, read_groups, read_hierarchy
+from univ_ray.settings import TaxonomySettings
+
+
+def read_taxonomy(files: TaxonomySettings, classes: Sequence[str]) -> Hierarchy:
+    """`classes` tell which way its edges run."""
+    if not files.is_a:
+        raise InputError("This method needs a hierarchy. Set hierarchy.is_a.")
+    return read_hierarchy(locate(files.is_a), locate(files.names) if files.names else None, classes)
+
+
+def placed(
+    hierarchy: Hierarchy, files: TaxonomySettings, classes: Sequence[str]
+) -> list[list[str]]:
+    """Each class's node: one from the table, or all that its name fits, which may be none."""
+    if files.class_nodes:
+        return [[n] for n in hierarchy.nodes_of(read_groups(locate(files.class_nodes), classes))]
+    return (hierarchy.below(files.under) if files.under else hierarchy).kinds_of(classes)

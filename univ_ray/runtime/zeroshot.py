@@ -1,0 +1,100 @@
+"""Scoring one zero-shot method in one scenario, with all the features in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from univ_ray.data.samples import single_labels
+from univ_ray.data.shards import Shards
+from univ_ray.networks.spec import probe_file
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.probe import Vectors
+from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.stages import Stage
+from univ_ray.settings import EmbeddingSettings
+from univ_ray.storage import Location
+from univ_ray.zeroshot.sides import Side
+
+
+@dataclass(frozen=True)
+class Scenario:
+    unseen: list[bool]  # by class
+    split_seed: int
+    generalised: bool = False
+    shots: int = 0
+    draws: int = 1
+
+
+@dataclass(frozen=True)
+class Approach:
+    sides: Sequence[Side]
+    early: bool
+    settings: EmbeddingSettings
+    seed: int
+
+
+class Recognition(Stage):
+    kind = "zeroshot"
+
+    def __init__(
+        self, label: str, vectors: Vectors, scenario: Scenario, approach: Approach
+    ) -> None:
+        inputs = {
+            **vectors.inputs,
+            **vars(scenario),
+            **approach.settings.in_effect(few_shot=bool(scenario.shots)),
+            "sides": [side.key for side in approach.sides],
+            "early": approach.early,
+            "seed": approach.seed,
+        }
+        cost = len(vectors.data.samples) * (scenario.draws + scenario.generalised)
+        super().__init__(vectors.data.store, label, inputs, vectors.needs, cost)
+        self.vectors, self.scenario, self.approach = vectors, scenario, approach
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        data = self.vectors.shards, list(self.vectors.data.samples.classes), self.vectors.score_on
+        return run_remotely(
+            plan, _recognise, *data, self.scenario, self.approach, plan.device, self.folder
+        )
+
+
+def _recognise(
+    shards: Shards,
+    classes: list[str],
+    score_on: str,
+    scenario: Scenario,
+    approach: Approach,
+    device: str,
+    out: Location,
+) -> dict[str, Any]:
+    from univ_ray.evaluation.metrics import averaged
+    from univ_ray.evaluation.protocols import Outcome
+    from univ_ray.zeroshot import scenarios
+    from univ_ray.zeroshot.methods import Learner
+
+    rows, features = shards.read_all()
+    # By id: in the shards' order, other unseen images would shuffle the seen ones differently.
+    order = np.argsort(rows["id"].to_numpy(), kind="stable")
+    labels, withheld = single_labels(rows)[order], rows["split"].to_numpy()[order] == "test"
+    unseen = np.array(scenario.unseen)
+    whole = scenarios.Problem(features[order], labels, withheld, unseen, scenario.split_seed)
+    learner = Learner(
+        approach.sides, approach.early, approach.settings, classes, approach.seed, device
+    )
+
+    def outcome(problem: scenarios.Problem) -> Outcome:
+        if scenario.shots:
+            return scenarios.few_shot(problem, learner, scenario.shots, scenario.draws)
+        return (scenarios.generalised if scenario.generalised else scenarios.zero_shot)(
+            problem, learner
+        )
+
+    if score_on == "val":
+        return Outcome(averaged([outcome(f).measured for f in whole.folds()])).saved(
+            probe_file(out)
+        )
+    return outcome(whole).saved(probe_file(out))

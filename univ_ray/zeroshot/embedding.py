@@ -1,0 +1,211 @@
+"""Label embedding (Akata et al., 2013): an image's score for a class is x' W phi(class)."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.metrics import recall_score
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from univ_ray.linear import LinearProbe
+from univ_ray.linear.descent import update_averages
+from univ_ray.linear.objectives import RANKING_RULES, signs_of
+from univ_ray.linear.solver import Design
+from univ_ray.zeroshot.coding import Coding
+
+_BATCH, _DRAWS, _LEAST_EPOCHS = 64, 80_000, 3
+_CHOICES = {
+    "objective": (*RANKING_RULES, "ridge", "dap"),
+    "values": ("continuous", "binary", "signed"),
+    "shorten": ("svd", "sample"),
+}
+
+
+class LabelEmbedding(BaseEstimator):
+    """A classifier for any class that has a vector, with training images or without.
+
+    Features and class vectors may have any scale. The defaults were chosen on held-out seen
+    classes of AwA and CUB.
+
+    Args:
+        objective: `war`, `mul` and `rnk` rank the true class first, by SGD. `ridge` regresses the
+            class's embedding. `dap` is direct attribute prediction: a logistic classifier for each
+            binary attribute, and for a class the product of their posteriors over their priors.
+        lam: The penalty on W. By default none for SGD, 0.03 over the number of features for
+            `ridge`, and chosen on held-out images for `dap`.
+        step: SGD's step for one row.
+        epochs: Of SGD. By default as many as draw 80,000 rows, and at least three.
+        mu: If given, SGD also learns the training classes' embeddings, with the penalty
+            `mu / 2 * |phi - given|^2`. That is for few-shot learning.
+        values: `binary` and `signed` cut the vectors at their overall mean, to 0/1 and -1/+1.
+        centre: Subtract the training classes' mean vector.
+        normalize: Scale each class's embedding to unit length.
+        dimensions: Shorten the embeddings to this many.
+        shorten: By `svd`, or by a random `sample` of the attributes.
+        device: A torch device, such as `cuda`.
+        random_state: Seeds the draws of rows, classes and attributes.
+
+    Attributes:
+        coef_, intercept_: From features to the embedding's space.
+        coding_: From class vectors to embeddings.
+    """
+
+    def __init__(
+        self,
+        objective: Literal["war", "mul", "rnk", "ridge", "dap"] = "war",
+        *,
+        lam: float | None = None,
+        step: float = 0.02,
+        epochs: int | None = None,
+        mu: float | None = None,
+        values: Literal["continuous", "binary", "signed"] = "continuous",
+        centre: bool = True,
+        normalize: bool = True,
+        dimensions: int | None = None,
+        shorten: Literal["svd", "sample"] = "svd",
+        device: str = "cpu",
+        random_state: int | None = 0,
+    ) -> None:
+        self.objective = objective
+        self.lam = lam
+        self.step = step
+        self.epochs = epochs
+        self.mu = mu
+        self.values = values
+        self.centre = centre
+        self.normalize = normalize
+        self.dimensions = dimensions
+        self.shorten = shorten
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike, class_vectors: ArrayLike) -> LabelEmbedding:
+        """`y` indexes the rows of `class_vectors`. A row that no image has plays no part."""
+        self._check_settings()
+        features, y = validate_data(self, X, y, dtype=np.float32, force_writeable=True)
+        vectors = check_array(class_vectors, dtype=np.float64, input_name="class_vectors")
+        seen, labels = np.unique(y, return_inverse=True)
+        if seen.dtype.kind not in "iu" or seen[0] < 0 or seen[-1] >= len(vectors):
+            raise ValueError(f"y must hold row numbers of class_vectors, 0 to {len(vectors) - 1}.")
+        if len(seen) < 2:
+            raise ValueError("y holds only one class, and a classifier needs two.")
+        vectors, seed = vectors[seen], int(check_random_state(self.random_state).randint(2**31))
+        self.learnt_: dict[bytes, np.ndarray] = {}
+        if self.objective == "dap":
+            self._fit_attributes(features, labels, vectors, seed)
+            return self
+
+        options = self.values, self.centre, self.normalize, self.dimensions, self.shorten
+        self.coding_ = Coding.fit(vectors, *options, seed)
+        design = Design(torch.as_tensor(features, device=self.device))
+        rows, variances = design.rows[:, :-1], design.variances[:-1]
+        truth, given = (
+            torch.as_tensor(a, device=self.device) for a in (labels, self.coding_(vectors))
+        )
+        if self.objective == "ridge":
+            lam = self.lam or 0.03 / features.shape[1]
+            weights = rows.T @ given[truth] / len(rows) / (variances[:, None] + lam)
+        else:
+            # Half-way to white: strong directions no longer drown the rest, nor is noise raised.
+            gains = (variances + 1 / features.shape[1]).rsqrt()
+            gains /= (variances * gains.square()).sum().sqrt().clamp(min=1e-30)
+            weights, learnt = self._descend(rows * gains, truth, given, seed)
+            weights *= gains[:, None]
+            if self.mu is not None:
+                self.learnt_ = dict(zip(map(bytes, vectors), learnt.cpu().numpy(), strict=True))
+        coefficients, intercepts = design.unproject(
+            torch.cat([weights, weights.new_zeros(1, weights.shape[1])])
+        )
+        self.coef_, self.intercept_ = coefficients.T.cpu().numpy(), intercepts.cpu().numpy()
+        return self
+
+    def transform(self, X: ArrayLike) -> np.ndarray:
+        """Rows x dimensions. With attributes as class vectors, these score the attributes."""
+        check_is_fitted(self)
+        return (
+            validate_data(self, X, dtype=np.float32, reset=False) @ self.coef_.T + self.intercept_
+        )
+
+    def embed_classes(self, class_vectors: ArrayLike) -> np.ndarray:
+        """A vector that was trained on with `mu` gives the embedding that was learnt for it."""
+        check_is_fitted(self)
+        vectors = check_array(class_vectors, dtype=np.float64, input_name="class_vectors")
+        if vectors.shape[1] != len(self.coding_.centre):
+            raise ValueError(
+                f"class_vectors has {vectors.shape[1]} columns, and it had "
+                f"{len(self.coding_.centre)} in fit. Give the same attributes."
+            )
+        pairs = zip(map(bytes, vectors), self.coding_(vectors), strict=True)
+        return np.stack([self.learnt_.get(key, coded) for key, coded in pairs])
+
+    def decision_function(self, X: ArrayLike, class_vectors: ArrayLike) -> np.ndarray:
+        return self.transform(X) @ self.embed_classes(class_vectors).T
+
+    def predict(self, X: ArrayLike, class_vectors: ArrayLike) -> np.ndarray:
+        """Row numbers of `class_vectors`."""
+        return self.decision_function(X, class_vectors).argmax(1)
+
+    def score(self, X: ArrayLike, y: ArrayLike, class_vectors: ArrayLike) -> float:
+        """The mean per-class accuracy."""
+        found = self.predict(X, class_vectors)
+        return float(recall_score(y, found, labels=np.unique(np.asarray(y)), average="macro"))
+
+    def _descend(
+        self, rows: torch.Tensor, truth: torch.Tensor, given: torch.Tensor, seed: int
+    ) -> list[torch.Tensor]:
+        """W and the embeddings, averaged. Each class is drawn equally often."""
+        scale = float(given.square().sum(1).mean().sqrt()) or 1.0
+        prior, rule = given / scale, RANKING_RULES[self.objective]
+        weights, classes = rows.new_zeros(rows.shape[1], prior.shape[1]), prior.clone()
+        averages, rng = (
+            [weights.clone(), classes.clone()],
+            torch.Generator(rows.device).manual_seed(seed),
+        )
+        epochs = self.epochs or max(_LEAST_EPOCHS, _DRAWS // len(rows))
+        chances = 1 / truth.bincount()[truth].double()
+        drawn = torch.multinomial(chances, epochs * len(rows), replacement=True, generator=rng)
+        # Rows of one class in a batch all push alike, so few classes need small batches.
+        for count, batch in enumerate(drawn.split(min(_BATCH, 4 * len(prior))), start=1):
+            features = rows[batch]
+            embedded = features @ weights
+            pulls = rule(embedded @ classes.T, signs_of(truth[batch], len(prior)), rng)
+            shrink = max(0.0, 1 - self.step * (self.lam or 0)) ** len(batch)
+            weights.addmm_(features.T, pulls @ classes, beta=shrink, alpha=self.step)
+            if self.mu is not None:
+                classes.lerp_(prior, 1 - max(0.0, 1 - self.step * self.mu) ** len(batch))
+                classes.addmm_(pulls.T, embedded, alpha=self.step)
+            update_averages(averages, [weights, classes], count)
+        return [averages[0] / scale, averages[1] * scale]
+
+    def _fit_attributes(
+        self, features: np.ndarray, labels: np.ndarray, vectors: np.ndarray, seed: int
+    ) -> None:
+        """The log of DAP's product is, up to a term without the class, linear in its attributes."""
+        self.coding_ = Coding.fit(vectors, "binary", centre=False, normalize=False)
+        present = self.coding_(vectors)
+        priors = present.mean(0)
+        varied = (priors > 0) & (priors < 1)
+        if varied.sum() < 2:
+            raise ValueError(
+                "dap needs two attributes that some training classes have and some lack."
+            )
+        probe = LinearProbe(self.lam, "logistic", self.device, seed)
+        probe.fit(features, present[:, varied][labels])
+        self.coef_ = np.zeros((len(priors), features.shape[1]), np.float32)
+        self.intercept_ = np.zeros(len(priors), np.float32)
+        self.coef_[varied] = probe.coef_
+        self.intercept_[varied] = probe.intercept_ - np.log(priors[varied] / (1 - priors[varied]))
+
+    def _check_settings(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name}={getattr(self, name)!r}; choose from {choices}.")
+        for name in ("lam", "step", "epochs", "mu", "dimensions"):
+            value = getattr(self, name)
+            if value is not None and not (value > 0 or (value == 0 and name in ("lam", "mu"))):
+                raise ValueError(f"{name}={value!r}; it must be positive.")

@@ -1,0 +1,142 @@
+"""Zero-shot, generalised zero-shot and few-shot: what is trained on, and what is asked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from univ_ray.data.splits import VALIDATION_SHARE, stratified_choice
+from univ_ray.evaluation import metrics
+from univ_ray.evaluation.classifier import Classifier
+from univ_ray.evaluation.metrics import Answers, Measured
+from univ_ray.evaluation.protocols import Outcome
+from univ_ray.zeroshot.methods import Learner
+
+FOLDS = 4
+_METRIC = "mean_per_class_accuracy"
+_HANDICAPS = 200
+
+
+@dataclass(frozen=True)
+class Problem:
+    features: np.ndarray
+    labels: np.ndarray
+    withheld: np.ndarray  # by row: in the data's own test split
+    unseen: np.ndarray  # by class
+    seed: int  # of the splits
+
+    @property
+    def novel(self) -> np.ndarray:
+        """By row."""
+        return self.unseen[self.labels]
+
+    def rows(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.features[kept], self.labels[kept]
+
+    def drawn(self, among: np.ndarray, share: float) -> np.ndarray:
+        chosen, rng = np.zeros(len(among), bool), np.random.default_rng(self.seed)
+        chosen[among] = stratified_choice(self.labels[among], share, rng)
+        return chosen
+
+    def folds(self) -> list[Problem]:
+        """Of the training rows alone, with each part of their classes as the unseen ones."""
+        features, labels = self.rows(~self.novel & ~self.withheld)
+        classes = np.random.default_rng(self.seed).permutation(np.unique(labels))
+        parts = np.array_split(classes, min(FOLDS, len(classes) // 2))
+        every, none = np.arange(len(self.unseen)), np.zeros(len(labels), bool)
+        return [Problem(features, labels, none, np.isin(every, p), self.seed) for p in parts]
+
+
+def zero_shot(problem: Problem, learner: Learner) -> Outcome:
+    classifier = learner.fit(*problem.rows(~problem.novel & ~problem.withheld))
+    measured = _among_unseen(problem, classifier, problem.novel)
+    scores = measured.scores | _attribute_scores(problem, learner, classifier)
+    return Outcome(replace(measured, scores=scores), {}, classifier.among(problem.unseen))
+
+
+def few_shot(problem: Problem, learner: Learner, shots: int, draws: int) -> Outcome:
+    """Half of each unseen class is tested on, and the shots are drawn from the other half."""
+    test, rng = problem.drawn(problem.novel, 0.5), np.random.default_rng(problem.seed)
+    pool, found = np.flatnonzero(problem.novel & ~test), []
+    for _ in range(draws):
+        known = ~problem.novel & ~problem.withheld
+        for label in np.flatnonzero(problem.unseen):
+            known[rng.permutation(pool[problem.labels[pool] == label])[:shots]] = True
+        classifier = learner.fit(*problem.rows(known), few_shot=True)
+        found.append(_among_unseen(problem, classifier, test))
+    return Outcome(metrics.averaged(found), {}, classifier.among(problem.unseen))
+
+
+def generalised(problem: Problem, learner: Learner) -> Outcome:
+    """Seen classes would win nearly always, so they get a handicap (Chao et al., 2016)."""
+    problem = _with_seen_test_rows(problem)
+    handicap = _best_handicap(_with_seen_test_rows(problem.folds()[0]), learner)
+    classifier, labels, scores = _scored_among_all(problem, learner)
+    lowered = np.float32(handicap) * ~problem.unseen
+    right, novel = (scores - lowered).argmax(1) == labels, problem.unseen[labels]
+    measured = metrics.measure(lambda counts: _harmonic(labels, right, novel, counts), len(labels))
+    calibrated = replace(classifier, biases=classifier.biases - lowered)
+    return Outcome(measured, {"handicap": handicap}, calibrated)
+
+
+def _among_unseen(problem: Problem, classifier: Classifier, test: np.ndarray) -> Measured:
+    features, labels = problem.rows(test)
+    truth, scores = (
+        problem.unseen.cumsum()[labels] - 1,
+        classifier.among(problem.unseen).margins(features),
+    )
+    return Answers.of(truth, scores, "single-label").measured(_METRIC)
+
+
+def _attribute_scores(
+    problem: Problem, learner: Learner, classifier: Classifier
+) -> dict[str, float]:
+    """Over the attributes that some unseen classes have and some lack."""
+    embedding, (features, labels) = classifier.embedding, problem.rows(problem.novel)
+    if "attributes" not in embedding or embedding["axes"] is not None:
+        return {}
+    present = (learner.vectors[0] > embedding["threshold"])[labels]
+    varied = present.any(0) & ~present.all(0)
+    if not varied.any():
+        return {}
+    scores = features @ embedding["weights"][varied].T
+    areas = [roc_auc_score(*pair) for pair in zip(present[:, varied].T, scores.T, strict=True)]
+    return {"attribute_auc": 100 * float(np.mean(areas))}
+
+
+def _with_seen_test_rows(problem: Problem) -> Problem:
+    if (problem.withheld & ~problem.novel).any():
+        return problem
+    return replace(problem, withheld=problem.drawn(~problem.novel, VALIDATION_SHARE))
+
+
+def _scored_among_all(
+    problem: Problem, learner: Learner
+) -> tuple[Classifier, np.ndarray, np.ndarray]:
+    test = problem.novel | problem.withheld
+    classifier, (features, labels) = learner.fit(*problem.rows(~test)), problem.rows(test)
+    absent = np.bincount(problem.labels, minlength=len(problem.unseen)) == 0  # from a fold
+    return classifier, labels, np.where(absent, -np.inf, classifier.margins(features))
+
+
+def _best_handicap(fold: Problem, learner: Learner) -> float:
+    _, labels, scores = _scored_among_all(fold, learner)
+    seen, unseen = (np.where(mask, scores, -np.inf) for mask in (~fold.unseen, fold.unseen))
+    leads, guesses = seen.max(1) - unseen.max(1), (seen.argmax(1), unseen.argmax(1))
+    once = np.ones((1, len(labels)), int)
+
+    def harmonic_mean(handicap: float) -> float:
+        right = np.where(leads > handicap, *guesses) == labels
+        return float(_harmonic(labels, right, fold.unseen[labels], once)["harmonic_mean"][0])
+
+    return max(np.quantile(leads, np.linspace(0, 1, _HANDICAPS)).tolist(), key=harmonic_mean)
+
+
+def _harmonic(
+    labels: np.ndarray, right: np.ndarray, novel: np.ndarray, counts: np.ndarray
+) -> dict[str, np.ndarray]:
+    seen, unseen = (metrics.mean_per_class(labels, right, counts * own) for own in (~novel, novel))
+    mean = 2 * seen * unseen / (seen + unseen).clip(min=1e-12)
+    return {"harmonic_mean": mean, "seen_accuracy": seen, "unseen_accuracy": unseen}
