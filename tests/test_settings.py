@@ -44,7 +44,7 @@ def test_bad_settings_are_explained(tmp_path, text, overrides, cause):
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_shipped_configs_load(config, monkeypatch):
     monkeypatch.setenv("UNIV_RAY_DATA", "/data")
-    values = gather(config)
+    values = {"targets": "/data/given-by-a-flag", **gather(config)}
     TuneSettings(search=values.pop("search", {}))
     settings = JOBS[job_for(values)].model_validate(values)
     assert all(path.startswith(("/data/", "demo:", "torchvision:")) for path in settings.targets)

@@ -136,6 +136,10 @@ class ProbeSettings(Section):
             raise ValueError("choosing among steps needs validation, so patience must be above 0")
         return self
 
+    @property
+    def measures(self) -> str:
+        return f"map@{self.retrieved}" if self.protocol == "retrieval" else self.metric
+
     def in_effect(self) -> dict[str, Any]:
         """Only what the protocol reads, so that changing the rest computes nothing anew."""
         descent = {"lam", "step", "decay", "average", "epochs", "patience"}

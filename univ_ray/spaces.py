@@ -60,6 +60,8 @@ def search_space(search: SearchSettings, settings: JobSettings, classes: int) ->
         raise InputError(
             f"Nothing to search. Set search.space, or search.over=[{','.join(ready)}]."
         )
+    if "retrieval" in given.get("probe.protocol", ()):
+        raise InputError("probe.protocol=retrieval has a metric of its own. Leave it out.")
     if fixed := given.keys() & _FIXED:
         raise InputError(f"{min(fixed)} changes what is measured, so it cannot be searched.")
     return {name: _range(name, text, settings) for name, text in given.items()}

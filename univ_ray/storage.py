@@ -110,6 +110,12 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def stamps(name: str) -> list[tuple[str, int, int]]:
+    """What tells that a model has changed, where its name is a folder and not a hub's."""
+    where = Location.of(name)
+    return sorted((i.path, i.size, i.mtime_ns) for i in where.walk()) if where.is_dir() else []
+
+
 def user_cache() -> Path:
     """Where generated and downloaded data sets are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "univ-ray"

@@ -40,3 +40,8 @@ def test_lists_of_labels_are_multi_label(tmp_path):
 def test_two_columns_that_could_be_the_features_are_refused(tmp_path):
     with pytest.raises(InputError, match="Name that column `features`"):
         listed(tmp_path, label=["a"], box=[[1.0]], embedding=[[2.0]])
+
+
+def test_a_flag_for_each_class_is_not_taken_for_two_classes(tmp_path):
+    with pytest.raises(InputError, match="0 or 1 for each class"):
+        listed(tmp_path, labels=[[0, 1, 0], [1, 0, 1]], features=[[1.0], [2.0]])

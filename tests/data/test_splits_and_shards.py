@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 from tests.helpers import encoded, picture
 from univ_ray.data.images import View
 from univ_ray.data.samples import File, Sample, collect, single_labels
-from univ_ray.data.shards import Codec, Piece, Shards, mixed_batches, shuffled
+from univ_ray.data.shards import (
+    Codec,
+    FusedShards,
+    Piece,
+    Shards,
+    VectorCodec,
+    mixed_batches,
+    shuffled,
+    write_shards,
+)
 from univ_ray.data.splits import as_source, as_target
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
@@ -114,3 +123,31 @@ def test_a_codec_returns_the_pixels(jpeg, error):
     column = pa.chunked_array([[codec.encode(file) for file in files]]).slice(1)
     expected = np.stack([codec.view.read(file) for file in files[1:]]).astype(int)
     assert np.abs(codec.decode(column) - expected).mean() <= error
+
+
+def feature_shards(folder, values, rows_per_shard):
+    folder.mkdir()
+    rows = pa.table(
+        {"row": range(10), "id": list("abcdefghij"), "split": ["train"] * 7 + ["val"] * 3}
+        | {"labels": [[0]] * 10, "ignored": [[0]] * 10, "features": VectorCodec.encode(values)}
+    )
+    parts = (rows.slice(start, rows_per_shard) for start in range(0, 10, rows_per_shard))
+    pieces = [
+        piece for part in parts for piece in write_shards(Location.of(folder), part, "features")
+    ]
+    return Shards(Location.of(folder), VectorCodec(1), tuple(pieces))
+
+
+def test_features_that_are_cut_into_other_shards_are_fused_row_by_row(tmp_path):
+    values = np.arange(10, dtype=np.float32)[:, None]
+    members = [feature_shards(tmp_path / str(size), size * values, size) for size in (4, 3)]
+    fused = FusedShards.of_members(members, 2, normalize=False)
+    assert np.array_equal(fused.read_all()[1], values * [4, 3])
+    rows, features = fused.of("train").share(1, 3, np.random.default_rng(0)).read_all()
+    assert np.array_equal(features, rows["row"].to_numpy()[:, None] * [4, 3])
+
+
+def test_without_test_data_the_rows_that_choose_are_not_those_that_score(tmp_path):
+    shards = feature_shards(tmp_path / "a", np.zeros((10, 1), np.float32), 5).without_test()
+    ids = ["".join(shards.of(s).read_all()[0]["id"].to_pylist()) for s in ("train", "val", "test")]
+    assert ids == ["abcdf", "eg", "hij"]

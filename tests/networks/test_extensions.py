@@ -74,7 +74,7 @@ def test_distillation_does_not_care_about_a_teachers_scale():
 
 
 @pytest.mark.parametrize("layers", [1, 2])
-@pytest.mark.parametrize("backbone", ["small", "timm/test_resnet"])
+@pytest.mark.parametrize("backbone", ["small", "timm/test_resnet", "timm/test_convnext"])
 def test_a_grown_network_keeps_its_old_units_and_is_saved_whole(backbone, layers, tmp_path):
     made, images = network(backbone), torch.rand(2, 3, 32, 32)
     old = made(images)

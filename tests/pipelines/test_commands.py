@@ -41,6 +41,8 @@ TUNE = ["tune", *JOB[1:]]
         (["linear", "--target", "data"], "For images, give --model"),
         (["linear", "--target", "data", "methods=[ovr]"], "Did you mean"),
         (["linear", "--target", "data", "methods=[mul:rho=0.2]"], "no use of rho"),
+        (["linear", "--target", "data", "methods=[svm,retrieval]"], "different metrics"),
+        (["zeroshot", "--target", "data", "--model", "bow"], "At least 6 and 2"),
         (TUNE, "Nothing to search"),
         ([*TUNE, "search.over=[lamda]"], "Did you mean 'lambda'"),
         ([*TUNE, "search.over=[rho]"], "needs probe.protocol=w-ovr"),

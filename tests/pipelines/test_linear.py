@@ -55,7 +55,7 @@ def test_descriptors_are_models_like_any_other(tmp_path):
     images, out = class_folders(tmp_path / "images", ["red", "blue", "pink"], 12), tmp_path / "out"
     models = ["fisher:words=2:size=24:dimensions=8", "bow:words=8:size=24:dimensions=8"]
     arguments = ["--model", *models, "--target", str(images), "--out", str(out)]
-    assert main(["linear", *arguments, "methods=w-ovr"]) == 0
+    assert main(["linear", *arguments, "methods=w-ovr", "score_on=val"]) == 0
     assert len(scores(out)) == 2
     assert min(scores(out).values()) > 80
     assert univ_ray.load(out / "models" / models[0] / "w-ovr")[0].width == 2 * 2 * 8 * 4 * 2

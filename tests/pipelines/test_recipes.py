@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import write
+from tests.helpers import picture, write
 from univ_ray.config import load_settings
 from univ_ray.data.layouts import read_samples
 from univ_ray.pipelines.jobs import plan
@@ -54,7 +54,7 @@ def test_groupings_follow_from_the_files_that_are_given(here):
     assert len({network.key for network in networks("ensemble", *files)}) == 4
 
 
-@pytest.mark.parametrize("method", ["best", "muldip", "distilled", "finer", "reference"])
+@pytest.mark.parametrize("method", ["best", "muldip", "distilled", "finer"])
 def test_a_control_is_the_smallest_ensemble_that_costs_as_much(method):
     own, control = networks(method), networks("mine", f"recipes.mine.control_of={method}")
     assert epochs(own) <= epochs(control)
@@ -88,3 +88,8 @@ def test_the_demo_says_what_is_generated():
     assert original.source.samples.notes[0].startswith("Generated")
     assert categorical.problems[0].label == "categorical"
     assert len(read_samples("demo:digits")) == 1797
+
+
+def test_two_halves_of_the_classes_cost_one_network(here):
+    write(here / "data/pink/0.png", picture(0))
+    assert len(networks("mine", "recipes.mine.control_of=splitting")) == 1

@@ -124,3 +124,15 @@ def test_the_defaults_on_real_data(real_data, name, least):
     assert (
         model.score(features[test], np.searchsorted(unseen, labels[test]), vectors[unseen]) > least
     )
+
+
+def test_yes_and_no_survive_beside_large_numbers():
+    vectors = np.array([[300, 1], [20, 0], [40, 1.0]])
+    coded = Coding.fit(vectors, "binary", centre=False, normalize=False)(vectors)
+    assert coded.tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+def test_training_images_tell_classes_with_equal_vectors_apart():
+    vectors = VECTORS[[0, 0, *range(2, 24)]]
+    rows = LABELS < 2
+    assert fitted(vectors=vectors, mu=0).score(FEATURES[rows], LABELS[rows], vectors[:2]) > 0.9

@@ -27,6 +27,8 @@ def read(path):
         "zebra\t2\t0\nokapi\t1\t1\ngrizzly+bear\t.5\t1\n",
         "id,name,size,furry\n1,zebra,2,0\n2,grizzly bear,0.5,1\n",
         "name,id,size,furry\nzebra,1,2,0\ngrizzly bear,2,0.5,1\n",
+        "size,Class,furry\n2,zebra,0\n0.5,grizzly bear,1\n",
+        ",class,size,furry\n0,zebra,2,0\n1,grizzly bear,0.5,1\n",
         ",0,1\nzebra,2,0\ngrizzly bear,0.5,1\n",
     ],
 )
@@ -102,8 +104,19 @@ def test_ancestors_come_from_a_table_or_from_the_ends_of_names(tmp_path):
         settings = ZeroshotSettings(targets=["x"], hierarchy=files | more)
         return [own[1:] for own in read_side("hierarchy", settings, CLASSES).known]
 
-    with pytest.raises(InputError, match="several, fit 'Zebra'"):
+    with pytest.raises(InputError, match="several, fit 'grizzly bear', 'Zebra'"):
         ancestors()
     table = write(tmp_path / "nodes.csv", "class,node\nzebra,z1\ngrizzly_bear,b\n")
     expected = [["animal", "b", "thing"], ["animal", "thing", "z1"]]
     assert ancestors(under="animal") == ancestors(class_nodes=str(table)) == expected
+
+
+def test_classes_that_are_numbers_are_matched_by_name_too(tmp_path):
+    table = read_attributes(Location.of(write(tmp_path / "a.csv", ",class,legs\n0,1,4\n1,0,2\n")))
+    assert table.of(["0", "1"]).tolist() == [[2], [4]]
+
+
+def test_descriptions_are_read_from_their_own_column(tmp_path):
+    text = 'class,group,description\nzebra,horse,"black, white"\ngrizzly bear,bear,brown\n'
+    settings = ZeroshotSettings(targets=["x"], descriptions=str(write(tmp_path / "d.csv", text)))
+    assert read_side("text", settings, CLASSES).known == ["brown", "black, white"]

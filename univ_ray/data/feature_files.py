@@ -134,6 +134,9 @@ def _labels(parquet: pq.ParquetFile, file: Location) -> tuple[pa.Array, Task]:
     if several:
         if pc.any(missing).as_py():
             raise InputError(f"{file}: a list in {column!r} holds an empty label. Remove it.")
+        lengths, kinds = pc.unique(pc.list_value_length(cells)), set(pc.unique(values).to_pylist())
+        if len(lengths) == 1 and kinds and kinds <= {0, 1} and lengths[0].as_py() > 1:
+            raise InputError(f"{file}: {column!r} holds a 0 or 1 for each class. List their names.")
         return _lists(texts, cells), "multi-label"
     offsets = pa.array(np.arange(len(texts) + 1), pa.int32())
     return pa.ListArray.from_arrays(offsets, texts, mask=missing), "single-label"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
@@ -112,14 +113,25 @@ class Shards:
 
     def share(self, rank: int, rows: int, rng: np.random.Generator) -> Shards:
         """The shards in a random order, cut into runs of exactly `rows`: run number `rank`."""
-        own, position = [], -rank * rows
-        for index in rng.permutation(len(self.pieces)):
-            piece = self.pieces[index]
+        order = tuple(self.pieces[index] for index in rng.permutation(len(self.pieces)))
+        return replace(self, pieces=order).span(rank * rows, rows)
+
+    def span(self, first: int, rows: int) -> Shards:
+        own, position = [], -first
+        for piece in self.pieces:
             start, stop = max(0, -position), min(piece.stop, rows - position)
             if start < stop:
                 own.append(piece._replace(start=start, stop=stop))
             position += piece.stop
         return replace(self, pieces=tuple(own))
+
+    def without_test(self) -> Shards:
+        """The validation split in the test split's place, and a fifth of train in its own."""
+        pieces = [piece._replace(split="test") for piece in self.of("val").pieces]
+        for piece in self.of("train").pieces:
+            cut = piece.stop - -(-piece.stop // 5)
+            pieces += [piece._replace(stop=cut), piece._replace(split="val", start=cut)]
+        return replace(self, pieces=tuple(piece for piece in pieces if piece.stop))
 
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
         """The piece's rows and their images or features."""
@@ -141,11 +153,16 @@ class FusedShards(Shards):
 
     @classmethod
     def of_members(cls, members: Sequence[Shards], width: int, normalize: bool) -> FusedShards:
-        bare = tuple(replace(member, pieces=()) for member in members)
-        return cls(members[0].folder, VectorCodec(width), members[0].pieces, bare, normalize)
+        first = members[0]
+        return cls(first.folder, VectorCodec(width), first.pieces, tuple(members), normalize)
 
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
-        tables, parts = zip(*(member.read(piece) for member in self.members), strict=True)
+        # By position: networks that see other image sizes have their rows cut into other shards.
+        before = itertools.takewhile(lambda own: own.file != piece.file, self.members[0].pieces)
+        span = sum(own.stop for own in before) + piece.start, piece.stop - piece.start
+        tables, parts = zip(
+            *(member.span(*span).read_all() for member in self.members), strict=True
+        )
         if self.normalize:  # as `networks.network.fuse` does, without loading torch for it
             parts = tuple(p / np.abs(p).max(1, keepdims=True).clip(min=1e-12) for p in parts)
         return tables[0], np.concatenate(parts, axis=1)

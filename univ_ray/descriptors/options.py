@@ -50,7 +50,7 @@ def descriptor_named(name: str) -> DescriptorOptions | None:
 
 def vocabulary_images(name: str, options: DescriptorOptions, at_hand: Samples | None) -> Samples:
     """Those that `on` names, else the training images at hand."""
-    samples = read_samples(options.on, labelled=False) if options.on else at_hand
+    samples = _listed(options.on) if options.on else at_hand
     if samples is None:
         raise InputError(
             f"{name}: it needs images to learn its vocabulary from. Write {name}:on=FOLDER, or "
@@ -58,3 +58,11 @@ def vocabulary_images(name: str, options: DescriptorOptions, at_hand: Samples | 
         )
     training = samples.table.filter(pc.field("split").isin(["train", UNSPLIT]))
     return replace(samples, table=training) if len(training) else samples
+
+
+def _listed(path: str) -> Samples:
+    """With its splits, where it is a labelled data set."""
+    try:
+        return read_samples(path)
+    except InputError:
+        return read_samples(path, labelled=False)

@@ -36,9 +36,10 @@ def tapped(
 def trace(backbone: nn.Module, size: int, inputs: bool = False) -> dict[str, torch.Tensor]:
     """Every layer's output, or input, for one blank image."""
     names, was_training = [name for name, _ in backbone.named_modules()], backbone.training
+    like = next(backbone.parameters(), torch.zeros(()))
     try:
         with torch.no_grad(), tapped(backbone, names, inputs) as seen:
-            backbone.eval()(torch.zeros(1, 3, size, size))
+            backbone.eval()(like.new_zeros(1, 3, size, size))
     finally:
         backbone.train(was_training)
     return {name: value for name, value in seen.items() if isinstance(value, torch.Tensor)}
@@ -55,8 +56,9 @@ def inner_layers(backbone: nn.Module, size: int) -> list[str]:
     stack = "" if isinstance(backbone, nn.Sequential) else "features"
     relus = [n for n in maps if isinstance(modules[n], nn.ReLU) and n.rpartition(".")[0] == stack]
     by_side = {side: name for name, side in maps.items() if side > 1}
-    if relus or len(by_side) > 2:
-        return relus or list(by_side.values())
+    for found in (relus, list(by_side.values())):
+        if len(found) > 2:
+            return found
     lists = [n for n, m in modules.items() if isinstance(m, nn.ModuleList | nn.Sequential)]
     blocks = [
         [n for n, o in outputs.items() if n.rpartition(".")[0] == parent and o.ndim == 3]

@@ -26,8 +26,8 @@ class Grown(nn.Module):
         self.reads: list[str] = []  # the layer whose input the new hidden units share
         if growth.hidden:
             last = [name for name in given if isinstance(modules[name], nn.Conv2d | nn.Linear)][-1]
-            self.reads, channels = [last], as_map(given[last]).shape[1]
-            kernel = 3 if isinstance(modules[last], nn.Conv2d) else 1
+            self.reads, self.of_dense = [last], isinstance(modules[last], nn.Linear)
+            channels, kernel = self._map(given[last]).shape[1], 1 if self.of_dense else 3
             self.hidden = nn.Sequential(
                 nn.Conv2d(channels, growth.hidden, kernel, padding="same", bias=False),
                 nn.BatchNorm2d(growth.hidden),
@@ -44,8 +44,12 @@ class Grown(nn.Module):
     ) -> torch.Tensor:
         """`old` is the neck's output, and `below` the backbone's."""
         if self.reads:
-            below = _joined(self.hidden_scales, below, self.hidden(as_map(read[self.reads[0]])))
+            below = _joined(self.hidden_scales, below, self.hidden(self._map(read[self.reads[0]])))
         return _joined(self.scales, old, self.neck(below))
+
+    def _map(self, given: torch.Tensor) -> torch.Tensor:
+        """A dense layer has its channels last, even on a grid."""
+        return given.permute(0, 3, 1, 2) if self.of_dense and given.ndim == 4 else as_map(given)
 
 
 def _joined(scales: nn.ModuleList, *parts: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.reading import check_unreadable
+from univ_ray.descriptors.options import descriptor_named
+from univ_ray.networks.names import members
 from univ_ray.pipelines.outputs import replacing
 from univ_ray.runtime.features import IMAGES_PER_TASK, stream_features
 from univ_ray.runtime.session import session
@@ -34,6 +36,11 @@ def embed(model: str, path: str, out: Path, settings: RunSettings) -> None:
         pq.ParquetWriter(partial, schema) as writer,
         Progress() as progress,
     ):
+        if any(options and not options.on for options in map(descriptor_named, members(model))):
+            progress.note(
+                f"{model} has learnt its vocabulary from these images, so its features compare "
+                "only within this file. To share one, add :on=FOLDER to its name."
+            )
         for table, unreadable in stream_features(representation, samples, settings.precision, plan):
             writer.write_table(table)
             written += len(table)

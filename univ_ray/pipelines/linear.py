@@ -19,6 +19,8 @@ def plan(settings: LinearSettings, catalogue: Catalogue) -> Comparison:
     if "protocol" in settings.probe.model_fields_set:
         raise InputError(f"This job compares protocols. Write methods={settings.probe.protocol}.")
     variants = {name: _variant(name, settings) for name in settings.methods}
+    if len({own.probe.measures for own in variants.values()}) > 1:
+        raise InputError("These methods have different metrics. Run a job for each metric.")
     names = model_names(settings.models, settings)
     targets = catalogue.targets(settings.targets, settings.split_seed, images=bool(names))
     first = next(iter(targets.values()))
@@ -56,4 +58,4 @@ def _variant(method: str, settings: LinearSettings) -> LinearSettings:
 def _scorer(name: str, rows: Vectors, settings: LinearSettings, seed: int) -> Stage:
     if settings.probe.protocol not in get_args(Objective):
         return Probe(name, rows, settings.probe, seed)
-    return Descend(name, rows, settings.probe, seed, settings.pq, settings.resources.hold_gb)
+    return Descend(name, rows, settings.probe, seed, settings.pq, settings.resources)

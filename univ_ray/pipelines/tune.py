@@ -75,10 +75,10 @@ def tune(values: Mapping[str, Any]) -> Findings:
     given = jobs.plan(job, settings, catalogue)
     subject = Subject(job, settings, options.method or given.methods[-1].name, catalogue)
     space = search_space(options, settings, given.source_classes)
-    _check_effects(subject, space)
+    at_the_ends = _keys_at_the_ends(subject, space)
 
     rounds = subject.rounds({})
-    identity = [subject.keys({}), {name: asdict(one) for name, one in space.items()}]
+    identity = [subject.keys({}), at_the_ends, {name: asdict(one) for name, one in space.items()}]
     folder = Location.of(settings.out) / "trials" / digest(identity)
     with (
         jobs.recording("tune", settings, [identity, options.trials]) as tracker,
@@ -125,17 +125,22 @@ def _score(stages: Sequence[Stage]) -> float:
     return fmean(main_score(stage.result) for stage in stages)
 
 
-def _check_effects(subject: Subject, space: Mapping[str, Range]) -> None:
-    """Planning each end also refuses one that the job cannot take, before Ray starts."""
+def _keys_at_the_ends(subject: Subject, space: Mapping[str, Range]) -> list[tuple[str, ...]]:
+    """Planning them refuses a value that the job cannot take, and a setting with no effect."""
+    # A setting may count only under some value of another, as rho does under w-ovr.
+    others = [{}, *({o: v} for o, r in space.items() if r.scale == "choice" for v in r.ends)]
+    every = []
     for name, values in space.items():
-        # A setting may count only under some value of another, as rho does under w-ovr.
-        others = [{}, *({o: v} for o, r in space.items() if r.scale == "choice" for v in r.ends)]
-        if all(len({subject.keys(o | {name: v}) for v in values.ends}) == 1 for o in others):
-            hint = " It needs probe.protocol=w-ovr." * (name in ("probe.rho", "probe.step"))
+        keys = [[subject.keys(other | {name: v}) for v in values.ends] for other in others]
+        if all(len(set(own)) == 1 for own in keys):
+            how = "methods=w-ovr" if subject.job == "linear" else "probe.protocol=w-ovr"
+            hint = f" It needs {how}." * (name in ("probe.rho", "probe.step"))
             raise InputError(
                 f"{name} has no effect on {subject.method}.{hint} "
                 "Leave it out, or choose another search.method."
             )
+        every += [key for own in keys for key in own]
+    return every
 
 
 def _read_trials(folder: Location) -> list[Trial]:
@@ -143,6 +148,9 @@ def _read_trials(folder: Location) -> list[Trial]:
     while stored := (file := folder / f"{len(trials) + 1}.json").read_json():
         check_format(stored.pop("format"), TRIAL_FORMAT, file)
         trials.append(Trial(**stored))
+    if all(trial.error for trial in trials):  # The cause may have been mended since.
+        folder.remove_dir()
+        return []
     return trials
 
 

@@ -86,7 +86,10 @@ class Workshop:
         if name == "parts":
             parts = groupings.by_splitting(source.classes, settings.parts, self.seed)
             stages = [self._given(f"part {i}", part) for i, part in enumerate(parts, start=1)]
-            return [Course(s.label, problems.Subset(source.data, s), [s]) for s in stages]
+            return [
+                Course(s.label, problems.Subset(source.data, s, 1 / len(parts)), [s])
+                for s in stages
+            ]
         if name == "selected":
             pool = source.extra if settings.extra else source.data
             stage = problems.SelectedProblem(self._seen(pool), settings.ftdg, self.seed)

@@ -98,7 +98,8 @@ def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Sampl
         raise InputError(
             f"{samples.root}: it is multi-label, and this job needs one class an image."
         )
-    classes, test = np.arange(len(samples.classes)), samples.splits() == "test"
+    classes, given = np.arange(len(samples.classes)), samples.splits()
+    test = given == ("test" if "test" in given else "val")
     test &= not test.all()
     trained = np.isin(classes, single_labels(samples.table)[~test])
     listed = locate(settings.unseen) if settings.unseen else None
@@ -120,6 +121,12 @@ def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Sampl
         raise InputError(
             f"{samples.root}: {(~unseen).sum()} seen and {unseen.sum()} unseen classes. At least "
             f"{_LEAST_SEEN} and 2 are needed."
+        )
+    fewest = np.bincount(single_labels(samples.table))[unseen].min()
+    if 2 * max(settings.shots, default=0) > fewest:
+        raise InputError(
+            f"shots={max(settings.shots)}: an unseen class has only {fewest} images, and half of "
+            f"them are for testing. Choose at most {fewest // 2}."
         )
     table, splits = samples.table, pa.array(np.where(test, "test", "train"))
     table = table.set_column(table.column_names.index("split"), "split", splits)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -13,7 +13,6 @@ from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
 _PARENT_COLUMNS = {"parent", "group", "superclass", "hypernym", "coarse", "coarselabel"}
-_PARENT_COLUMNS |= {"node", "description"}  # A class's node or text is read as its group is.
 _CHILD_COLUMNS = {"child", "class", "classname", "label", "hyponym", "fine", "finelabel", "wnid"}
 
 
@@ -77,9 +76,14 @@ class Hierarchy:
         return self.names.get(node, node).split(",")[0]
 
 
-def read_groups(file: Location, classes: Sequence[str]) -> list[str]:
-    """Each class's group, from rows of `class group`. Rows for other classes are passed over."""
-    rows, named_parent_first = _pairs(file)
+def read_groups(
+    file: Location, classes: Sequence[str], titles: Set[str] = _PARENT_COLUMNS
+) -> list[str]:
+    """Each class's group, from rows of `class group`. Rows for other classes are passed over.
+
+    `titles` are what a header may call the group's column.
+    """
+    rows, named_parent_first = _pairs(file, titles)
     known = {plain_name(name) for name in classes}
     left, right = (len(known & {plain_name(row.cells[side]) for row in rows}) for side in (0, 1))
     if named_parent_first or (named_parent_first is None and right > left):
@@ -113,7 +117,7 @@ def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str
         graph, own_names = _read_wordnet(is_a)
         known_names = own_names | known_names
     else:
-        rows, named_parent_first = _pairs(is_a)
+        rows, named_parent_first = _pairs(is_a, _PARENT_COLUMNS)
         graph = nx.DiGraph(row.cells for row in rows)
         matches = Hierarchy(graph, known_names, is_a).matches(classes)
         # Classes are leaves, so if more of them look like roots, the columns are the other way.
@@ -136,7 +140,7 @@ def read_nodes(file: Location, hierarchy: Hierarchy) -> set[str]:
     return set(hierarchy.nodes_of([id_ if id_ in hierarchy.graph else line for id_, line in ids]))
 
 
-def _pairs(file: Location) -> tuple[list[Row], bool | None]:
+def _pairs(file: Location, titles: Set[str]) -> tuple[list[Row], bool | None]:
     """The two-column rows below any title and header, and whether a header puts parents first."""
     rows = read_rows(file, max_space_columns=2)
     while len(rows) > 1 and sum(map(bool, rows[0].cells)) < 2:
@@ -144,8 +148,8 @@ def _pairs(file: Location) -> tuple[list[Row], bool | None]:
     parent_first, columns, width = None, [0, 1], 2
     for index, row in enumerate(rows[:10]):
         header = [column_name(cell) for cell in row.cells]
-        parents = [i for i, name in enumerate(header) if name in _PARENT_COLUMNS]
-        children = [i for i, name in enumerate(header) if name in _CHILD_COLUMNS]
+        parents = [i for i, name in enumerate(header) if name in titles]
+        children = [i for i, name in enumerate(header) if name in _CHILD_COLUMNS - titles]
         if parents and children:
             parent_first, columns = parents[0] < children[0], sorted([parents[0], children[0]])
             rows, width = rows[index + 1 :], len(header)

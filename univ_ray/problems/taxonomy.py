@@ -22,5 +22,10 @@ def placed(
 ) -> list[list[str]]:
     """Each class's node: one from the table, or all that its name fits, which may be none."""
     if files.class_nodes:
-        return [[n] for n in hierarchy.nodes_of(read_groups(locate(files.class_nodes), classes))]
-    return (hierarchy.below(files.under) if files.under else hierarchy).kinds_of(classes)
+        nodes = read_groups(locate(files.class_nodes), classes, {"node", "wnid", "synset"})
+        return [[n] for n in hierarchy.nodes_of(nodes)]
+    return (
+        hierarchy.below(files.under).kinds_of(classes)
+        if files.under
+        else hierarchy.matches(classes)
+    )

@@ -18,7 +18,7 @@ from univ_ray.runtime.probe import Vectors
 from univ_ray.runtime.session import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.trainer import TrainingStage
-from univ_ray.settings import ProbeSettings
+from univ_ray.settings import ProbeSettings, ResourceSettings
 from univ_ray.storage import Location
 
 _CENTROIDS_FILE = "centroids.safetensors"
@@ -60,7 +60,6 @@ class Lesson:
     settings: ProbeSettings
     classes: list[str]
     task: Task
-    score_on: str
     training: Feed
     scoring: Feed
     codes: Location | None  # the folder of the centroids, if `training` holds codes
@@ -78,12 +77,18 @@ class Descend(TrainingStage):
         settings: ProbeSettings,
         seed: int,
         pq: int | None,
-        hold_gb: float,
+        resources: ResourceSettings,
     ) -> None:
-        self.vectors, self.settings, self.seed, self.hold_gb = vectors, settings, seed, hold_gb
+        self.vectors, self.settings, self.seed, self.hold_gb = (
+            vectors,
+            settings,
+            seed,
+            resources.hold_gb,
+        )
         self.codes, self.epochs = Compress(vectors, pq) if pq else None, settings.epochs
         data, needs = vectors.data, [*vectors.needs, *filter(None, [self.codes])]
         inputs = {**vectors.inputs, "seed": seed, **settings.in_effect()}
+        inputs["workers"] = resources.workers  # Averaging their weights is another algorithm.
         super().__init__(data.store, f"{method} on {data.label}", inputs, needs, len(data.samples))
 
     def parameters(self) -> dict[str, Any]:
@@ -94,7 +99,10 @@ class Descend(TrainingStage):
         from univ_ray.runtime.descent_worker import train_classifier
 
         samples, exact = self.vectors.data.samples, self.vectors.shards
-        training = self.codes.shards if self.codes else exact.of("train")
+        training = self.codes.shards if self.codes else exact
+        if self.vectors.score_on == "val":
+            training, exact = training.without_test(), exact.without_test()
+        training = training.of("train")
         sizes = [shards.rows * shards.row_bytes for shards in (training, exact.of("val"))]
         room, held = self.hold_gb * 2**30, sizes[0] <= self.hold_gb * 2**30
         work = training.rows * exact.row_bytes // 4 * len(samples.classes)
@@ -107,15 +115,7 @@ class Descend(TrainingStage):
         )
         scoring = replace(feed, shards=exact, held=sum(sizes) <= room, _held={})
         codes = self.codes.folder if self.codes else None
-        lesson = Lesson(
-            self.settings,
-            list(samples.classes),
-            samples.task,
-            self.vectors.score_on,
-            feed,
-            scoring,
-            codes,
-        )
+        lesson = Lesson(self.settings, list(samples.classes), samples.task, feed, scoring, codes)
         return (self.fit_briefly if brief else self.fit)(plan, partial(train_classifier, lesson))
 
 

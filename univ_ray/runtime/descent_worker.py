@@ -70,7 +70,7 @@ def train_classifier(lesson: Lesson, crew: Crew) -> None:
         }
         if best:
             details |= {"step": best.step, "epochs": best.epoch, "validation": best.score}
-        answers = _answers(lesson, replace(lesson.scoring, held=False), lesson.score_on, weights)
+        answers = _answers(lesson, replace(lesson.scoring, held=False), "test", weights)
         coefficients, biases = (part.cpu().numpy() for part in weights)
         multi_label = lesson.task != "single-label"
         classifier = Classifier(coefficients, biases, lesson.classes, multi_label, "hinge")

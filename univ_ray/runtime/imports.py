@@ -11,7 +11,7 @@ from univ_ray.networks.names import is_saved_model
 from univ_ray.networks.spec import ModelSpec, weights_file
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import NetworkStage
-from univ_ray.storage import Location, digest
+from univ_ray.storage import Location, digest, stamps
 
 _ON_THE_DRIVER = Plan(lanes=1, workers=1, threads=1, gpu=False)
 
@@ -38,8 +38,8 @@ class Import(NetworkStage):
             with weights_file(where, index).required().open() as file:
                 weights = hashlib.file_digest(file, "sha256").hexdigest()
             inputs = {"weights": weights, **ModelSpec.read(where).networks[index].model_dump()}
-        elif (where := Location.of(name)).is_dir():
-            inputs["files"] = sorted((info.path, info.size, info.mtime_ns) for info in where.walk())
+        else:
+            inputs["files"] = stamps(name)
         super().__init__(store, label, inputs)
         if not self.done:
             self.execute(_ON_THE_DRIVER)

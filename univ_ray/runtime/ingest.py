@@ -37,6 +37,7 @@ class DataStage(Stage):
     ) -> None:
         super().__init__(store, name, inputs, needs, cost=len(samples))
         self.samples, self.codec = samples, codec
+        self.size: float = len(samples)
 
     @property
     def shards(self) -> Shards:

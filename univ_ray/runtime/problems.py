@@ -24,7 +24,7 @@ from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.session import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.settings import FtdgSettings
-from univ_ray.storage import Location, digest
+from univ_ray.storage import Location, digest, stamps
 
 _ROW_LABELS = "labels.safetensors"
 _EXAMPLES_PER_CLASS = 50
@@ -57,7 +57,12 @@ class NamedProblem(ProblemStage):
     def __init__(
         self, store: Location, names: Sequence[str], encoder: str, clusters: int, seed: int
     ):
-        inputs = {"names": digest(names), "encoder": encoder, "clusters": clusters, "seed": seed}
+        inputs = {
+            "names": digest(names),
+            "encoder": [encoder, stamps(encoder)],
+            "clusters": clusters,
+            "seed": seed,
+        }
         super().__init__(store, "names", inputs)
         self.names, self.encoder, self.clusters, self.seed = names, encoder, clusters, seed
 
@@ -125,9 +130,10 @@ class Subset(DataStage):
 
     kind = "subset"
 
-    def __init__(self, data: DataStage, problem: ProblemStage) -> None:
+    def __init__(self, data: DataStage, problem: ProblemStage, share: float = 1) -> None:
+        """`share` is the part of the images that is kept, where that is known beforehand."""
         super().__init__(data.store, problem.label, data.samples, data.codec, {}, [data, problem])
-        self.data, self.problem = data, problem
+        self.data, self.problem, self.size = data, problem, share * data.size
 
     def run(self, plan: Plan) -> dict[str, Any]:
         kept = np.array(self.problem.problem.group_of) != LEFT_OUT

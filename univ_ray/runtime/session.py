@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from univ_ray.errors import InputError
 from univ_ray.runtime.plan import Plan, make_plan
 from univ_ray.settings import ResourceSettings
 
@@ -92,7 +93,10 @@ def run_remotely(plan: Plan, function: Callable[..., T], *arguments: Any) -> T:
     needs = {"num_cpus": plan.booked_cpus, "num_gpus": int(plan.gpu)}
     # In a trial of a search, the task would otherwise wait for room in the trial's own booking.
     task = ray.remote(**needs, scheduling_strategy="DEFAULT")(_with_threads)
-    return ray.get(task.remote(plan.threads, function, *arguments))
+    try:
+        return ray.get(task.remote(plan.threads, function, *arguments))
+    except InputError as error:  # Ray's copy of it has the remote traceback in its text.
+        raise getattr(error, "cause", error) from None
 
 
 def _with_threads(threads: int, function: Callable[..., T], *arguments: Any) -> T:

@@ -88,7 +88,7 @@ class NetworkStage(Stage):
     view: View
     passes = 1  # of a backbone, for one image
 
-    def forward_cost(self, images: int) -> float:
+    def forward_cost(self, images: float) -> float:
         return images * self.passes * (self.view.size / 32) ** 2
 
 

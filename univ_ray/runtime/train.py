@@ -72,7 +72,7 @@ class Train(TrainingStage, NetworkStage):
         needs = [source, *problems, *([start] if start else []), *teachers]
         self.view, self.hold_gb, self.epochs = recipe.spec.view, hold_gb, recipe.settings.epochs
         passes = 3 + sum(teacher.passes for teacher in teachers)
-        cost = passes * self.forward_cost(len(source.samples) * self.epochs)
+        cost = passes * self.forward_cost(source.size * self.epochs)
         super().__init__(source.store, label, inputs, needs, cost)
         self.source, self.problems, self.recipe = source, problems, recipe
         self.start, self.teachers = start, teachers

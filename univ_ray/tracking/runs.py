@@ -213,7 +213,7 @@ class Tracker:
         run_id = client.create_run(
             self._experiment, tags=tags, run_name=name[:_MAX_NAME]
         ).info.run_id
-        values = [Param(name, str(value)[:_MAX_PARAMETER]) for name, value in parameters.items()]
+        values = [Param(_name(n), str(value)[:_MAX_PARAMETER]) for n, value in parameters.items()]
         client.log_batch(run_id, params=values)
         return run_id, False
 

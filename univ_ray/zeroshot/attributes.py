@@ -25,7 +25,8 @@ _AWA = "predicate-matrix-continuous.txt"
 _MATRICES = (_AWA, "predicate-matrix-binary.txt", "class_attribute_labels_continuous.txt")
 _IN_A_FOLDER = (_AWA, f"attributes/{_MATRICES[2]}", *_MATRICES[1:], "att_splits.mat")
 _WORDS = {"yes": "1", "true": "1", "no": "0", "false": "0"}
-_NOT_ATTRIBUTES = {"id", "index", "classid"}
+_CLASS_COLUMNS = ("class", "classname", "name", "label")
+_ID_COLUMNS = {"id", "index", "classid", "unnamed0"}
 
 
 @dataclass(frozen=True)
@@ -127,22 +128,17 @@ def _from_table(file: Location) -> Attributes:
     width = max(sum(map(bool, row.cells)) for row in rows)
     while len(rows) > 1 and 2 * sum(map(bool, rows[0].cells)) <= width:  # a title
         del rows[0]
-    label = next((i for i, cell in enumerate(rows[-1].cells) if not _is_value(cell)), 0)
-    first = rows[0].cells[label + 1 :]
+    titles = [column_name(cell) for cell in rows[0].cells]
+    named = [titles.index(title) for title in _CLASS_COLUMNS if title in titles]
+    texts = (index for index, cell in enumerate(rows[-1].cells) if not _is_value(cell))
+    label = named[0] if named else next(texts, 0)
     # A header may itself be numbers, as in `class,1,2,3`.
-    titled = column_name("".join(rows[0].cells[label : label + 1])) in (
-        "",
-        "class",
-        "name",
-        "label",
-    )
-    has_header = titled or not any(map(_is_value, first))
-    header = (
-        rows.pop(0).cells if has_header else [str(n - label) for n in range(len(rows[0].cells))]
-    )
-    columns = [
-        i for i in range(label + 1, len(header)) if column_name(header[i]) not in _NOT_ATTRIBUTES
-    ]
+    if named or not titles[0] or not any(map(_is_value, rows[0].cells)):
+        header = rows.pop(0).cells
+    else:
+        header = [str(n - label) if n > label else "id" for n in range(len(titles))]
+    ids = [i for i, t in enumerate(header) if column_name(t) in _ID_COLUMNS or not (i or t)]
+    columns = [i for i in range(len(header)) if i not in (label, *ids)]
     if not rows or not columns:
         raise InputError(f"{file}: it needs a row for each class: its name, and then numbers.")
     values = _numbers(rows, header, columns, file)

@@ -12,7 +12,7 @@ _ABSENT = {"binary": 0.0, "signed": -1.0}
 @dataclass(frozen=True)
 class Coding:
     values: str  # continuous, binary or signed
-    threshold: float  # above it, an attribute is present
+    threshold: np.ndarray  # above it, an attribute is present
     centre: np.ndarray
     axes: np.ndarray | None  # attributes x dimensions, where the embedding is shortened
     normalize: bool
@@ -28,7 +28,9 @@ class Coding:
         shorten: str = "svd",
         seed: int = 0,
     ) -> Coding:
-        plain = cls(values, float(seen.mean()), np.zeros(seen.shape[1], np.float32), None, False)
+        yes_or_no = np.isin(seen, (0, 1)).all(0) & seen.any(0)
+        threshold = np.where(yes_or_no, 0.5, 0.5 if yes_or_no.all() else seen[:, ~yes_or_no].mean())
+        plain = cls(values, threshold, np.zeros(seen.shape[1], np.float32), None, False)
         coded, axes = plain(seen), None
         middle = coded.mean(0) * centre
         if dimensions and shorten == "svd":

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -12,6 +15,7 @@ from sklearn.metrics import recall_score
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from univ_ray.errors import InputError
 from univ_ray.linear import LinearProbe
 from univ_ray.linear.descent import update_averages
 from univ_ray.linear.objectives import RANKING_RULES, signs_of
@@ -94,8 +98,9 @@ class LabelEmbedding(BaseEstimator):
             raise ValueError(f"y must hold row numbers of class_vectors, 0 to {len(vectors) - 1}.")
         if len(seen) < 2:
             raise ValueError("y holds only one class, and a classifier needs two.")
+        keys = _keys(vectors)
         vectors, seed = vectors[seen], int(check_random_state(self.random_state).randint(2**31))
-        self.learnt_: dict[bytes, np.ndarray] = {}
+        self.learnt_: dict[tuple[bytes, int], np.ndarray] = {}
         if self.objective == "dap":
             self._fit_attributes(features, labels, vectors, seed)
             return self
@@ -117,7 +122,9 @@ class LabelEmbedding(BaseEstimator):
             weights, learnt = self._descend(rows * gains, truth, given, seed)
             weights *= gains[:, None]
             if self.mu is not None:
-                self.learnt_ = dict(zip(map(bytes, vectors), learnt.cpu().numpy(), strict=True))
+                self.learnt_ = {
+                    keys[c]: own for c, own in zip(seen, learnt.cpu().numpy(), strict=True)
+                }
         coefficients, intercepts = design.unproject(
             torch.cat([weights, weights.new_zeros(1, weights.shape[1])])
         )
@@ -140,7 +147,7 @@ class LabelEmbedding(BaseEstimator):
                 f"class_vectors has {vectors.shape[1]} columns, and it had "
                 f"{len(self.coding_.centre)} in fit. Give the same attributes."
             )
-        pairs = zip(map(bytes, vectors), self.coding_(vectors), strict=True)
+        pairs = zip(_keys(vectors), self.coding_(vectors), strict=True)
         return np.stack([self.learnt_.get(key, coded) for key, coded in pairs])
 
     def decision_function(self, X: ArrayLike, class_vectors: ArrayLike) -> np.ndarray:
@@ -191,7 +198,7 @@ class LabelEmbedding(BaseEstimator):
         priors = present.mean(0)
         varied = (priors > 0) & (priors < 1)
         if varied.sum() < 2:
-            raise ValueError(
+            raise InputError(
                 "dap needs two attributes that some training classes have and some lack."
             )
         probe = LinearProbe(self.lam, "logistic", self.device, seed)
@@ -209,3 +216,9 @@ class LabelEmbedding(BaseEstimator):
             value = getattr(self, name)
             if value is not None and not (value > 0 or (value == 0 and name in ("lam", "mu"))):
                 raise ValueError(f"{name}={value!r}; it must be positive.")
+
+
+def _keys(vectors: np.ndarray) -> list[tuple[bytes, int]]:
+    """Classes with equal vectors are told apart by their order."""
+    counters: dict[bytes, Iterator[int]] = defaultdict(itertools.count)
+    return [(key, next(counters[key])) for key in map(bytes, vectors)]

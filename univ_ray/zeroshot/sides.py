@@ -15,10 +15,11 @@ from univ_ray.errors import InputError, some
 from univ_ray.problems.hierarchy import read_groups
 from univ_ray.problems.taxonomy import placed, read_taxonomy
 from univ_ray.settings import ZeroshotSettings
-from univ_ray.storage import digest
+from univ_ray.storage import digest, stamps
 from univ_ray.zeroshot.attributes import read_attributes
 
 _RANDOM_WIDTH = 128
+_TEXT_COLUMNS = {"description", "text", "definition"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Side:
 
     @property
     def key(self) -> str:
-        return digest([self.kind, self.known, self.recipe])
+        files = stamps(self.recipe["encoder"]) if self.kind == "text" else []
+        return digest([self.kind, self.known, self.recipe, files])
 
     def vectors(self, seed: int) -> np.ndarray:
         match self.kind:
@@ -58,7 +60,11 @@ def read_side(kind: str, settings: ZeroshotSettings, classes: Sequence[str]) -> 
         return Side(kind, _ancestors(settings, classes))
     if kind == "text":
         file = settings.descriptions
-        texts = read_groups(locate(file), classes) if file else list(map(plain_name, classes))
+        texts = (
+            read_groups(locate(file), classes, _TEXT_COLUMNS)
+            if file
+            else list(map(plain_name, classes))
+        )
         return Side(kind, texts, {"encoder": settings.encoder})
     return Side(kind, list(classes))
 
