@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 
 import numpy as np
@@ -55,7 +56,9 @@ def compare(name: str, features: np.ndarray, labels: np.ndarray) -> None:
         )
 
 
+SETS = {"cub200": birds, "flowers102": flowers}
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    compare("features/cub200.parquet", *birds())
-    compare(f"flowers102 as {WIDER}", *flowers())
+    for name in sys.argv[1:] or SETS:
+        compare(name, *SETS[name]())

@@ -13,6 +13,7 @@ from univ_ray.data.splits import as_source
 from univ_ray.errors import InputError
 from univ_ray.networks.spec import NetworkSpec
 from univ_ray.problems.groupings import Problem
+from univ_ray.runtime import datasets
 from univ_ray.runtime.features import Features
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
@@ -94,3 +95,15 @@ def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, ho
     assert network.result["val_images"] == 11
     ids = features.shards.read_all()[0]["id"].to_pylist()
     assert len(ids) == len(set(ids)) == 186 + 11
+
+
+def test_streaming_gives_each_row_once_and_in_order_across_windows(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "_WINDOW_BYTES", 0)
+    shards = run(ingest(class_folders(tmp_path / "data", COLOURS, 25), tmp_path / "store")).shards
+    assert len(shards.pieces) > datasets._WINDOW_PIECES
+    images, labels = map(
+        np.concatenate, zip(*datasets.stream_batches(shards, single_labels), strict=True)
+    )
+    rows, expected = shards.read_all()
+    assert np.array_equal(images, expected)
+    assert np.array_equal(labels, single_labels(rows))

@@ -35,15 +35,19 @@ class SquaredHinge:
         self.signs = signs
 
     def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        gradient = (self.signs * scores).sub_(1).clamp_(max=0).mul_(self.signs).mul_(2)
+        gradient = self._excess(scores).mul_(2)
         return gradient, gradient.sign().abs_().mul_(2)
 
     def total(self, per_class: torch.Tensor) -> torch.Tensor:
         return per_class
 
     def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        gradient, curvature = self.derivatives(scores)
-        return gradient.mul_(move).sum(0), curvature.mul_(move).mul_(move).sum(0)
+        # All in one matrix: a fresh one costs more in page faults than these passes do.
+        terms = self._excess(scores).mul_(move)
+        return 2 * terms.sum(0), 2 * terms.ne_(0).mul_(move).mul_(move).sum(0)
+
+    def _excess(self, scores: torch.Tensor) -> torch.Tensor:
+        return (self.signs * scores).sub_(1).clamp_(max=0).mul_(self.signs)
 
 
 class Logistic(SquaredHinge):
@@ -52,6 +56,10 @@ class Logistic(SquaredHinge):
     def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         wrong = torch.sigmoid(-self.signs * scores)
         return -self.signs * wrong, wrong * (1 - wrong) * self.signs.abs()
+
+    def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gradient, curvature = self.derivatives(scores)
+        return gradient.mul_(move).sum(0), curvature.mul_(move).mul_(move).sum(0)
 
 
 class Softmax:
@@ -125,6 +133,7 @@ def solve(
         slopes, curvature = loss.derivatives(scores)
         gradient = rows.T @ slopes + penalty * weights
         scaled = gradient / (penalty + variances[:, None] * curvature.sum(0).clamp_(min=1e-2))
+        del slopes, curvature  # so that their memory serves the line search
         # Polak-Ribiere, restarting where it would turn negative.
         keep = loss.total((scaled * (gradient - previous)).sum(0)) / previous_size
         direction = keep.clamp_(min=0) * direction - scaled

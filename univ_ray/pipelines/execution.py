@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+import pyarrow as pa
+
 from univ_ray.pipelines import facts
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.scheduler import run_stages
@@ -32,6 +34,7 @@ def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) ->
             plan = stack.enter_context(session(settings.resources, _lanes_wanted(pending)))
             progress.note(f"Ray is up; stages run {plan}")
         for batch in (ingests, stages):
+            pa.default_memory_pool().release_unused()  # Long listings leave much behind.
             for running in run_stages(batch, plan) if pending else ():
                 watcher.update(running)
             if batch is ingests:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,8 @@ from univ_ray.runtime.plan import FEED_CPUS
 
 if TYPE_CHECKING:
     from ray.data import Dataset
+
+_WINDOW_BYTES, _WINDOW_PIECES = 2**26, 4
 
 
 def piece_dataset(shards: Shards) -> Dataset:
@@ -51,11 +55,34 @@ def for_each_piece(
 
 
 def stream_batches(shards: Shards, label: Callable[[pa.Table], np.ndarray]) -> Iterator[Batch]:
-    """Contents and labels, in the order of the pieces, read ahead by Ray Data's tasks."""
-    decoded = piece_dataset(shards).map_batches(
-        _decode, fn_args=(replace(shards, pieces=()), label), batch_size=None, num_cpus=FEED_CPUS
-    )
-    return ((block["content"], block["label"]) for block in decoded.iter_batches(batch_size=None))
+    """Contents and labels, in the order of the pieces, read ahead by Ray Data's tasks.
+
+    Each window of pieces is an execution of its own, taken whole. Ray Data's scheduler spins while
+    its consumer is behind, and took half of the training process's time.
+    """
+    piece_bytes = shards.row_bytes * shards.rows // len(shards.pieces)
+    step = max(_WINDOW_PIECES, _WINDOW_BYTES // piece_bytes)
+
+    def fetch(start: int) -> deque[Batch]:
+        decoded = piece_dataset(
+            replace(shards, pieces=shards.pieces[start : start + step])
+        ).map_batches(
+            _decode,
+            fn_args=(replace(shards, pieces=()), label),
+            batch_size=None,
+            num_cpus=FEED_CPUS,
+        )
+        blocks = decoded.iter_batches(batch_size=None)
+        return deque((block["content"].copy(), block["label"].copy()) for block in blocks)
+
+    with ThreadPoolExecutor(1) as ahead:
+        coming = ahead.submit(fetch, 0)
+        for start in range(step, len(shards.pieces) + step, step):
+            window = coming.result()
+            if start < len(shards.pieces):
+                coming = ahead.submit(fetch, start)
+            while window:
+                yield window.popleft()
 
 
 def read_batches(shards: Shards, label: Callable[[pa.Table], np.ndarray]) -> Iterator[Batch]:

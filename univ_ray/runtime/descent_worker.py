@@ -82,7 +82,7 @@ def _answers(lesson: Lesson, feed: Feed, split: str, weights: Weights) -> Answer
     parts = []
     for features, truth in feed.every_row(split, _ROWS_AT_ONCE):
         scores = torch.addmm(weights[1], upload(features, weights[0].device), weights[0].T)
-        # A copy: a view would keep its whole block in Ray's object store.
+        # A copy: a view would keep all of its shard in memory.
         parts.append(Answers.of(truth.copy(), scores.cpu().numpy(), lesson.task))
     return Answers.joined(parts)
 

@@ -75,6 +75,7 @@ def configure_data() -> None:
 
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
+    context.shuffle_input_batch_bytes = 2**27  # A sorting task needs three times this in memory.
     context.enable_progress_bars = context.print_on_execution_start = False
 
 
