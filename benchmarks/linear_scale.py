@@ -15,7 +15,7 @@ from univ_ray.data.shards import VectorCodec
 
 CLASSES, WIDTH, ROWS_PER_FILE = 10_000, 128, 50_000
 # No stage may hold the features: a million rows are 512 MB.
-STREAMED = ("resources.hold_gb=0", "resources.object_store_gb=0.3", "resources.concurrent=1")
+STREAMED = ("resources.hold_gb=0", "resources.object_store_gb=0.15", "resources.concurrent=1")
 
 
 def generate(folder: Path, rows: int) -> None:

@@ -1,4 +1,4 @@
-# Every built-in method, on one seed. See docs/results.md.
+# The built-in methods that best.yaml leaves out, on one seed.
 source: ${UNIV_RAY_DATA}/tiny-imagenet-200
 targets:
   - ${UNIV_RAY_DATA}/voc2007

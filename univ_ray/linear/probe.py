@@ -14,7 +14,7 @@ from univ_ray.linear.solver import Design, Logistic, Loss, Softmax, SquaredHinge
 
 LAMBDAS = np.logspace(-1, -8, 15)
 _PATIENCE = 2
-_SEARCH_TOLERANCE, _FINAL_TOLERANCE = 3e-3, 3e-4
+_SEARCH_TOLERANCE, _FINAL_TOLERANCE = 1e-2, 3e-4
 
 
 class LinearProbe(LinearClassifier):
