@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint bench
+.PHONY: install run test test-cluster lint bench
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ run: install
 
 test: install
 	$(BIN)/python -m pytest
+
+test-cluster: install
+	$(BIN)/python -m pytest tests/cluster
 
 bench: install
 	$(BIN)/python -m benchmarks.linear

@@ -1,4 +1,4 @@
-# The built-in methods that best.yaml leaves out, on one seed.
+# The built-in methods that best.yaml leaves out, on one seed and a short schedule.
 source: ${UNIV_RAY_DATA}/tiny-imagenet-200
 targets:
   - ${UNIV_RAY_DATA}/voc2007
@@ -10,7 +10,6 @@ targets:
   - ${UNIV_RAY_DATA}/eurosat
 extra: demo:glyphs
 out: runs/every-method
-cache: runs/tiny-imagenet/stages
 methods:
   [reference, ensemble, mucale, muldip, splitting, categorical, superordinate, hierarchical,
    clustering, names, random, finer, adding, adding-generic, multi-task, multi-label, recursive,
@@ -24,6 +23,6 @@ hierarchy:
   extra_groups: demo:glyphs/letters.csv
 image_size: 32
 train:
-  epochs: 5
+  epochs: 3
 fsft:
-  epochs: 2
+  epochs: 1

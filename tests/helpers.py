@@ -1,9 +1,14 @@
+import contextlib
 import csv
 import io
 import json
+import socket
+import subprocess
+import time
 import zlib
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -92,3 +97,53 @@ def feature_file(path, rows=900, classes=6, width=16, noise=1.0, seed=0, **colum
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(table | columns), path, row_group_size=200)
     return path
+
+
+def until(condition, seconds=240):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.2)
+    return value
+
+
+def stop(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
+
+
+def processes_named(title):
+    """Among those that the tests started."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [process] * " ".join(process.cmdline()).startswith(title)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+class Server:
+    def __init__(self, command, port, **options):
+        self.command, self.port, self.options = list(map(str, command)), port, options
+
+    def __enter__(self):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.process = subprocess.Popen(self.command, **quiet, **self.options)
+        until(self._listens)
+        return self
+
+    def __exit__(self, *_):
+        stop(self.process)
+
+    def _listens(self):
+        assert self.process.poll() is None, f"{self.command} ended"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0

@@ -28,6 +28,7 @@ _JOB_FLAGS: dict[str, dict[str, Any]] = {
     "--reference": {"metavar": "NAME", "help": "the model to compare with (default: the first)"},
     "--config": {"metavar": "FILE", "type": Path, "help": "YAML; flags replace its values"},
     "--out": {"metavar": "DIR", "help": "where results go; stages found there are reused"},
+    "--dry-run": {"action": "store_true", "help": "print the stages and resources; run nothing"},
 }
 
 
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif overrides:
         parser.error(f"{args.command} takes no settings, and was given {overrides[0]}")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     try:
         args.run(args)
     except InputError as error:
@@ -54,6 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:  # a full disk, or a store out of reach
+        print(f"univ-ray: {error}. Finished work is kept.", file=sys.stderr)
+        return 1
     return 0
 
 
@@ -62,7 +66,8 @@ def _split_settings(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     words: list[str] = []
     overrides: list[str] = []
     for previous, word in zip(["", *argv], argv, strict=False):
-        is_value = (previous.startswith("--") and "=" not in previous) or os.path.exists(word)  # noqa: PTH110
+        takes_one = previous.startswith("--") and "=" not in previous and previous != "--dry-run"
+        is_value = takes_one or os.path.exists(word)  # noqa: PTH110
         (overrides if _SETTING.match(word) and not is_value else words).append(word)
     return words, overrides
 
@@ -86,15 +91,15 @@ def _job(args: argparse.Namespace) -> None:
 
     settings = validated(JOBS[args.command], _values(args), f"{args.config}: " * bool(args.config))
 
-    from univ_ray.pipelines.jobs import run_job
+    from univ_ray.pipelines.jobs import preview_job, run_job
 
-    run_job(args.command, settings)
+    (preview_job if args.dry_run else run_job)(args.command, settings)
 
 
 def _tune(args: argparse.Namespace) -> None:
     from univ_ray.pipelines.tune import tune
 
-    tune(_values(args))
+    tune(_values(args), args.dry_run)
 
 
 def _score(args: argparse.Namespace) -> None:
@@ -167,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def job(name: str, flags: str, about: str, example: str) -> None:
         sub = command(_tune if name == "tune" else _job, about, example, name)
-        for flag in (*flags.split(), "--config", "--out"):
+        for flag in (*flags.split(), "--config", "--out", "--dry-run"):
             sub.add_argument(flag, **_JOB_FLAGS[flag])
         sub.add_argument(
             "settings", metavar="KEY=VALUE", nargs="*", default=[], help=_SETTINGS_HELP

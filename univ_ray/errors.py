@@ -26,6 +26,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"Choose from {some(choices, 20)}."
 
 
+def cause_of(error: BaseException) -> str:
+    """What went wrong, without the remote traceback that Ray puts into an error's text."""
+    text = str(error).strip() or type(error).__name__
+    return text.splitlines()[-1] if "Traceback (most" in text or "ray::" in text else text
+
+
 def check_format(found: object, supported: int, file: object) -> None:
     if found != supported:
         raise InputError(

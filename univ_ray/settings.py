@@ -161,11 +161,14 @@ class ResourceSettings(Section):
     cpus: PositiveInt | None = None
     hold_gb: NonNegativeFloat = 1.0
     object_store_gb: Annotated[float, Field(ge=0.08)] | None = None
+    checkpoint_minutes: NonNegativeFloat = 5
+    compile: bool = False
 
 
 class TrackingSettings(Section):
     uri: str | None = None
     experiment: Annotated[str, Field(min_length=1, max_length=500)] = "univ-ray"
+    wait_minutes: NonNegativeFloat = 10
 
 
 class RunSettings(Section):

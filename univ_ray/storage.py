@@ -7,6 +7,8 @@ import hashlib
 import json
 import os
 import posixpath
+import re
+import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ class Location:
     path: str
     scheme: str
     fs: arrow_fs.FileSystem = field(compare=False, repr=False)
+    options: str = ""  # the URI's query, such as `?endpoint_override=...`
 
     @classmethod
     def of(cls, where: str | os.PathLike[str]) -> Location:
@@ -32,17 +35,29 @@ class Location:
             # Not resolve(): a data set behind a link keeps the link's name.
             path = os.path.normpath(Path(text).expanduser().absolute())
             return cls(Path(path).as_posix(), "", arrow_fs.LocalFileSystem())
+        if re.match(r"\w+://[^/@]*:[^@]*@", text):
+            raise InputError(
+                f"{text.partition('://')[0]}://***@{text.rpartition('@')[2]}: a secret in a path "
+                "would be logged. Give it in the environment, or through the machine's role."
+            )
         try:
             fs, path = arrow_fs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{text.partition('?')[0]}: cannot be opened ({error}).") from error
-        return cls(path.rstrip("/"), text.partition("://")[0] + "://", fs)
+        return cls(
+            path.rstrip("/"), text.partition("://")[0] + "://", fs, "".join(text.partition("?")[1:])
+        )
 
     def __str__(self) -> str:
         return self.scheme + self.path
 
     def __truediv__(self, relative: str) -> Location:
         return replace(self, path=posixpath.normpath(posixpath.join(self.path, relative)))
+
+    @property
+    def uri(self) -> str:
+        """The text that `of` turns into this location again."""
+        return f"{self}{self.options}"
 
     @property
     def name(self) -> str:
@@ -97,8 +112,23 @@ class Location:
     def write_json(self, value: Any) -> None:
         self.write_bytes(json.dumps(value, indent=1).encode())
 
+    def copy_to(self, other: Location) -> None:
+        """A file, or a folder's files, to any file system."""
+        if not self.is_dir():
+            other.parent.mkdir()
+            with self.open() as source, other.fs.open_output_stream(other.path, None) as copy:
+                shutil.copyfileobj(source, copy, 2**24)
+            return
+        for info in self.walk():
+            inner = posixpath.relpath(info.path, self.path)
+            (self / inner).copy_to(other / inner)
+
     def mkdir(self) -> None:
         self.fs.create_dir(self.path)
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.delete_file(self.path)
 
     def remove_dir(self) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -108,6 +108,7 @@ def test_a_classifiers_missing_pooler_is_not_made_up(tmp_path):
 
 
 def test_clip_gives_its_image_tower(tmp_path):
+    torch.manual_seed(0)
     config = transformers.CLIPConfig(text_config=TINY, vision_config=TINY)
     model, processor = transformers.CLIPModel(config).eval(), transformers.CLIPImageProcessor()
     for part in (model, processor):

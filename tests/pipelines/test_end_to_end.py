@@ -4,7 +4,6 @@ import base64
 import html
 import itertools
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -20,18 +19,23 @@ import torch
 from mlflow import MlflowClient
 
 import univ_ray
-from tests.helpers import COLOURS, class_folders, picture, read_csv, scores, stages, write
+from tests.helpers import (
+    COLOURS,
+    Server,
+    class_folders,
+    free_port,
+    picture,
+    read_csv,
+    scores,
+    stages,
+    stop,
+    write,
+)
 from tests.pretrained import RESNET, needs
 from univ_ray.cli import main
 
 ODD_TARGET, ODD_CLASS = "=cat, tabby@1 <b>$x$", "=<i>red"
 METHODS = ["reference", "ensemble", "muldip"]
-
-
-def stop(process):
-    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-        each.kill()
-    process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -148,24 +152,14 @@ def test_a_registered_model_answers_image_requests_in_another_process(job, monke
     (logged,) = client.search_logged_models(["1"], "name = 'muldip'")
     client.create_registered_model("fused")
     client.create_model_version("fused", logged.artifact_location, model_id=logged.model_id)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     monkeypatch.setenv("PATH", sys.executable.rpartition("/")[0], prepend=":")
     serve = f"mlflow models serve -m models:/fused/1 --env-manager local -h 127.0.0.1 -p {port}"
-    server = subprocess.Popen(serve.split(), cwd=job.root)
     files = [job.source / "red/0.png", job.source / "blue/0.png"]
     records = [{"image": base64.b64encode(file.read_bytes()).decode()} for file in files]
-    try:
-        for _ in range(240):
-            assert server.poll() is None
-            try:
-                url = f"http://127.0.0.1:{port}/invocations"
-                answer = requests.post(url, json={"dataframe_records": records}, timeout=60).json()
-                break
-            except requests.ConnectionError:
-                time.sleep(0.5)
-    finally:
-        stop(server)
+    with Server(serve.split(), port, cwd=job.root):
+        url = f"http://127.0.0.1:{port}/invocations"
+        answer = requests.post(url, json={"dataframe_records": records}, timeout=120).json()
     model, preprocess = univ_ray.load(job.model)
     expected = model(torch.stack([preprocess(file) for file in files])).detach()
     assert np.allclose(answer["predictions"], expected, atol=1e-4)

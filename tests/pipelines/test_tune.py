@@ -94,7 +94,7 @@ def test_concurrent_trials_on_two_cpus_share_their_stages(tmp_path):
     source, out = class_folders(tmp_path / "source", COLOURS, 20), tmp_path / "out"
     settings = ["image_size=16", "train.epochs=1", "methods=fsft", "search.trials=3"]
     # Trials that draw 0.1 have their network already; the others all need the same new one.
-    settings += ["search.space.fsft.alpha=[0,0.1]", "search.over=lambda", "search.concurrent=2"]
+    settings += ["search.space.fsft.alpha=[0.1,0]", "search.over=lambda", "search.concurrent=2"]
     data = ["--source", str(source), "--target", str(source), "--out", str(out)]
     assert main(["tune", *data, *settings]) == 0
     trials = read_csv(out / "trials.csv")

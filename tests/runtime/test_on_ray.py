@@ -21,7 +21,7 @@ from univ_ray.runtime.problems import GivenProblem
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import with_needs
 from univ_ray.runtime.train import Recipe, Train
-from univ_ray.settings import TrainSettings
+from univ_ray.settings import ResourceSettings, TrainSettings
 from univ_ray.storage import Location
 
 pytestmark = pytest.mark.usefixtures("ray_session")
@@ -85,7 +85,7 @@ def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, ho
     problem = GivenProblem(source.store, "original", Problem.from_keys(source.samples.classes))
     settings = TrainSettings(epochs=4, batch_size=16)
     recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
-    network = Train("ddp", source, [problem], recipe, hold_gb=hold_gb)
+    network = Train("ddp", source, [problem], recipe, resources=ResourceSettings(hold_gb=hold_gb))
     features = run(Features(network, source, "fp32"), workers=2)
 
     curve = network.result["curve"]

@@ -3,6 +3,7 @@ from mlflow import MlflowClient
 
 from univ_ray.errors import InputError
 from univ_ray.settings import TrackingSettings
+from univ_ray.storage import Location
 from univ_ray.tracking.runs import Tracker, _name
 
 CURVE = [{"step": step, "loss": 1 / step} for step in range(1, 5)]
@@ -14,7 +15,7 @@ def test_an_interrupted_job_continues_its_run_and_a_changed_one_gets_another(tmp
 
     def tracker(key, epochs):
         parameters = {"epochs": epochs, "classes": [f"class number {n}" for n in range(1000)]}
-        return Tracker(TrackingSettings(), out, "muldip", key, parameters)
+        return Tracker(TrackingSettings(), Location.of(out), "muldip", key, parameters)
 
     client = MlflowClient(f"sqlite:///{out}/mlflow.db")
     with pytest.raises(KeyboardInterrupt), tracker("a", 1) as first:
@@ -47,5 +48,11 @@ def test_names_become_valid_keys_and_stay_distinct():
 
 def test_an_unusable_store_is_refused_without_showing_its_password(tmp_path):
     with pytest.raises(InputError, match=r"nosuch://me:\*\*\*@") as error:
-        Tracker(TrackingSettings(uri="nosuch://me:secret@127.0.0.1/db"), tmp_path, "job", "k", {})
+        Tracker(
+            TrackingSettings(uri="nosuch://me:secret@127.0.0.1/db"),
+            Location.of(tmp_path),
+            "job",
+            "k",
+            {},
+        )
     assert "secret" not in str(error.value)

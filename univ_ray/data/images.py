@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -16,6 +17,8 @@ IMAGE_SUFFIXES = (
 )
 _DECODERS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 MAX_PIXELS = 175_000_000
+
+ArrayT = TypeVar("ArrayT", bound=Any)  # of NumPy or of torch
 
 
 class UnreadableImage(ValueError):
@@ -47,7 +50,7 @@ class View:
         return np.array(image.resize((self.size, self.size), resample, (left, top, right, bottom)))
 
 
-def central(images: np.ndarray, size: int) -> np.ndarray:
+def central(images: ArrayT, size: int) -> ArrayT:
     """Of n x side x side x 3, without the margin that a source is stored with."""
     start = round((images.shape[1] - size) / 2)
     return images[:, start : start + size, start : start + size]

@@ -22,7 +22,7 @@ COLUMNS = ["row", "id", "split", "labels", "ignored"]
 _SHARD_BYTES = 32 * 2**20
 _JPEG_RATIO = 6
 
-Batch = tuple[np.ndarray, np.ndarray]  # uint8 images, n x side x side x 3, or features; and labels
+Batch = tuple[np.ndarray, np.ndarray]  # uint8 images, JPEG files or features; and labels
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Codec:
         if not self.jpeg:
             return pixels.tobytes()
         buffer = io.BytesIO()
-        Image.fromarray(pixels).save(buffer, "JPEG", quality=92, subsampling=0)
+        Image.fromarray(pixels).save(buffer, "JPEG", quality=90)
         return buffer.getvalue()
 
     def decode(self, column: pa.ChunkedArray) -> np.ndarray:
@@ -57,6 +57,17 @@ class Codec:
         start = np.frombuffer(offsets, np.int64)[cells.offset]
         pixels = np.frombuffer(values, np.uint8, len(cells) * self.row_bytes, start)
         return pixels.reshape(len(cells), self.view.size, self.view.size, 3)
+
+
+class JpegFiles(Codec):
+    """Leaves JPEG shards encoded, so that they are moved and shuffled small, and decoded last."""
+
+    @property
+    def row_bytes(self) -> int:
+        return super().row_bytes // _JPEG_RATIO
+
+    def decode(self, column: pa.ChunkedArray) -> np.ndarray:
+        return column.to_numpy()
 
 
 @dataclass(frozen=True)
@@ -107,6 +118,11 @@ class Shards:
     @property
     def row_bytes(self) -> int:
         return self.codec.row_bytes
+
+    def undecoded(self) -> Shards:
+        codec = self.codec
+        is_jpeg = isinstance(codec, Codec) and codec.jpeg
+        return replace(self, codec=JpegFiles(**vars(codec))) if is_jpeg else self
 
     def of(self, *splits: str) -> Shards:
         return replace(self, pieces=tuple(p for p in self.pieces if p.split in splits))

@@ -18,6 +18,8 @@ def augment(images: torch.Tensor, size: int, flip: bool) -> torch.Tensor:
     mirrored = torch.rand(len(images), device=images.device) < (0.5 if flip else 0)
     if images.shape[1] == size:
         return as_input(shift(images, max(1, size // 32), mirrored))
+    if images.device.type == "cpu":
+        return as_input(crop_one_by_one(images, size, mirrored))
     return resized_crop(as_input(images), size, mirrored)
 
 
@@ -31,12 +33,29 @@ def shift(images: torch.Tensor, reach: int, mirrored: torch.Tensor) -> torch.Ten
     return images[each[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
-def resized_crop(images: torch.Tensor, size: int, mirrored: torch.Tensor) -> torch.Tensor:
-    count, device = len(images), images.device
+def _boxes(count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Random centres and half sides, x before y, where the image reaches from -1 to 1."""
     area = torch.empty(count, 1, device=device).uniform_(*_AREA)
     stretch = torch.empty(count, 1, device=device).uniform_(-1, 1).mul(math.log(_ASPECT) / 2).exp()
     extent = (area.sqrt() * torch.cat([stretch, 1 / stretch], dim=1)).clamp_(max=1)
-    centre = torch.empty_like(extent).uniform_(-1, 1) * (1 - extent)
+    return torch.empty_like(extent).uniform_(-1, 1) * (1 - extent), extent
+
+
+def crop_one_by_one(images: torch.Tensor, size: int, mirrored: torch.Tensor) -> torch.Tensor:
+    """As `resized_crop`, in bytes and to whole pixels. A CPU resizes those ten times as fast."""
+    centre, extent = _boxes(len(images), images.device)
+    corners = (torch.cat([centre - extent, centre + extent], 1) + 1) * images.shape[1] / 2
+    crops = images.new_empty(len(images), size, size, 3)
+    for index, (left, top, right, bottom) in enumerate(corners.round().int().tolist()):
+        box = images[index, None, top:bottom, left:right].permute(0, 3, 1, 2)
+        crop = functional.interpolate(box, (size, size), mode="bilinear")
+        crops[index] = (crop.flip(3) if mirrored[index] else crop)[0].permute(1, 2, 0)
+    return crops
+
+
+def resized_crop(images: torch.Tensor, size: int, mirrored: torch.Tensor) -> torch.Tensor:
+    count = len(images)
+    centre, extent = _boxes(count, images.device)
     extent[:, 0] *= 1 - 2 * mirrored.float()
     affine = torch.cat([torch.diag_embed(extent), centre[:, :, None]], dim=2)
     grid = functional.affine_grid(affine, [count, 3, size, size], align_corners=False)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import io
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
+import safetensors.torch
 import torch
+from PIL import Image
 from torch import nn
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -16,8 +22,47 @@ def on_device(module: ModuleT, device: torch.device) -> ModuleT:
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """An array of JPEG files is decoded on the device, to uint8 n x H x W x 3."""
+    if array.dtype == object:
+        return _decoded(array, device)
     tensor = torch.from_numpy(np.require(array, requirements="W"))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def uploaded(
+    batches: Iterable[Sequence[np.ndarray]], device: torch.device
+) -> Iterator[list[torch.Tensor]]:
+    """For a GPU, another thread and stream prepare each batch while the last one is in use."""
+    if device.type != "cuda":
+        yield from ([upload(part, device) for part in batch] for batch in batches)
+        return
+    side, remaining = torch.cuda.Stream(device), iter(batches)
+
+    def fetch() -> list[torch.Tensor]:
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            parts = [upload(part, device) for part in next(remaining, ())]
+        side.synchronize()
+        return parts
+
+    with ThreadPoolExecutor(1) as ahead:
+        coming = ahead.submit(fetch)
+        while parts := coming.result():
+            coming = ahead.submit(fetch)
+            for part in parts:
+                part.record_stream(torch.cuda.current_stream(device))
+            yield parts
+
+
+def _decoded(files: np.ndarray, device: torch.device) -> torch.Tensor:
+    """By nvJPEG on a GPU. torchvision has deprecated its decoder, so Pillow stands behind it."""
+    import torchvision.io
+
+    if not hasattr(torchvision.io, "decode_jpeg"):
+        return upload(np.stack([Image.open(io.BytesIO(file)) for file in files]), device)
+    with warnings.catch_warnings(action="ignore"):
+        contents = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
+        images = torchvision.io.decode_jpeg(contents, device=device)
+    return torch.stack([image.permute(1, 2, 0) for image in images])
 
 
 def as_input(images: torch.Tensor) -> torch.Tensor:
@@ -34,3 +79,10 @@ def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
         native = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     enabled = precision == "bf16" or (precision == "auto" and native)
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+
+
+def to_safetensors(tensors: dict[str, torch.Tensor]) -> bytes:
+    plain = torch.contiguous_format
+    return safetensors.torch.save(
+        {name: value.detach().cpu().clone(memory_format=plain) for name, value in tensors.items()}
+    )

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from univ_ray.errors import InputError
 from univ_ray.networks import backbones
+from univ_ray.networks.devices import to_safetensors
 from univ_ray.networks.layers import as_map, inner_layers, tapped
 from univ_ray.networks.necks import Grown, dense
 from univ_ray.networks.spec import SMALL_WIDTH, Growth, ModelSpec, NetworkSpec, weights_file
@@ -168,10 +169,3 @@ def fuse(features: Sequence[torch.Tensor], normalize: bool = True) -> torch.Tens
     if normalize:
         features = [part / part.abs().amax(1, keepdim=True).clamp_min(1e-12) for part in features]
     return torch.cat(list(features), dim=1)
-
-
-def to_safetensors(tensors: dict[str, torch.Tensor]) -> bytes:
-    plain = torch.contiguous_format
-    return safetensors.torch.save(
-        {name: value.detach().cpu().clone(memory_format=plain) for name, value in tensors.items()}
-    )

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from univ_ray.settings import TrainSettings
-
 # Learning rate and weight decay, at a batch size of 256.
 _DEFAULTS = {"muon": (0.04, 0.1), "adamw": (1e-3, 0.05), "sgd": (0.1, 5e-4)}
 # Beside Muon, AdamW trains the classifier and the vectors at this share of Muon's rate.
@@ -23,12 +21,14 @@ def schedule(step: int, steps: int) -> float:
 
 
 def build_optimizers(
-    settings: TrainSettings, body: Iterable[tuple[nn.Module, float]], head: nn.Module
+    name: str,
+    body: Iterable[tuple[nn.Module, float]],
+    head: nn.Module,
+    rate: float | None = None,
+    decay: float | None = None,
 ) -> list[torch.optim.Optimizer]:
     """`body` pairs each module with its share of the rate. Groups keep that rate as `peak_lr`."""
-    name = settings.optimizer or ("muon" if settings.backbone == "small" else "adamw")
-    rate = settings.learning_rate or _DEFAULTS[name][0]
-    decay = _DEFAULTS[name][1] if settings.weight_decay is None else settings.weight_decay
+    rate, decay = rate or _DEFAULTS[name][0], _DEFAULTS[name][1] if decay is None else decay
 
     matrices: list[dict[str, Any]] = []
     others: list[dict[str, Any]] = []

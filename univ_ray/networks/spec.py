@@ -108,11 +108,11 @@ def assemble(
         if re.fullmatch(
             r"model\.json|(network|probe)-\d+\.safetensors", info.path[len(folder.path) + 1 :]
         ):
-            folder.fs.delete_file(info.path)
+            (folder / info.base_name).remove()
     for index, network in enumerate(networks):
-        weights_file(folder, index).write_bytes(weights_file(network).read_bytes())
+        weights_file(network).copy_to(weights_file(folder, index))
     for index, probe in enumerate(probes.values()):
-        probe_file(folder, index).write_bytes(probe.read_bytes())
+        probe.copy_to(probe_file(folder, index))
     specs = [ModelSpec.read(network).networks[0] for network in networks]
     ModelSpec(networks=specs, normalize=normalize, probes=list(probes)).write(folder)
 

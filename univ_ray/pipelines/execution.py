@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Sequence
 
 import pyarrow as pa
 
 from univ_ray.pipelines import facts
+from univ_ray.pipelines.comparison import stage_store
+from univ_ray.runtime.cluster import check_shared, shortfall
 from univ_ray.runtime.ingest import Ingest
+from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.scheduler import run_stages
-from univ_ray.runtime.session import session
+from univ_ray.runtime.session import intended, session
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.train import Train
 from univ_ray.runtime.trainer import TrainingStage
 from univ_ray.settings import JobSettings
 from univ_ray.tracking.findings import duration
 from univ_ray.tracking.runs import Tracker
-from univ_ray.tracking.terminal import Progress
+from univ_ray.tracking.terminal import Progress, print_table, say
+
+_NODE_CHECK_SECONDS = 30
 
 
 def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) -> None:
@@ -33,13 +39,25 @@ def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) ->
         if pending:
             plan = stack.enter_context(session(settings.resources, _lanes_wanted(pending)))
             progress.note(f"Ray is up; stages run {plan}")
+            unread = [stage.samples.root for stage in ingests if not stage.done]
+            check_shared(stage_store(settings), unread, plan)
         for batch in (ingests, stages):
             pa.default_memory_pool().release_unused()  # Long listings leave much behind.
             for running in run_stages(batch, plan) if pending else ():
-                watcher.update(running)
+                watcher.update(running, plan)
             if batch is ingests:
                 for ingest in ingests:
                     ingest.check(settings.max_unreadable)
+
+
+def preview(stages: Sequence[Stage], settings: JobSettings) -> None:
+    """Print what `execute` would do."""
+    pending = [stage for stage in stages if not stage.done]
+    rows = [("cached" if s.done else "to run", s.kind, s.label, s.key) for s in stages]
+    print_table(["state", "stage", "of", "key"], rows, text_columns=4)
+    say(f"{len(pending)} to run and {len(stages) - len(pending)} cached in {stage_store(settings)}")
+    if pending:
+        say(f"Resources: {intended(settings.resources, _lanes_wanted(pending))}")
 
 
 def _lanes_wanted(pending: Sequence[Stage]) -> int:
@@ -55,14 +73,21 @@ class _Watcher:
         self.progress, self.tracker = progress, tracker
         self.total, self.spent = sum(stage.cost for stage in pending) or 1, 0.0
         self.running: list[Stage] = []
+        self.nodes_checked = time.monotonic()
 
-    def update(self, running: list[Stage]) -> None:
+    def update(self, running: list[Stage], plan: Plan) -> None:
+        if time.monotonic() - self.nodes_checked > _NODE_CHECK_SECONDS:
+            self.nodes_checked = time.monotonic()
+            if waiting := shortfall(plan, sum(not isinstance(s, Ingest) for s in running)):
+                self.progress.note(waiting)
         for stage in self.running:
             if stage not in running:
                 self.spent += stage.cost
                 self._announce(stage)
         self.running = running
         for stage in running:
+            while stage.notes:
+                self.progress.note(f"{stage.kind} {stage.label}: {stage.notes.pop(0)}")
             if isinstance(stage, TrainingStage) and stage.curve:
                 self.log_curve(stage, finished=False)
         overall = (self.spent + sum(stage.cost * stage.fraction for stage in running)) / self.total

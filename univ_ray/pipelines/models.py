@@ -20,8 +20,9 @@ def model_names(models: Sequence[str], settings: JobSettings) -> dict[str, str]:
     """A pretrained model keeps its name, a folder gives its own, and a fusion joins their ends."""
     parts = list(dict.fromkeys(part for model in models for part in members(model)))
     folders = [part for part in parts if is_saved_model(part) or Location.of(part).is_dir()]
+    written = Location.of(settings.out) / "models"
     for folder in folders:
-        if Path(folder).resolve().is_relative_to(Path(settings.out, "models").resolve()):
+        if _resolved(Location.of(folder)).is_relative_to(_resolved(written)):
             raise InputError(f"{folder}: this job would write over it. Choose another --out.")
     short = dict(zip(folders, short_names(folders), strict=True))
     names = [
@@ -33,6 +34,10 @@ def model_names(models: Sequence[str], settings: JobSettings) -> dict[str, str]:
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two models are both called {twice[0]!r}. Remove or rename one.")
     return dict(zip(models, names, strict=True))
+
+
+def _resolved(where: Location) -> Path:
+    return Path(str(where)).resolve()
 
 
 def imported(name: str, settings: JobSettings, images: Samples) -> Model:

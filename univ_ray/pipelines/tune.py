@@ -15,7 +15,7 @@ from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError, StageError, check_format, suggest
 from univ_ray.pipelines import jobs
 from univ_ray.pipelines.comparison import Comparison, Method, stage_store
-from univ_ray.pipelines.execution import execute
+from univ_ray.pipelines.execution import execute, preview
 from univ_ray.pipelines.facts import main_score
 from univ_ray.runtime.search import Runner, Trial, search
 from univ_ray.runtime.session import session
@@ -24,7 +24,6 @@ from univ_ray.settings import JOBS, JobSettings, TuneSettings
 from univ_ray.spaces import Range, search_space, with_values
 from univ_ray.storage import Location, digest
 from univ_ray.tracking import terminal
-from univ_ray.tracking.findings import Findings
 from univ_ray.tracking.runs import Tracker
 from univ_ray.tracking.trials import search_section, values_text
 
@@ -65,7 +64,7 @@ class Subject:
             yield fmean(gains)
 
 
-def tune(values: Mapping[str, Any]) -> Findings:
+def tune(values: Mapping[str, Any], dry_run: bool = False) -> None:
     options = validated(TuneSettings, {"search": values.get("search", {})}).search
     values = {"out": "runs/tune", **{key: v for key, v in values.items() if key != "search"}}
     job, catalogue = options.job or job_for(values), Catalogue()
@@ -78,6 +77,10 @@ def tune(values: Mapping[str, Any]) -> Findings:
     at_the_ends = _keys_at_the_ends(subject, space)
 
     rounds = subject.rounds({})
+    baseline = with_needs(stage for stages in rounds for stage in stages)
+    if dry_run:
+        preview(baseline, settings)
+        return terminal.say(f"Then {options.trials} trials over {', '.join(space)}.")
     identity = [subject.keys({}), at_the_ends, {name: asdict(one) for name, one in space.items()}]
     folder = Location.of(settings.out) / "trials" / digest(identity)
     with (
@@ -89,7 +92,7 @@ def tune(values: Mapping[str, Any]) -> Findings:
             lanes = options.concurrent or options.trials - len(trials)
             plan = stack.enter_context(session(settings.resources, lanes))
         # First and alone: it is the baseline, and it makes the stages that all trials share.
-        execute(with_needs(stage for stages in rounds for stage in stages), settings, tracker)
+        execute(baseline, settings, tracker)
         for number, trial in enumerate(trials, start=1):
             _log(tracker, number, trial, len(rounds))
 
@@ -114,11 +117,8 @@ def tune(values: Mapping[str, Any]) -> Findings:
             subject.planned(best)[1], name=f"{before.name}-tuned", about=values_text(best)
         )
         final = replace(comparison, job="tune", methods=[before, after], reference=before.name)
-        findings = jobs.conclude(
-            replace(final, more_stages=(), sections=lambda: [section]), tracker
-        )
+        jobs.conclude(replace(final, more_stages=(), sections=lambda: [section]), tracker)
     terminal.say(f"Config  univ-ray {job} --config {Location.of(settings.out) / 'best.yaml'}")
-    return findings
 
 
 def _score(stages: Sequence[Stage]) -> float:
@@ -175,7 +175,7 @@ def _best(trials: Sequence[Trial], rounds: int) -> dict[str, Any]:
 def _write_config(subject: Subject, best: Mapping[str, Any]) -> None:
     given, out = subject.settings, Location.of(subject.settings.out)
     settings = with_values(
-        given, {**best, "out": str(out / "best"), "cache": str(stage_store(given))}
+        given, {**best, "out": (out / "best").uri, "cache": stage_store(given).uri}
     )
     values = settings.model_dump(exclude_unset=True, exclude={"tracking": {"uri"}})
     text = f"# For `univ-ray {subject.job} --config`.\n{yaml.safe_dump(values, sort_keys=False)}"

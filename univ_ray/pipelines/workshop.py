@@ -53,8 +53,10 @@ class Workshop:
         recipe = Recipe(source.spec, self.settings.train, self._seed(name), source.width, rate)
         recipe = replace(recipe, variation=course.variation, **changes)
         label = f"{name}, seed {self.seed}" if len(self.settings.every_seed) > 1 else name
-        hold = self.settings.resources.hold_gb
-        return Train(label, course.data, course.labels, recipe, source.pretrained, hold_gb=hold)
+        resources = self.settings.resources
+        return Train(
+            label, course.data, course.labels, recipe, source.pretrained, resources=resources
+        )
 
     def reference(self, replica: int = 0) -> Train:
         return self.network(self._courses("original")[0], replica)
@@ -74,7 +76,9 @@ class Workshop:
         if course:
             recipe = replace(recipe, variation=course.variation, loss="softmax")
         data, labels = (course.data, course.labels) if course else (first.source, first.problems)
-        return Train(f"{first.label} {step}", data, labels, recipe, first, teachers, first.hold_gb)
+        return Train(
+            f"{first.label} {step}", data, labels, recipe, first, teachers, first.resources
+        )
 
     def _courses(self, name: str) -> list[Course]:
         source, settings = self.source, self.settings

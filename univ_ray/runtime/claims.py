@@ -37,7 +37,9 @@ class Claims:
     def __init__(self, actor: Any = None) -> None:
         import ray
 
-        self.actor = actor or ray.remote(num_cpus=0)(Ledger).remote()
+        # Beside the driver: other nodes may be preempted.
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self.actor = actor or ray.remote(num_cpus=0, label_selector=here)(Ledger).remote()
         self.owner = uuid.uuid4().hex
 
     def for_another(self) -> Claims:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import ray.train
 import ray.train.torch
@@ -17,8 +17,10 @@ from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.trainer import PROGRESS_FILE
 from univ_ray.storage import Location
 
+T = TypeVar("T")
+
 _STATE_FILE = "state.safetensors"
-_PUBLISH_SECONDS = 1.0
+_PUBLISH_SECONDS = 2.0  # Google Cloud Storage takes one write a second to an object.
 
 
 class Crew:
@@ -48,6 +50,13 @@ class Crew:
     def checkpoint(self, state: Callable[[], bytes]) -> None:
         """All workers call it together."""
 
+    def gathered(self, own: T) -> list[T]:
+        """Every worker's value, by rank. All workers call it together."""
+        values = [own] * self.size
+        if self.size > 1:
+            torch.distributed.all_gather_object(values, own)
+        return values
+
 
 class _TrainerCrew(Crew):
     def resume(self, restore: Callable[[bytes], None]) -> None:
@@ -64,7 +73,6 @@ class _TrainerCrew(Crew):
                 (Location.of(path) / PROGRESS_FILE).write_json(self.progress)
                 checkpoint = ray.train.Checkpoint.from_directory(path)
             ray.train.report(self.progress["curve"][-1], checkpoint)
-        self.publish()
 
 
 def work_alone(work: Callable[[Crew], None], plan: Plan, folder: Location) -> None:

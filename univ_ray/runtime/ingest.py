@@ -62,7 +62,8 @@ class Ingest(DataStage):
 
     def run(self, plan: Plan) -> dict[str, Any]:
         shards, unreadable = [], []
-        for row in map_tables(self._rows(), _write, self.folder, self.codec).iter_rows():
+        where = self.folder, self.codec.column, self.codec.rows_per_shard
+        for row in map_tables(self._rows(), _write, *where).iter_rows():
             summary = json.loads(row["summary"])
             shards += summary["shards"]
             unreadable += summary["unreadable"]
@@ -74,12 +75,16 @@ class Ingest(DataStage):
         import ray
 
         table, root, codec = shuffled(self.samples, self.seed), self.samples.root, self.codec
+        # Ray would sample its own cuts, and the order of SGD's batches follows from them.
+        cuts = list(range(0, len(table), codec.rows_per_shard))[1:] or [len(table)]
         if isinstance(codec, VectorCodec):
             parts = by_row_group(self.samples, table)
-            return map_tables(ray.data.from_arrow(parts), with_features, root, codec).sort("row")
+            read = map_tables(ray.data.from_arrow(parts), with_features, root, codec)
+            return read.sort("row", boundaries=cuts)
         if self.samples.packed:
             parts = in_storage_order(table, codec.rows_per_shard)
-            return map_tables(ray.data.from_arrow(parts), _decode, root, codec).sort("row")
+            read = map_tables(ray.data.from_arrow(parts), _decode, root, codec)
+            return read.sort("row", boundaries=cuts)
         by_split = [table.filter(pc.field("split") == s) for s in pc.unique(table["split"])]
         parts = [part for rows in by_split for part in pieces(rows, codec.rows_per_shard)]
         return map_tables(ray.data.from_arrow(parts), _decode, root, codec)
@@ -108,11 +113,11 @@ def _decode(rows: pa.Table, root: Location, codec: Codec) -> pa.Table:
 
 
 def _write(
-    rows: pa.Table, folder: Location, codec: Codec | VectorCodec
+    rows: pa.Table, folder: Location, column: str, rows_per_shard: int
 ) -> Iterator[dict[str, list[str]]]:
     failed, shards = rows.filter(pc.field("reason").is_valid()), []
-    for start in range(0, len(rows), codec.rows_per_shard):
-        piece = rows.slice(start, codec.rows_per_shard).filter(pc.field("reason").is_null())
-        shards += write_shards(folder, piece, codec.column)
+    for start in range(0, len(rows), rows_per_shard):
+        piece = rows.slice(start, rows_per_shard).filter(pc.field("reason").is_null())
+        shards += write_shards(folder, piece, column)
     unreadable = list(zip(failed["id"].to_pylist(), failed["reason"].to_pylist(), strict=True))
     yield {"summary": [json.dumps({"shards": shards, "unreadable": unreadable})]}

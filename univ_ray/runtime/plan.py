@@ -9,7 +9,8 @@ from univ_ray.settings import ResourceSettings
 
 # Ray Data's tasks book no more than this while feeding a trainer, so they fit in any gap.
 FEED_CPUS = 0.5
-_THREADS_PER_GPU = 4
+_USUAL_THREADS = 4
+_USUAL_LANES = 8  # so that hundreds of small stages do not start as many machines
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def make_plan(nodes: list[dict[str, float]], wanted: int, settings: ResourceSett
     lanes = max(1, min(wanted, settings.concurrent or wanted, units // (settings.workers or 1)))
     if gpu:
         spare = min(int(node["CPU"] // node["GPU"]) for node in nodes)
-        threads = max(1, min(settings.threads or _THREADS_PER_GPU, spare))
+        threads = max(1, min(settings.threads or _USUAL_THREADS, spare))
         return Plan(lanes, settings.workers or units // lanes, threads, gpu)
 
     workers = settings.workers or 1
@@ -59,3 +60,13 @@ def make_plan(nodes: list[dict[str, float]], wanted: int, settings: ResourceSett
         if sum(node["CPU"] // count for node in nodes) >= lanes * workers
     )
     return Plan(lanes, workers, threads, gpu)
+
+
+def wishes(wanted: int, settings: ResourceSettings) -> list[Plan]:
+    """What to ask of an autoscaler, the best first. Its kinds of node cannot be looked up."""
+    lanes = max(1, min(wanted, settings.concurrent or _USUAL_LANES))
+    return [
+        Plan(lanes, settings.workers or 1, threads, gpu)
+        for gpu in ([True, False] if settings.gpu is None else [settings.gpu])
+        for threads in dict.fromkeys([settings.threads or _USUAL_THREADS, 1])
+    ]

@@ -6,7 +6,7 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 
-from univ_ray.errors import InputError, StageError
+from univ_ray.errors import InputError, StageError, cause_of
 from univ_ray.runtime.claims import Claims
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import Stage
@@ -55,7 +55,7 @@ def run_stages(
         if isinstance(error, InputError):
             raise error
         if error:
-            raise StageError(f"{stage.kind} {stage.label} failed: {error}") from error
+            raise StageError(f"{stage.kind} {stage.label} failed: {cause_of(error)}") from error
         running.remove(stage)
         unfinished.remove(stage.key)
     yield []

@@ -53,7 +53,7 @@ def search(
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     import optuna
-    from ray import tune
+    from ray import tune, util
     from ray.tune.schedulers import ASHAScheduler
     from ray.tune.search.optuna import OptunaSearch
 
@@ -76,10 +76,12 @@ def search(
     run = tune.with_parameters(
         _trial, objective=objective, plan=replace(plan, lanes=1), claims=Claims()
     )
+    # A trial only waits for its stages. If it booked a CPU, they might never get one. It stays
+    # on the driver's node, which has Tune's folder and is not preempted.
+    booking = tune.PlacementGroupFactory([{f"node:{util.get_node_ip_address()}": 0.001}])
     with tempfile.TemporaryDirectory() as scratch:
         tune.Tuner(
-            # A trial only waits for its stages. If it booked a CPU, they might never get one.
-            tune.with_resources(run, tune.PlacementGroupFactory([{"memory": 2**20}])),
+            tune.with_resources(run, booking),
             tune_config=tune.TuneConfig(
                 search_alg=searcher,
                 scheduler=ASHAScheduler(metric="gain", mode="max", max_t=rounds, reduction_factor=2)

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from univ_ray.errors import InputError
-from univ_ray.runtime.plan import Plan, make_plan
+from univ_ray.runtime import cluster
+from univ_ray.runtime.plan import Plan, make_plan, wishes
 from univ_ray.settings import ResourceSettings
 
 T = TypeVar("T")
@@ -36,6 +37,26 @@ _LOCAL = {
 
 @contextlib.contextmanager
 def session(settings: ResourceSettings, wanted_lanes: int = 1) -> Iterator[Plan]:
+    with _connected(settings):
+        yield cluster.plan_on_cluster(wanted_lanes, settings)
+
+
+def intended(settings: ResourceSettings, wanted_lanes: int) -> str:
+    """The plan in words. It starts no Ray and no node."""
+    if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+        import torch
+
+        own = {"CPU": settings.cpus or os.cpu_count() or 1, "GPU": torch.cuda.device_count()}
+        return f"on this machine, {make_plan([dict(own)], wanted_lanes, settings)}"
+    with _connected(settings):
+        if cluster.autoscales():
+            best, *others = wishes(wanted_lanes, settings)
+            return f"asked of the autoscaler, {best}" + "; or less, if it refuses" * bool(others)
+        return f"on the cluster, {cluster.plan_on_cluster(wanted_lanes, settings)}"
+
+
+@contextlib.contextmanager
+def _connected(settings: ResourceSettings) -> Iterator[None]:
     """Join the cluster at RAY_ADDRESS, which `ray job submit` sets, or start a private Ray.
 
     A session that the caller has already opened is used, and left open.
@@ -66,8 +87,7 @@ def session(settings: ResourceSettings, wanted_lanes: int = 1) -> Iterator[Plan]
                     if handler.name and "console" in handler.name:
                         handler.setLevel(logging.CRITICAL)
         configure_data()
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield make_plan(nodes, wanted_lanes, settings)
+        yield
 
 
 def configure_data() -> None:
@@ -81,10 +101,8 @@ def configure_data() -> None:
 
 def is_private() -> bool:
     """Whether Ray is one node that only this machine can reach."""
-    import ray
-
-    addresses = [node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]]
-    return addresses in (["127.0.0.1"], ["::1"])
+    addresses = [node["NodeManagerAddress"] for node in cluster.nodes_up()]
+    return addresses in (["127.0.0.1"], ["::1"]) and not cluster.autoscales()
 
 
 def run_remotely(plan: Plan, function: Callable[..., T], *arguments: Any) -> T:

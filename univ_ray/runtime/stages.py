@@ -43,6 +43,7 @@ class Stage:
         self.key: str = digest(self._identity)
         self.folder = store / self.kind / self.key
         self.fraction = 0.0
+        self.notes: list[str] = []  # for the user, while it runs
         self._marker: dict[str, Any] | None = None
 
     @property

@@ -19,7 +19,7 @@ from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.problems import ProblemStage
 from univ_ray.runtime.stages import NetworkStage
 from univ_ray.runtime.trainer import TrainingStage
-from univ_ray.settings import TrainSettings
+from univ_ray.settings import ResourceSettings, TrainSettings
 from univ_ray.storage import Location
 
 _SHUFFLE_BYTES = 2**29
@@ -49,6 +49,7 @@ class Assignment:
     classes: list[int]
     labellings: list[tuple[np.ndarray, bool]]
     feed: Feed
+    resources: ResourceSettings
 
 
 class Train(TrainingStage, NetworkStage):
@@ -62,7 +63,7 @@ class Train(TrainingStage, NetworkStage):
         recipe: Recipe,
         start: NetworkStage | None = None,
         teachers: Sequence[NetworkStage] = (),
-        hold_gb: float = 1.0,
+        resources: ResourceSettings | None = None,
     ) -> None:
         inputs = asdict(recipe) | {
             "spec": recipe.spec.model_dump(mode="json", exclude_defaults=True),
@@ -70,7 +71,8 @@ class Train(TrainingStage, NetworkStage):
             "teachers": len(teachers),
         }
         needs = [source, *problems, *([start] if start else []), *teachers]
-        self.view, self.hold_gb, self.epochs = recipe.spec.view, hold_gb, recipe.settings.epochs
+        self.view, self.epochs = recipe.spec.view, recipe.settings.epochs
+        self.resources = resources or ResourceSettings()
         passes = 3 + sum(teacher.passes for teacher in teachers)
         cost = passes * self.forward_cost(source.size * self.epochs)
         super().__init__(source.store, label, inputs, needs, cost)
@@ -93,8 +95,8 @@ class Train(TrainingStage, NetworkStage):
     def run(self, plan: Plan) -> dict[str, Any]:
         from univ_ray.runtime.worker import train_network
 
-        shards, size = self.source.shards, self._batch_size(plan.workers)
-        held = shards.rows * shards.row_bytes <= self.hold_gb * 2**30
+        shards, size = self.source.shards.undecoded(), self._batch_size(plan.workers)
+        held = shards.rows * shards.row_bytes <= self.resources.hold_gb * 2**30
         assignment = Assignment(
             recipe=self.recipe,
             start=self.start.folder if self.start else None,
@@ -102,6 +104,7 @@ class Train(TrainingStage, NetworkStage):
             classes=self.classes,
             labellings=[problem.labelling() for problem in self.problems],
             feed=Feed(shards, _class_and_row, size, held, self.recipe.seed, _SHUFFLE_BYTES),
+            resources=self.resources,
         )
         return self.fit(plan, partial(train_network, assignment))
 

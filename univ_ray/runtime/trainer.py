@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from univ_ray.errors import InputError, StageError, cause_of
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.session import is_private, run_remotely
 from univ_ray.runtime.stages import Stage
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 PROGRESS_FILE = "progress.json"
 _RAY_RUN = "checkpoints"
+_ATTEMPTS = 4  # in a row that reach no new checkpoint
 # glibc otherwise returns each step's activations to the kernel and faults them in again.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**28), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
@@ -41,7 +43,32 @@ class TrainingStage(Stage):
         (self.folder / _RAY_RUN).remove_dir()
 
     def fit(self, plan: Plan, work: Callable[[Crew], None]) -> dict[str, Any]:
-        """Run `work` on each of the lane's workers."""
+        """Run `work` on each of the lane's workers; if one is lost, again from the checkpoint.
+
+        Ray Train's own retries count all failures of a run together, and also repeat those
+        that must recur, such as a loss that is not finite.
+        """
+        from ray.train import TrainingFailedError
+
+        failures, reached = 0, self._checkpoints()
+        while True:
+            try:
+                self._fit_once(plan, work)
+                return (self.folder / PROGRESS_FILE).read_json()
+            except TrainingFailedError as error:
+                causes = [*getattr(error, "worker_failures", {}).values(), error]
+                for cause in filter(_must_recur, causes):
+                    raise cause from None
+                before, reached = reached, self._checkpoints()
+                failures = 1 if reached != before else failures + 1
+                if failures == _ATTEMPTS:
+                    raise StageError(f"{failures} attempts: {cause_of(causes[0])}") from error
+                self.notes.append("a worker was lost; resuming from the last checkpoint")
+
+    def _checkpoints(self) -> Any:
+        return (self.folder / _RAY_RUN / "checkpoint_manager_snapshot.json").read_json()
+
+    def _fit_once(self, plan: Plan, work: Callable[[Crew], None]) -> None:
         from ray import train
         from ray.train.torch import TorchTrainer
 
@@ -49,7 +76,7 @@ class TrainingStage(Stage):
         from univ_ray.runtime.crew import work_in_trainer
 
         # Ray cannot resume from a list of checkpoints that a kill cut short.
-        if (self.folder / _RAY_RUN / "checkpoint_manager_snapshot.json").read_json() is None:
+        if self._checkpoints() is None:
             self.tidy()
         private = is_private()
         with tempfile.TemporaryDirectory() as scratch:
@@ -71,7 +98,6 @@ class TrainingStage(Stage):
                     worker_runtime_env={"env_vars": _KEEP_FREED_MEMORY},
                 ),
             ).fit()
-        return (self.folder / PROGRESS_FILE).read_json()
 
     def fit_briefly(self, plan: Plan, work: Callable[[Crew], None]) -> dict[str, Any]:
         """In one task and without checkpoints, for work that is shorter than a trainer's start."""
@@ -79,3 +105,7 @@ class TrainingStage(Stage):
 
         run_remotely(plan, work_alone, work, plan, self.folder)
         return (self.folder / PROGRESS_FILE).read_json()
+
+
+def _must_recur(error: BaseException) -> bool:
+    return isinstance(error, InputError | StageError) or "No space left" in str(error)

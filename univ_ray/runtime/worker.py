@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -14,6 +13,7 @@ from univ_ray.networks.devices import on_device
 from univ_ray.networks.network import Network
 from univ_ray.networks.training import Learner
 from univ_ray.runtime.crew import Crew
+from univ_ray.runtime.epochs import run_epochs
 from univ_ray.runtime.train import Assignment
 
 _VALIDATION_BATCH = 128
@@ -24,26 +24,20 @@ def train_network(job: Assignment, crew: Crew) -> None:
     torch.manual_seed(recipe.seed)
     network, task = _initial_network(job), _task(job, crew.device)
     steps = feed.steps_per_epoch * recipe.settings.epochs
-    learner = Learner(network, task, recipe.settings, steps, crew.device, recipe.kept_rate)
-    crew.resume(learner.restore)
+    learner = Learner(
+        network, task, recipe.settings, steps, crew.device, recipe.kept_rate, job.resources.compile
+    )
 
-    def log(loss: float) -> None:
-        crew.log(step=learner.step, epoch=learner.step / feed.steps_per_epoch, loss=loss)
+    def batches(epoch: int) -> Iterator[Batch]:
+        return _relabelled(feed.training(epoch, crew.rank, crew.size), job)
 
-    for epoch in range(learner.step // feed.steps_per_epoch, recipe.settings.epochs):
-        # Seeded by epoch, so that a resumed run repeats an undisturbed one.
-        torch.manual_seed(np.random.default_rng([recipe.seed, epoch, crew.rank]).integers(2**63))
-        batches, started = feed.training(epoch, crew.rank, crew.size), time.time()
-        learner.train_epoch(_relabelled(batches, job), log)
-        crew.progress["epochs"].append([started, time.time()])
-        if crew.rank == 0:
-            validation = learner.validate(
-                _relabelled(feed.every_row("val", _VALIDATION_BATCH), job)
-            )
-            crew.progress["curve"][-1]["val_top1"] = validation.top1
-            crew.progress["val_images"] = validation.images
-        crew.checkpoint(learner.checkpoint)
+    def validate() -> dict[str, float]:
+        validation = learner.validate(_relabelled(feed.every_row("val", _VALIDATION_BATCH), job))
+        crew.progress["val_images"] = validation.images
+        return {"val_top1": validation.top1}
 
+    minutes = job.resources.checkpoint_minutes
+    run_epochs(learner, crew, batches, validate, recipe.settings.epochs, recipe.seed, minutes)
     if crew.rank == 0:
         network.save(crew.folder)
         crew.progress |= network.size() | {"workers": crew.size}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from univ_ray.data.tables import to_csv
 from univ_ray.evaluation.universality import AGGREGATES, ScoreTable
+from univ_ray.storage import Location
 from univ_ray.tracking.findings import Findings
 
 Rows = Iterator[Sequence[object]]
@@ -19,7 +19,7 @@ def universality_rows(table: ScoreTable) -> Rows:
         yield [method, *values.values()]
 
 
-def write_tables(findings: Findings, out: Path) -> list[Path]:
+def write_tables(findings: Findings, out: Location) -> list[Location]:
     skipped = [(data.name, *one) for data in findings.data for one in data.skipped]
     tables = {
         "scores.csv": (row[:4] for row in _intervals(findings)),
@@ -30,7 +30,7 @@ def write_tables(findings: Findings, out: Path) -> list[Path]:
         **{t.file: [t.header, *t.rows] for s in findings.sections for t in s.tables if t.file},
     }
     for name, rows in tables.items():
-        (out / name).write_text(to_csv(rows), "utf-8")
+        (out / name).write_bytes(to_csv(rows).encode())
     return [out / name for name in tables]
 
 

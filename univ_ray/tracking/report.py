@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import base64
-from pathlib import Path
 
 import jinja2
 
+from univ_ray.storage import Location
 from univ_ray.tracking.findings import (
     AGGREGATE_TITLES,
     Findings,
@@ -19,7 +19,7 @@ from univ_ray.tracking.findings import (
 from univ_ray.tracking.plots import plots
 
 
-def write_report(findings: Findings, file: Path) -> Path:
+def write_report(findings: Findings, file: Location) -> Location:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("univ_ray.tracking", "."),
         autoescape=True,
@@ -38,7 +38,7 @@ def write_report(findings: Findings, file: Path) -> Path:
         plots=plots(findings),
         versions=versions(),
     )
-    file.write_text(page, "utf-8")
+    file.write_bytes(page.encode())
     return file
 
 

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import logging
-import os
+import contextlib
 import re
-import shlex
-import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from univ_ray.errors import InputError
+from univ_ray.errors import StageError
 from univ_ray.settings import TrackingSettings
-from univ_ray.storage import digest
+from univ_ray.storage import Location, digest
 from univ_ray.tracking import mlflow_model
 from univ_ray.tracking.findings import Findings, MethodFacts, versions
+from univ_ray.tracking.store import Store
+from univ_ray.tracking.terminal import say
 
 _KEY_TAG = "univ_ray.key"
 _MAX_PARAMETER, _MAX_NAME = 6000, 200
+_RETRY_SECONDS = 10
 
 
 class Tracker:
@@ -32,33 +33,21 @@ class Tracker:
     def __init__(
         self,
         settings: TrackingSettings,
-        out: Path,
+        out: Location,
         job: str,
         key: str,
         parameters: Mapping[str, Any],
     ) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
-        from mlflow import MlflowClient
-
-        for logger in ("mlflow", "alembic"):
-            logging.getLogger(logger).setLevel(logging.ERROR)
-        given = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._uri = given or f"sqlite:///{_escaped((out / 'mlflow.db').as_posix())}"
-        try:
-            self._client = MlflowClient(self._uri)
-            self._experiment = self._open_experiment(settings.experiment, out)
-        except Exception as error:  # Database drivers raise their own types.
-            cause = _without_password(str(error).partition("\n")[0])[:300]
-            raise InputError(
-                f"{_without_password(self._uri)}: MLflow cannot use it ({cause}). "
-                "Check tracking.uri, or leave it unset for a local store."
-            ) from None
-        self._key, self._children = key, dict[str, str]()
+        self._store, self._wait = Store(settings, out), 60 * settings.wait_minutes
+        self._client, self._experiment = self._store.client, self._store.experiment
+        self._children: dict[str, str] = {}
         self._last_logged: dict[tuple[str, str], int] = {}
+        # Each call holds all of a curve, so only the latest for a run has to be kept.
+        self._unsent: dict[str, Callable[[], None]] = {}
+        self._fault, self._retry_at = "", 0.0
         parameters = {**parameters, **{f"version.{n}": v for n, v in versions().items()}}
         self.run_id, self._complete = self._open_run(f"{job} {out.name}", key, parameters, {})
+        self._store.keep()
 
     def __enter__(self) -> Tracker:
         return self
@@ -66,20 +55,15 @@ class Tracker:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if self._complete:
             return
-        status = "KILLED" if kind is KeyboardInterrupt else "FAILED" if kind else "FINISHED"
-        for run_id in (*self._children.values(), self.run_id):
-            self._client.set_terminated(run_id, status)
+        if kind is None:
+            self._deliver(partial(self._end, "FINISHED"))
+        elif not self._fault:
+            with contextlib.suppress(Exception):  # The job's own error says more.
+                self._end("FAILED" if issubclass(kind, Exception) else "KILLED")
 
     @property
     def how_to_open(self) -> str:
-        if self._uri.startswith("http"):
-            page = f"#/experiments/{self._experiment}/runs/{self.run_id}"
-            return f"{_without_password(self._uri).rstrip('/')}/{page}"
-        beside = Path(sys.executable).with_name("mlflow")
-        if beside.is_relative_to(Path.cwd()):
-            beside = beside.relative_to(Path.cwd())
-        command = str(beside) if beside.exists() else "mlflow"
-        return shlex.join([command, "ui", "--backend-store-uri", _without_password(self._uri)])
+        return self._store.how_to_open(self.run_id)
 
     def log_curve(
         self,
@@ -90,8 +74,58 @@ class Tracker:
         status: str | None = None,
     ) -> None:
         """Call it as the curve grows; only the new points are sent. A `status` ends the run."""
-        if self._complete:
+        if not self._complete:
+            self._unsent[key] = partial(self._send_curve, key, name, parameters, curve, status)
+            self._send()
+
+    def log_findings(
+        self, findings: Findings, models: Mapping[str, Location], files: list[Location]
+    ) -> None:
+        if not self._complete:
+            self._deliver(partial(self._send_findings, findings, models, files))
+
+    def _send(self) -> None:
+        """While a server is down, what is unsent waits, and the job goes on."""
+        if time.monotonic() < self._retry_at:
             return
+        try:
+            for key, send in list(self._unsent.items()):
+                send()
+                del self._unsent[key]
+            self._fault = ""
+        except Exception as error:  # HTTP clients and database drivers raise their own types.
+            if self._store.is_embedded:
+                raise StageError(self._store.describe(error)) from error
+            if not self._fault:
+                say(f"{self._store.describe(error)}. The job goes on, and retries.", stderr=True)
+            self._fault = self._store.describe(error)
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _deliver(self, send: Callable[[], None]) -> None:
+        self._unsent[""], self._retry_at, deadline = send, 0, time.monotonic() + self._wait
+        self._send()
+        while self._unsent:
+            if time.monotonic() > deadline:
+                raise StageError(
+                    f"{self._fault}. The results are in {self._store.out}; "
+                    "run the command again to record them."
+                )
+            time.sleep(1)
+            self._send()
+
+    def _end(self, status: str) -> None:
+        for run_id in (*self._children.values(), self.run_id):
+            self._client.set_terminated(run_id, status)
+        self._store.keep()
+
+    def _send_curve(
+        self,
+        key: str,
+        name: str,
+        parameters: Mapping[str, Any],
+        curve: Sequence[Mapping[str, float]],
+        status: str | None,
+    ) -> None:
         run_id = self._child(key, name, parameters)
         for metric in sorted({name for point in curve for name in point} - {"step", "epoch"}):
             if (run_id, metric) not in self._last_logged:
@@ -109,13 +143,12 @@ class Tracker:
                 self._log_metrics(run_id, new)
                 self._last_logged[run_id, metric] = new[-1][2]
         if status:
-            self._client.set_terminated(self._children.pop(key), status)
+            self._client.set_terminated(run_id, status)
+            del self._children[key]
 
-    def log_findings(
-        self, findings: Findings, models: Mapping[str, Path], files: list[Path]
+    def _send_findings(
+        self, findings: Findings, models: Mapping[str, Location], files: list[Location]
     ) -> None:
-        if self._complete:
-            return
         aggregates = findings.table.universality()
         for method in findings.methods:
             margins = findings.evidence.aggregate_margins[method.name]
@@ -131,16 +164,21 @@ class Tracker:
         ]
         self._log_metrics(self.run_id, overview)
         self._describe(self.run_id, f"{findings.headline}. See report.html under Artifacts.")
-        for file in files:
-            self._client.log_artifact(self.run_id, str(file))
         with tempfile.TemporaryDirectory() as scratch:
+            folder = Location.of(scratch)
+            for file in files:
+                file.copy_to(folder / file.name)
             for number, picture in enumerate(p for s in findings.sections for p in s.pictures):
                 words = "-".join(re.findall("[a-z0-9]+", picture.caption.lower()))[:60]
-                Path(scratch, f"{number:02}-{words}.{picture.kind}").write_bytes(picture.content)
-            if any(Path(scratch).iterdir()):
-                self._client.log_artifacts(self.run_id, scratch, "pictures")
+                file = folder / f"pictures/{number:02}-{words}.{picture.kind}"
+                file.parent.mkdir()
+                file.write_bytes(picture.content)
+            if not self._store.upload(folder, self._client.get_run(self.run_id).info.artifact_uri):
+                self._client.log_artifacts(self.run_id, scratch)
 
-    def _log_method(self, method: MethodFacts, aggregates: dict[str, float], model: Path) -> None:
+    def _log_method(
+        self, method: MethodFacts, aggregates: dict[str, float], model: Location
+    ) -> None:
         parameters = {"method": method.name, "networks": method.networks, "width": method.width}
         run_id = self._child(method.name, method.name, parameters)
         self._describe(run_id, method.about)
@@ -154,14 +192,21 @@ class Tracker:
         model_id = self._log_model(run_id, method, model) if method.networks else None
         self._log_metrics(run_id, [(key, v, 0) for key, v in aggregates.items()], model_id)
 
-    def _log_model(self, run_id: str, method: MethodFacts, model: Path) -> str:
+    def _log_model(self, run_id: str, method: MethodFacts, model: Location) -> str:
         from mlflow.entities import LoggedModelOutput
 
         name = re.sub(r"[/:.%\"']", "_", _name(method.name))
-        logged = self._client.create_logged_model(self._experiment, name, source_run_id=run_id)
+        query = f"source_run_id = '{run_id}'"  # An earlier attempt may have begun it.
+        begun = self._client.search_logged_models([self._experiment], query)
+        logged = next(iter(begun), None) or self._client.create_logged_model(
+            self._experiment, name, source_run_id=run_id
+        )
         with tempfile.TemporaryDirectory() as scratch:
-            mlflow_model.save(model, method.width, Path(scratch) / "model")
-            self._client.log_model_artifacts(logged.model_id, str(Path(scratch) / "model"))
+            saved, wrapped = Path(scratch, "saved"), Path(scratch, "model")
+            model.copy_to(Location.of(saved))
+            mlflow_model.save(saved, method.width, wrapped)
+            if not self._store.upload(Location.of(wrapped), logged.artifact_location):
+                self._client.log_model_artifacts(logged.model_id, str(wrapped))
         self._client.finalize_logged_model(logged.model_id, "READY")
         self._client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
         return logged.model_id
@@ -169,20 +214,6 @@ class Tracker:
     def _describe(self, run_id: str, text: str) -> None:
         escaped = re.sub(r"([\\`*_\[\]<>~$])", r"\\\1", text)  # The UI reads it as Markdown.
         self._client.set_tag(run_id, "mlflow.note.content", escaped[:_MAX_PARAMETER])
-
-    def _open_experiment(self, name: str, out: Path) -> str:
-        if experiment := self._client.get_experiment_by_name(name):
-            if experiment.lifecycle_stage != "active":
-                raise ValueError(f"its experiment {name!r} was deleted; set tracking.experiment")
-            return experiment.experiment_id
-        # A server keeps artifacts itself; a bare database would put them in ./mlruns.
-        is_server = self._uri.startswith(("http", "databricks"))
-        return self._client.create_experiment(
-            name,
-            None if is_server else (out / "mlartifacts").as_uri(),
-            # Without this, the UI opens the experiment on its pages for language models.
-            tags={"mlflow.experimentKind": "custom_model_development"},
-        )
 
     def _child(self, key: str, name: str, parameters: Mapping[str, Any]) -> str:
         if key not in self._children:
@@ -199,23 +230,17 @@ class Tracker:
         from mlflow.entities import Param
 
         client = self._client
-        for run in client.search_runs(
-            [self._experiment], f"tags.`{_KEY_TAG}` = '{key}'", max_results=1
-        ):
-            if run.info.status != "FINISHED":
-                client.update_run(run.info.run_id, "RUNNING")
-            return run.info.run_id, run.info.status == "FINISHED"
-        tags = tags | {
-            _KEY_TAG: key,
-            "mlflow.source.name": "univ-ray",
-            "mlflow.source.type": "LOCAL",
-        }
-        run_id = client.create_run(
+        tags = tags | {_KEY_TAG: key, "mlflow.source.name": "univ-ray", "mlflow.source.type": "JOB"}
+        found = client.search_runs([self._experiment], f"tags.`{_KEY_TAG}` = '{key}'")
+        run = next(iter(found), None) or client.create_run(
             self._experiment, tags=tags, run_name=name[:_MAX_NAME]
-        ).info.run_id
-        values = [Param(_name(n), str(value)[:_MAX_PARAMETER]) for n, value in parameters.items()]
-        client.log_batch(run_id, params=values)
-        return run_id, False
+        )
+        if run.info.status not in ("FINISHED", "RUNNING"):
+            client.update_run(run.info.run_id, "RUNNING")
+        if not run.data.params:  # MLflow refuses to change them, and resources may have.
+            values = [Param(_name(n), str(v)[:_MAX_PARAMETER]) for n, v in parameters.items()]
+            client.log_batch(run.info.run_id, params=values)
+        return run.info.run_id, run.info.status == "FINISHED"
 
     def _log_metrics(
         self, run_id: str, points: Iterable[tuple[str, float, int]], model_id: str | None = None
@@ -231,11 +256,3 @@ def _name(text: str) -> str:
     """Within what MLflow allows in a key. A changed name gets a suffix, so that two never merge."""
     allowed = re.sub(r"[^\w.\- /]|(?<![^/])[./]|/$", "_", text)[:100]
     return text if allowed == text else f"{allowed}-{digest(text)[:4]}"
-
-
-def _escaped(path: str) -> str:
-    return path.replace("%", "%25").replace("?", "%3F")
-
-
-def _without_password(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^@\s]*@", r"\1:***@", text)

@@ -1,0 +1,15 @@
+# From the repository's root: docker build -f cluster/Dockerfile -t univ-ray .
+# torch's wheels bring CUDA with them, so one image serves the head and both kinds of worker.
+FROM python:3.11-slim
+
+# `ray up` copies files with rsync, and KubeRay's health checks use wget.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends openssh-client procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/univ-ray
+COPY . .
+# The head's autoscaler needs the clouds' own clients.
+RUN pip install --no-cache-dir '.[huggingface]' boto3 cryptography google-api-python-client
+
+ENV RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true RAY_AUTH_MODE=token

@@ -1,0 +1,130 @@
+"""`ray job submit` to a head with no workers, under the real autoscaler."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from mlflow import MlflowClient
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.job_submission import JobSubmissionClient
+
+from tests.helpers import Server, free_port, processes_named, read_csv, until, write
+
+ROOT = Path(__file__).parents[2]
+PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+
+
+def node_type(most, **resources):
+    resources["object_store_memory"] = 10**8
+    return {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": most}
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    folder, port, dashboard = tmp_path_factory.mktemp("head"), free_port(), free_port()
+    config = {
+        "cluster_name": "test",
+        "max_workers": 4,
+        "idle_timeout_minutes": 0.25,
+        "provider": {
+            "type": "external",  # Ray's wheel lacks the defaults of the type `fake_multinode`.
+            "module": PROVIDER,
+            "gcs_address": f"127.0.0.1:{port}",
+            **dict.fromkeys(("use_node_id_as_ip", "launch_multiple"), True),
+            **dict.fromkeys(("disable_node_updaters", "disable_launch_config_check"), True),
+        },
+        "auth": {},
+        "head_node_type": "ray.head.default",
+        "available_node_types": {
+            "ray.head.default": node_type(0, CPU=0),
+            "cpu": node_type(1, CPU=2),
+            "gpu": node_type(2, CPU=1, GPU=1),
+        },
+    }
+    command = (
+        f"ray start --head --block --num-cpus=0 --port={port} --dashboard-port={dashboard} "
+        "--dashboard-agent-listen-port=0 --object-store-memory=100000000 "
+        f"--autoscaling-config={write(folder / 'config.yaml', yaml.safe_dump(config))}"
+    )
+    environment = os.environ | {
+        **dict.fromkeys(("RAY_FAKE_CLUSTER", "AUTOSCALER_UPDATE_INTERVAL_S"), "1"),
+        **dict.fromkeys(
+            ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID
+        ),
+        "RAY_enable_autoscaler_v2": "1",
+    }
+    with Server(command.split(), dashboard, cwd=ROOT, env=environment):
+        yield f"http://127.0.0.1:{dashboard}"
+
+
+def submit(address, *words, folder=None):
+    upload = ["--working-dir", "."] if folder else []
+    command = ["ray", "job", "submit", "--address", address, *upload, "--", *map(str, words)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=480)
+    return done.returncode, done.stdout + done.stderr
+
+
+def muldip(images, out):
+    data = ["--source", images / "source", "--target", images / "target", "--out", out]
+    return ["python", "jobs/muldip.py", *data, "image_size=16", "methods=[reference]"]
+
+
+def workers():
+    return sum("/raylet/raylet" in p.cmdline()[0] for p in processes_named("/")) - 1
+
+
+def test_a_dry_run_starts_no_node(address, images, tmp_path):
+    status, text = submit(address, *muldip(images, tmp_path), "--dry-run")
+    assert status == 0, text
+    assert "asked of the autoscaler, 1 at a time, each on 1 worker with a GPU" in text
+    assert workers() == 0
+
+
+def test_a_request_that_can_never_be_met_is_refused(address, images, tmp_path):
+    status, text = submit(address, *muldip(images, tmp_path), "resources={gpu: true, workers: 3}")
+    assert status != 0
+    assert "needs 3 GPU(s), and the autoscaler cannot provide them" in text
+
+
+def test_with_no_workers_up_the_plan_chooses_gpus_and_as_many_as_can_come(address):
+    code = (
+        "from univ_ray.runtime.session import *\n"
+        "with session(ResourceSettings(), 5) as plan: print('plan:', plan)"
+    )
+    assert (
+        "plan: 2 at a time, each on 1 worker with a GPU" in submit(address, "python", "-c", code)[1]
+    )
+    until(lambda: workers() == 0)
+
+
+def test_a_job_uploads_only_code_and_goes_from_no_workers_and_back(address, images, tmp_path):
+    clone, out = tmp_path / "clone", tmp_path / "out"
+    for name in ("univ_ray", "jobs", "configs"):
+        shutil.copytree(ROOT / name, clone / name)
+    shutil.copy(ROOT / ".rayignore", clone)
+    write(clone / "photos/large.jpg", b"?")
+    listing = submit(address, "ls", folder=clone)[1].split()
+    assert "jobs" in listing
+    assert "photos" not in listing
+
+    status, text = submit(address, *muldip(images, out), "resources.gpu=false", folder=clone)
+    assert status == 0, text
+    assert "trained original" in text
+    assert "\x1b[?25" not in text  # no live display
+    assert float(read_csv(out / "scores.csv")[0]["score"]) > 50
+    until(lambda: workers() == 0)
+
+
+def test_stopping_a_job_stops_its_trainers(address, images, tmp_path):
+    client = JobSubmissionClient(address)
+    words = [*muldip(images, tmp_path), "resources.gpu=false", "train.epochs=10000"]
+    job = client.submit_job(entrypoint=" ".join(map(str, words)))
+    until(lambda: processes_named("ray::RayTrainWorker"))
+    client.stop_job(job)
+    until(lambda: not processes_named("ray::RayTrainWorker") + processes_named("ray::TrainCon"))
+    until(lambda: client.get_job_status(job) == "STOPPED")
+    runs = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_runs(["1"])
+    assert {run.info.status for run in runs} == {"KILLED"}

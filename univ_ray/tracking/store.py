@@ -1,0 +1,98 @@
+"""Where MLflow keeps a job's runs: on a server, or in a SQLite file in the output folder."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from univ_ray.errors import InputError
+from univ_ray.settings import TrackingSettings
+from univ_ray.storage import Location
+
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # The scheduler waits while MLflow retries, so the tracker does its own waiting.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+
+
+class Store:
+    def __init__(self, settings: TrackingSettings, out: Location) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        from mlflow import MlflowClient
+
+        for logger in ("mlflow", "alembic", "urllib3"):
+            logging.getLogger(logger).setLevel(logging.ERROR)
+        given = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self.out, self.is_embedded = out, not given
+        self._kept = self._working = out / "mlflow.db"
+        if out.scheme and not given:  # SQLite needs a disk.
+            self._scratch = tempfile.TemporaryDirectory()
+            self._working = Location.of(self._scratch.name) / "mlflow.db"
+            if self._kept.exists():
+                self._kept.copy_to(self._working)
+        escaped = self._working.path.replace("%", "%25").replace("?", "%3F")
+        self._uri = given or f"sqlite:///{escaped}"
+        try:
+            self.client = MlflowClient(self._uri)
+            self.experiment = self._open_experiment(settings.experiment)
+        except Exception as error:  # Database drivers raise their own types.
+            raise InputError(
+                f"{self.describe(error)}. Check tracking.uri, or leave it unset for a local store."
+            ) from None
+
+    def describe(self, error: Exception) -> str:
+        cause = _without_password(str(error).partition("\n")[0])[:300]
+        return f"{_without_password(self._uri)}: MLflow cannot use it ({cause})"
+
+    def keep(self) -> None:
+        """Put the working copy of the database, if there is one, into the output folder."""
+        if self._working != self._kept:
+            self._working.copy_to(self._kept)
+
+    def upload(self, folder: Location, artifact_uri: str) -> bool:
+        """Write artifacts that belong in the output's bucket; MLflow would need its SDK for it."""
+        inside = bool(self.out.scheme) and artifact_uri.startswith(f"{self.out}/")
+        if inside:
+            folder.copy_to(self.out / artifact_uri.removeprefix(f"{self.out}/"))
+        return inside
+
+    def how_to_open(self, run_id: str) -> str:
+        shown = _without_password(self._uri)
+        if shown.startswith("http"):
+            return f"{shown.rstrip('/')}/#/experiments/{self.experiment}/runs/{run_id}"
+        if self._working != self._kept:
+            return f"download {self._kept}, then: mlflow ui --backend-store-uri sqlite:///mlflow.db"
+        beside = Path(sys.executable).with_name("mlflow")
+        if beside.is_relative_to(Path.cwd()):
+            beside = beside.relative_to(Path.cwd())
+        command = str(beside) if beside.exists() else "mlflow"
+        return shlex.join([command, "ui", "--backend-store-uri", shown])
+
+    def _open_experiment(self, name: str) -> str:
+        if experiment := self.client.get_experiment_by_name(name):
+            if experiment.lifecycle_stage != "active":
+                raise ValueError(f"its experiment {name!r} was deleted; set tracking.experiment")
+            return experiment.experiment_id
+        # A server keeps artifacts itself; a bare database would put them in ./mlruns.
+        artifacts = self.out / "mlartifacts"
+        own = str(artifacts) if artifacts.scheme else Path(artifacts.path).as_uri()
+        return self.client.create_experiment(
+            name,
+            None if self._uri.startswith(("http", "databricks")) else own,
+            # Without this, the UI opens the experiment on its pages for language models.
+            tags={"mlflow.experimentKind": "custom_model_development"},
+        )
+
+
+def _without_password(text: str) -> str:
+    text = re.sub(r"(?i)(password|token|secret)=[^&\s]*", r"\1=***", text)
+    return re.sub(r"(://[^/:@\s]*):\S*@", r"\1:***@", text)
