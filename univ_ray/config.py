@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from univ_ray.errors import InputError, suggest
 from univ_ray.settings import JOBS, MethodRecipe, Section
 
+T = TypeVar("T")
 SettingsT = TypeVar("SettingsT", bound=Section)
 
 
@@ -74,6 +75,17 @@ def with_options(text: str) -> tuple[str, dict[str, Any]]:
     """`fisher:words=64:size=96` as a name and its options."""
     name, *options = re.split(r":(?=[a-z_]+=)", text)
     return name, gather(overrides=options)
+
+
+def variant(method: str, recipes: Mapping[str, T], section: SettingsT) -> tuple[T, SettingsT]:
+    """`NAME:KEY=VALUE` is that recipe, with the section's settings changed by its `options` and
+    then by those in the name.
+    """
+    name, options = with_options(method)
+    if name not in recipes:
+        raise InputError(f"methods: there is no method {name!r}. {suggest(name, recipes)}")
+    values = {**section.model_dump(), **getattr(recipes[name], "options", {}), **options}
+    return recipes[name], validated(type(section), values, f"{method}: ")
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -158,6 +170,8 @@ def _explain(kind: type[Section], error: Mapping[str, Any]) -> str:
         if key.startswith("recipes."):
             known = [f"{key.rpartition('.')[0]}.{name}" for name in MethodRecipe.model_fields]
         return f"unknown setting {key!r}. {suggest(key, known)}"
+    if error["type"] == "missing" and key == "captions":
+        return "'captions' is not set. Give captions=FILE."
     if error["type"] == "missing":
         return f"{key!r} is not set. Give --{key.removesuffix('s')}, or set it in a config file."
     if error["type"] == "value_error":

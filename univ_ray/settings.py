@@ -38,6 +38,7 @@ def _as_list(value: Any) -> Any:
 PathText = Annotated[str, Field(min_length=1), AfterValidator(_expand_variables)]
 PathList = Annotated[list[PathText], BeforeValidator(_as_list), Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+OneModel = Annotated[list[PathText], BeforeValidator(_as_list), Field(max_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Objective = Literal["u-ovr", "w-ovr", "mul", "rnk", "war"]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -268,7 +269,7 @@ class EmbeddingSettings(Section):
 
 class ZeroshotSettings(JobSettings):
     targets: Annotated[PathList, Field(max_length=1)]
-    models: Annotated[list[PathText], BeforeValidator(_as_list), Field(max_length=1)] = []
+    models: OneModel = []
     out: PathText = "runs/zeroshot"
     methods: Names | None = None
     attributes: PathText | None = None
@@ -280,6 +281,100 @@ class ZeroshotSettings(JobSettings):
     generalised: bool = True
     shots: Annotated[list[PositiveInt], BeforeValidator(_as_list)] = []
     draws: PositiveInt = 3
+
+
+Level = Literal["superordinate", "basic", "subordinate"]
+
+
+class SignatureSettings(Section):
+    top_k: PositiveInt = 50
+    alpha: PositiveFloat | None = None
+    subordinates: PositiveInt | None = 50
+    levels: Annotated[list[Level], BeforeValidator(_as_list), Field(min_length=1)] = list(
+        get_args(Level)
+    )
+    pooling: Literal["max", "sum"] = "max"
+    boxes: PathText | None = None
+
+
+class DetectorSettings(Section):
+    lam: PositiveFloat | None = None
+    positives: PositiveInt = 1000
+    negatives: PositiveInt = 100
+
+
+class SemanticSettings(TargetSettings):
+    source: PathText | None = None
+    models: OneModel = []
+    bank: PathText | None = None
+    out: PathText = "runs/semantic"
+    methods: Names | None = None
+    hierarchy: TaxonomySettings = TaxonomySettings()
+    detectors: DetectorSettings = DetectorSettings()
+    signature: SignatureSettings = SignatureSettings()
+
+
+class TextSettings(Section):
+    features: Literal["tfidf", "words", "sentence"] = "tfidf"
+    vectors: PathText | None = None
+    vocabulary: PositiveInt = 5000
+
+
+class AlignmentSettings(Section):
+    loss: Literal["ranking", "infonce", "image-to-text", "text-to-image", "two-way", "cca"] = (
+        "ranking"
+    )
+    lam_pairs: NonNegativeFloat = 1
+    lam_reverse: NonNegativeFloat = 1
+    lam_visual: NonNegativeFloat = 0.01
+    lam_textual: NonNegativeFloat = 0.01
+    schedule: Literal["parallel", "sequential", "sequential-parallel", "alternating"] = (
+        "sequential-parallel"
+    )
+    shared: bool = True
+    visual_clusters: Several | None = None
+    textual_clusters: Several | None = None
+    nearest: PositiveInt = 1
+    margin: PositiveFloat = 0.2
+    temperature: PositiveFloat = 0.1
+    ridge: PositiveFloat = 1.0
+    hidden: PositiveInt = 2048
+    width: PositiveInt = 512
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    input_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    epochs: PositiveInt = 12
+    batch_size: Several = 128
+    learning_rate: PositiveFloat = 0.003
+
+    @property
+    def uses_namecons(self) -> bool:
+        return self.loss in ("ranking", "infonce") and bool(self.lam_visual or self.lam_textual)
+
+    def in_effect(self) -> dict[str, Any]:
+        if self.loss == "cca":
+            return self.model_dump(include={"loss", "ridge", "width"})
+        used = {"loss", "hidden", "dropout", "input_dropout", "epochs", "batch_size"}
+        used |= {"learning_rate"} | {
+            "ranking": {"width", "lam_pairs", "lam_reverse", "margin"},
+            "infonce": {"width", "lam_pairs", "lam_reverse", "temperature"},
+            "two-way": {"width"},
+        }.get(self.loss, set())
+        if self.uses_namecons:
+            used |= {"lam_visual", "lam_textual", "schedule", "shared", "nearest"}
+            used |= {"visual_clusters", "textual_clusters"}
+        return self.model_dump(include=used)
+
+
+class NamrankSettings(JobSettings):
+    targets: Annotated[PathList, Field(max_length=1)]
+    captions: PathText
+    models: OneModel = []
+    made_by: PathText | None = None
+    out: PathText = "runs/namrank"
+    methods: Names = ["ranking", "namrank", "infonce"]
+    encoder: PathText = SENTENCE_ENCODER
+    text: TextSettings = TextSettings()
+    alignment: AlignmentSettings = AlignmentSettings()
 
 
 class SearchSettings(Section):
@@ -305,4 +400,6 @@ JOBS: dict[str, type[JobSettings]] = {
     "linear": LinearSettings,
     "analyze": AnalyzeSettings,
     "zeroshot": ZeroshotSettings,
+    "semantic": SemanticSettings,
+    "namrank": NamrankSettings,
 }

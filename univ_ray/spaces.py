@@ -11,7 +11,7 @@ from univ_ray.config import changed, flatten, setting_names, validated
 from univ_ray.errors import InputError, suggest
 from univ_ray.settings import JobSettings, SearchSettings
 
-# A setting, its short name, and its range. `{half}` is half of the source's classes.
+# A setting, its short name, and its range. A job's `Comparison.bounds` fill the braces.
 READY = {
     "probe.lam": ("lambda", "log 1e-7..1e-2"),
     "probe.rho": ("rho", "log 0.01..0.5"),
@@ -21,10 +21,20 @@ READY = {
     "embedding.lam": ("lambda", "log 1e-6..0.1"),
     "embedding.step": ("step", "log 0.002..0.2"),
     "embedding.mu": ("mu", "log 1e-4..1"),
+    "signature.alpha": ("alpha", "log {least_alpha}..{most_alpha}"),
+    "signature.subordinates": ("k", "log 1..{concepts}"),
+    "signature.top_k": ("top_k", "log 1..{concepts}"),
+    "alignment.lam_reverse": ("lambda_reverse", "log 0.25..4"),
+    "alignment.lam_visual": ("lambda_visual", "log 0.001..1"),
+    "alignment.lam_textual": ("lambda_textual", "log 0.001..1"),
+    "alignment.margin": ("margin", "log 0.05..0.5"),
+    "alignment.visual_clusters": ("visual_clusters", "log 2..{half}"),
+    "alignment.textual_clusters": ("textual_clusters", "log 2..{half}"),
 }
 # These decide what the score means, so a higher one would not be a better setting.
 _FIXED = {
     *("targets", "seed", "seeds", "split_seed", "score_on", "shots", "unseen", "generalised"),
+    "captions",
     *("probe.metric", "probe.retrieved", "probe.shots"),
 }
 
@@ -44,7 +54,9 @@ class Range:
         return kind(self.ends[0], self.ends[1], log=self.scale == "log")
 
 
-def search_space(search: SearchSettings, settings: JobSettings, classes: int) -> dict[str, Range]:
+def search_space(
+    search: SearchSettings, settings: JobSettings, bounds: Mapping[str, float]
+) -> dict[str, Range]:
     known = setting_names(type(settings))
     ready = {alias: name for name, (alias, _) in READY.items() if name in known}
     given = flatten(search.space)
@@ -55,7 +67,7 @@ def search_space(search: SearchSettings, settings: JobSettings, classes: int) ->
                 f"search.over: there is no ready space {alias!r}. {suggest(alias, ready)} "
                 "For any other setting, give a range, as in search.space.train.epochs=5..20"
             )
-        given.setdefault(name, READY.get(name, ("", ""))[1].format(half=max(3, classes // 2)))
+        given.setdefault(name, READY.get(name, ("", ""))[1].format(**bounds))
     if not given:
         raise InputError(
             f"Nothing to search. Set search.space, or search.over=[{','.join(ready)}]."

@@ -81,6 +81,10 @@ class Location:
             raise InputError(f"{self}: no such file or folder. Check the path.")
         return self
 
+    def children(self) -> list[Location]:
+        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path))
+        return [self / name for name in sorted(info.base_name for info in found)]
+
     def walk(self) -> list[arrow_fs.FileInfo]:
         """Every file below this folder."""
         found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, recursive=True))

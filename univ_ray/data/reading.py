@@ -16,6 +16,7 @@ from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
 T = TypeVar("T")
+Part = tuple[list[str], np.ndarray, list[Skipped]]  # ids, their features, and what was unreadable
 
 
 def in_storage_order(table: pa.Table, rows: int) -> list[pa.Table]:

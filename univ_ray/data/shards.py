@@ -94,6 +94,29 @@ class VectorCodec:
         return column.combine_chunks().flatten().to_numpy().reshape(len(column), self.width)
 
 
+class SparseCodec(VectorCodec):
+    """A `features` column of the `indices` and `values` that are not zero."""
+
+    @staticmethod
+    def encode(features: np.ndarray) -> pa.Array:
+        rows, columns = np.nonzero(features)
+        offsets = np.searchsorted(rows, np.arange(len(features) + 1)).astype(np.int32)
+        parts = (columns.astype(np.int32), features[rows, columns])
+        lists = [pa.ListArray.from_arrays(offsets, part) for part in parts]
+        return pa.StructArray.from_arrays(lists, ["indices", "values"])
+
+    def decode(self, column: pa.ChunkedArray) -> np.ndarray:
+        indices, values = column.combine_chunks().flatten()
+        features = np.zeros((len(column), self.width), np.float32)
+        rows = pc.list_parent_indices(indices).to_numpy()
+        features[rows, indices.flatten().to_numpy()] = values.flatten().to_numpy()
+        return features
+
+
+def vector_codec(width: int, sparse: bool) -> VectorCodec:
+    return (SparseCodec if sparse else VectorCodec)(width)
+
+
 class Piece(NamedTuple):
     """Rows `start` to `stop` of a shard."""
 
@@ -155,6 +178,12 @@ class Shards:
         table = table.slice(piece.start, piece.stop - piece.start)
         return table.select(COLUMNS), self.codec.decode(table[self.codec.column])
 
+    def listing(self) -> pa.Table:
+        """The rows, without their images or features."""
+        files = (pq.ParquetFile((self.folder / piece.file).open()) for piece in self.pieces)
+        pairs = zip(files, self.pieces, strict=True)
+        return pa.concat_tables(file.read(COLUMNS)[p.start : p.stop] for file, p in pairs)
+
     def read_all(self) -> tuple[pa.Table, np.ndarray]:
         tables, arrays = zip(*map(self.read, self.pieces), strict=True)
         return pa.concat_tables(tables), np.concatenate(arrays)
@@ -194,7 +223,8 @@ def shuffled(samples: Samples, seed: int) -> pa.Table:
 
 
 def write_shard(file: Location, rows: pa.Table) -> None:
-    compression = "zstd" if Codec.column in rows.column_names else "none"  # Floats do not shrink.
+    is_dense = isinstance(rows.schema.types[-1], pa.FixedSizeListType)
+    compression = "none" if is_dense else "zstd"  # Floats do not shrink.
     options = {"use_dictionary": ["split"], "write_statistics": False}
     pq.write_table(rows, file.path, filesystem=file.fs, compression=compression, **options)
 

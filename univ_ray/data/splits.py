@@ -47,6 +47,15 @@ def as_source(samples: Samples, seed: int) -> Samples:
     return replace(samples, table=samples.table.filter(splits != "test"))
 
 
+def as_examples(samples: Samples) -> Samples:
+    """The training images alone, with any number of labels: what concept detectors learn from."""
+    table = samples.table.filter(_given_splits(samples) == "train")
+    splits = pa.repeat("train", len(table))
+    return replace(
+        samples, table=table.set_column(table.column_names.index("split"), "split", splits)
+    )
+
+
 def stratified_choice(strata: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
     """A mask over `share` of each stratum: at least one row, and never its last."""
     chosen = np.zeros(len(strata), dtype=bool)

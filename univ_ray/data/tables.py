@@ -6,7 +6,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from univ_ray.errors import InputError
@@ -66,6 +66,26 @@ def read_rows(file: Location, max_space_columns: int | None = None) -> list[Row]
 def column_name(cell: str) -> str:
     """A header cell without its letter case and punctuation: `File Name` is `filename`."""
     return re.sub(r"[\W_]+", "", cell).casefold()
+
+
+def named_columns(
+    rows: Sequence[Row], titles: Mapping[str, Set[str]], file: Location
+) -> list[tuple[int, dict[str, str]]]:
+    """Below the first header that has the first two of `titles`: each row's line and cells."""
+    for index, row in enumerate(rows[:10]):
+        header = [column_name(cell) for cell in row.cells]
+        found = {name: [i for i, h in enumerate(header) if h in t] for name, t in titles.items()}
+        if not all(list(found.values())[:2]):
+            continue
+        if twice := [name for name, places in found.items() if len(places) > 1]:
+            raise InputError(f"{file}: several columns could be its {twice[0]}. Keep one.")
+        body = ((one.line, padded(one, len(header), file)) for one in rows[index + 1 :])
+        return [
+            (line, {name: cells[places[0]] for name, places in found.items() if places})
+            for line, cells in body
+            if cells != row.cells  # Joined files repeat their header.
+        ]
+    return []
 
 
 def plain_name(name: str) -> str:

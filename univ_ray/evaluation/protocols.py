@@ -21,6 +21,7 @@ from univ_ray.storage import Location
 
 _NEIGHBOUR_COUNTS = (1, 3, 5, 10, 20, 50)
 _VOTE_TEMPERATURE = 0.07
+_DEPTHS = (1, 2, 5, 10, 20, 50, 100)  # of retrieval, for a curve up to the chosen one
 
 
 @dataclass(frozen=True)
@@ -181,10 +182,14 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
         matches = gallery[classes > 0].any(0)
         relevant.append(matches[hits])
         available.append(matches.sum())
-    precisions = metrics.retrieval_precisions(np.array(relevant), np.array(available))
-    name = f"map@{settings.retrieved}"
+    by_depth = {
+        f"map@{k}": metrics.retrieval_precisions(np.array(relevant)[:, :k], np.array(available))
+        for k in (*(k for k in _DEPTHS if k < settings.retrieved), settings.retrieved)
+    }
+    name, precisions = by_depth.popitem()
     return Outcome(
-        metrics.measure(lambda n: {name: metrics.weighted_mean(precisions, n)}, len(precisions))
+        metrics.measure(lambda n: {name: metrics.weighted_mean(precisions, n)}, len(precisions)),
+        {shallower: 100 * float(values.mean()) for shallower, values in by_depth.items()},
     )
 
 

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from univ_ray.errors import InputError
 from univ_ray.networks import backbones
 from univ_ray.networks.devices import to_safetensors
+from univ_ray.networks.heads import Headed, resized
 from univ_ray.networks.layers import as_map, inner_layers, tapped
 from univ_ray.networks.necks import Grown, dense
 from univ_ray.networks.spec import SMALL_WIDTH, Growth, ModelSpec, NetworkSpec, weights_file
@@ -35,7 +36,9 @@ class Network(nn.Module):
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         if backbone is None and spec.members:
-            backbone = Fusion([Network(member) for member in spec.members])
+            members = [Network(member) for member in spec.members]
+            is_fusion = spec.backbone == "fusion"
+            backbone = Fusion(members) if is_fusion else Headed(members[0], members[0].width, spec)
         self.backbone = backbones.build_backbone(spec) if backbone is None else backbone
         self.neck: nn.Module = nn.Identity()
         self.projection: nn.Module = nn.Identity()
@@ -130,6 +133,7 @@ class Network(nn.Module):
             "width": self.width,
             "parameters": sum(p.numel() for p in self.parameters()),
             "multiply_adds": counter.get_total_flops() // 2,
+            "sparse": self.spec.is_sparse,
         }
 
     def save(self, folder: Location) -> None:
@@ -153,15 +157,19 @@ class Network(nn.Module):
 
 
 class Fusion(nn.Module):
-    """Networks with one view as a single backbone, so that a projection can be put on them."""
+    """Networks as one backbone, to put a projection or a head on. All see the same crop."""
 
     def __init__(self, members: Sequence[Network]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
+        self.sizes = [member.spec.view.size for member in members]
         self.normalize = not any(member.spec.readout for member in members)  # which has its own
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return fuse([member(images).float() for member in self.members], self.normalize)
+        pairs = zip(self.members, self.sizes, strict=True)
+        return fuse(
+            [member(resized(images, size)).float() for member, size in pairs], self.normalize
+        )
 
 
 def fuse(features: Sequence[torch.Tensor], normalize: bool = True) -> torch.Tensor:

@@ -120,3 +120,36 @@ def _processor_view(processor: Any) -> View:
         return View(side, resize, interpolation, squash=not crops)
     crop = settings["crop_size"]["height"] if settings.get("do_center_crop") else side
     return View(crop, side, interpolation, squash=not size.get("shortest_edge"))
+
+
+def output_layer(name: str) -> tuple[nn.Linear, list[str], list[str]]:
+    """A pretrained classifier's last layer, and its classes' names and nodes."""
+    library, _, model = backbones.qualified_name(name.partition("@")[0]).partition("/")
+    names: list[str] = []
+    if library == "timm":
+        import timm
+
+        whole = timm.create_model(model, pretrained=True)
+        layer = whole.get_classifier()
+    elif library == "torchvision":
+        import torchvision
+
+        model, _, tag = model.partition(".")
+        weights = torchvision.models.get_model_weights(model)[tag.upper() or "DEFAULT"]
+        whole, names = (
+            torchvision.models.get_model(model, weights=weights),
+            weights.meta["categories"],
+        )
+        layer = [None, *(m for m in whole.modules() if isinstance(m, nn.Linear))][-1]
+    else:
+        layer = None
+    if not isinstance(layer, nn.Linear):
+        raise InputError(f"{name}: a ready bank is a timm or torchvision model with a classifier.")
+
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if subset := infer_imagenet_subset({"num_classes": layer.out_features}):
+        info = ImageNetInfo(subset)
+        return layer, info.label_descriptions(), list(info.label_names())
+    names = names or [f"class {number}" for number in range(layer.out_features)]
+    return layer, names, names

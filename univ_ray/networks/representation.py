@@ -53,6 +53,7 @@ class Representation(nn.Module):
         self.views = list(dict.fromkeys(network.spec.view for network in networks))
         self.view_of = [self.views.index(network.spec.view) for network in networks]
         self.width = sum(network.width for network in networks)
+        self.is_sparse = any(network.spec.is_sparse for network in networks)
         self.preprocess = Preprocess(self.views)
         self.eval()
 

@@ -36,17 +36,22 @@ class NetworkSpec(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    # `small`, `timm/NAME`, `torchvision/NAME`, `transformers/NAME`, `descriptor` or `fusion`
+    # `small`, `timm/NAME`, `torchvision/NAME`, `transformers/NAME`, or `descriptor`;
+    # or, over its `members`, `fusion`, `regions`, `signature` or `branch`
     backbone: str
     view: View
     mean: tuple[float, float, float] = IMAGENET_MEAN
     std: tuple[float, float, float] = IMAGENET_STD
     neck: int | None = None  # the width of the dense layer on top of the backbone
-    config: dict[str, Any] | None = None  # a transformers model's or a descriptor's own description
+    config: dict[str, Any] | None = None  # of a transformers model, a descriptor or a head
     growth: Growth | None = None
     readout: ReadOut | None = None
-    members: list[NetworkSpec] = []  # of a fusion
+    members: list[NetworkSpec] = []
     projection: int | None = None  # the width of a last, linear layer
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.backbone == "signature" and (self.config or {})["rule"] != "dense"
 
 
 def raw_input_spec(backbone: str, view: View, **details: Any) -> NetworkSpec:
@@ -99,6 +104,10 @@ def probe_file(folder: Location, index: int = 0) -> Location:
     return folder / f"probe-{index}.safetensors"
 
 
+def space_file(folder: Location) -> Location:
+    return folder / "space.safetensors"
+
+
 def assemble(
     folder: Location, networks: Sequence[Location], normalize: bool, probes: dict[str, Location]
 ) -> None:
@@ -106,7 +115,8 @@ def assemble(
     folder.mkdir()
     for info in folder.walk():  # An earlier run's files go; what the user put here stays.
         if re.fullmatch(
-            r"model\.json|(network|probe)-\d+\.safetensors", info.path[len(folder.path) + 1 :]
+            r"model\.json|(space|(network|probe)-\d+)\.safetensors",
+            info.path[len(folder.path) + 1 :],
         ):
             (folder / info.base_name).remove()
     for index, network in enumerate(networks):

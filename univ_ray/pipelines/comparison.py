@@ -45,6 +45,8 @@ class Method:
     models: Sequence[Model]
     scorers: Sequence[Mapping[str, Stage]]  # by target; each result is an `Outcome.saved`
     control_of: str | None = None
+    attachments: Sequence[Location] = ()  # files that are saved with the model
+    saves_probes: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,18 +60,23 @@ class Comparison:
     # What else the job runs, and the parts of the report that are made once all is done.
     more_stages: Sequence[Stage] = ()
     sections: Callable[[], list[Section]] = field(default=list)
-
-    @property
-    def source_classes(self) -> int:
-        return len(self.sources[0].samples.classes) if self.sources else 0
+    bounds: Mapping[str, float] = field(default_factory=dict)  # for the ready search spaces
 
     def stages(self) -> list[Stage]:
         scorers = (s for method in self.methods for row in method.scorers for s in row.values())
-        return with_needs([*scorers, *self.more_stages])
+        saved = (network for method in self.methods for network in method.models[0].networks)
+        return with_needs([*scorers, *saved, *self.more_stages])
 
 
 def stage_store(settings: JobSettings) -> Location:
     return Location.of(settings.cache) if settings.cache else Location.of(settings.out) / "stages"
+
+
+def features_of(
+    network: NetworkStage, name: str, samples: Samples, settings: JobSettings
+) -> Features:
+    data = Ingest(stage_store(settings), name, samples, Codec(network.view), settings.split_seed)
+    return Features(network, data, settings.precision)
 
 
 def vectors(model: Model, name: str, samples: Samples, settings: JobSettings) -> Vectors:
@@ -77,10 +84,7 @@ def vectors(model: Model, name: str, samples: Samples, settings: JobSettings) ->
     store, seed = stage_store(settings), settings.split_seed
     if not model.networks:
         return Vectors(Ingest(store, name, samples, None, seed), score_on=settings.score_on)
-    features = [
-        Features(net, Ingest(store, name, samples, Codec(net.view), seed), settings.precision)
-        for net in model.networks
-    ]
+    features = [features_of(network, name, samples, settings) for network in model.networks]
     return Vectors(features[0].data, features, model.normalize, settings.score_on)
 
 

@@ -63,8 +63,8 @@ def preview(stages: Sequence[Stage], settings: JobSettings) -> None:
 def _lanes_wanted(pending: Sequence[Stage]) -> int:
     """One for each network, with its FSFT counted in; if none is trained, one for each stage."""
     keys = {stage.key for stage in pending}
-    trains = [stage for stage in pending if isinstance(stage, Train)]
-    chains = [stage for stage in trains if not (stage.start and stage.start.key in keys)]
+    later = {s.key for s in pending if isinstance(s, Train) and s.start and s.start.key in keys}
+    chains = [s for s in pending if isinstance(s, TrainingStage) and s.key not in later]
     return len(chains) or sum(not isinstance(stage, Ingest) for stage in pending)
 
 
@@ -103,7 +103,8 @@ class _Watcher:
         if isinstance(stage, Ingest):
             data = facts.of_data(stage, "")
             skipped = f", {len(data.skipped):,} skipped (see skipped.csv)" if data.skipped else ""
-            counts = f"{stage.rows():,} images in {data.classes:,} classes{skipped}."
+            classes = f" in {data.classes:,} classes" * bool(data.classes)
+            counts = f"{stage.rows():,} images{classes}{skipped}."
             self.progress.note(" ".join([f"{stage.label}: {counts}", *data.notes]))
         if isinstance(stage, TrainingStage):
             self.log_curve(stage)

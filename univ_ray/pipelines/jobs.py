@@ -90,7 +90,9 @@ def output_folder(settings: JobSettings) -> Location:
 def _save_model(method: Method, models: Location) -> Location:
     # A name may hold a path, in an option; its dots must not lead out of the folder.
     folder, model = models / re.sub(r"(^|/)[./]+", r"\1_", method.name), method.models[0]
-    scorers = method.scorers[0].items()
+    scorers = method.scorers[0].items() if method.saves_probes else ()
     fitted = {name: probe_file(s.folder) for name, s in scorers if s.result["has_classifier"]}
     assemble(folder, [n.folder for n in model.networks], model.normalize, fitted)
+    for file in method.attachments:
+        file.copy_to(folder / file.name)
     return folder

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import itertools
 import threading
 import time
 import uuid
@@ -47,21 +46,20 @@ def _lease(leases: Location) -> Iterator[None]:
     own, ended = leases / uuid.uuid4().hex, threading.Event()
 
     def renew() -> None:
-        for count in itertools.count(1):
-            if ended.wait(_RENEW_SECONDS):
-                return None
+        while not ended.wait(_RENEW_SECONDS):
             with contextlib.suppress(OSError):
                 if not own.exists():
                     say(f"{leases.parent}: another job took it over during an outage.", stderr=True)
-                    return _thread.interrupt_main()
-                own.write_json(count)
+                    _thread.interrupt_main()
+                    break
+                own.write_json(time.time())
 
     leases.mkdir()
     own.write_json(0)
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
-        _outlast([leases / info.base_name for info in leases.walk() if info.path != own.path])
+        _outlast([lease for lease in leases.children() if lease != own])
         yield
     finally:
         ended.set()
@@ -77,7 +75,7 @@ def _outlast(others: list[Location]) -> None:
         say("An earlier job left its lease; waiting to see whether it still runs.", stderr=True)
     while any(one.exists() for one in others) and time.monotonic() < deadline:
         time.sleep(_RENEW_SECONDS / 3)
-        if any(one.read_json() not in (count, None) for one, count in first.items()):
+        if any(one.read_json() not in (seen, None) for one, seen in first.items()):
             raise Timeout(str(others[0].parent))
     for one in others:
         one.remove()

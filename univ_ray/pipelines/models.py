@@ -11,7 +11,9 @@ from univ_ray.errors import InputError
 from univ_ray.networks.names import is_saved_model, members
 from univ_ray.networks.spec import ModelSpec
 from univ_ray.pipelines.comparison import Model, stage_store
+from univ_ray.runtime.derived import Composed
 from univ_ray.runtime.imports import Import
+from univ_ray.runtime.stages import NetworkStage
 from univ_ray.settings import JobSettings
 from univ_ray.storage import Location
 
@@ -50,6 +52,11 @@ def imported(name: str, settings: JobSettings, images: Samples) -> Model:
         networks += [Import(stage_store(settings), part, index, images) for index in range(count)]
         normalize |= bool(spec and spec.normalize)
     return Model(networks, normalize)
+
+
+def as_one_network(model: Model) -> NetworkStage:
+    """Something to put a head on."""
+    return model.networks[0] if len(model.networks) == 1 else Composed(model.networks)
 
 
 def described(model: Model) -> str:

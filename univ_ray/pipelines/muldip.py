@@ -35,4 +35,5 @@ def plan(settings: MuldipSettings, catalogue: Catalogue) -> Comparison:
         "reference",
         source.ingests(),
         sections=lambda: group_sections(source, trained),
+        bounds={"half": max(3, len(source.classes) // 2)},
     )

@@ -73,14 +73,15 @@ def tune(values: Mapping[str, Any], dry_run: bool = False) -> None:
     settings = validated(JOBS[job], values)
     given = jobs.plan(job, settings, catalogue)
     subject = Subject(job, settings, options.method or given.methods[-1].name, catalogue)
-    space = search_space(options, settings, given.source_classes)
+    space = search_space(options, settings, given.bounds)
     at_the_ends = _keys_at_the_ends(subject, space)
 
     rounds = subject.rounds({})
     baseline = with_needs(stage for stages in rounds for stage in stages)
     if dry_run:
         preview(baseline, settings)
-        return terminal.say(f"Then {options.trials} trials over {', '.join(space)}.")
+        terminal.say(f"Then {options.trials} trials over {', '.join(space)}.")
+        return
     identity = [subject.keys({}), at_the_ends, {name: asdict(one) for name, one in space.items()}]
     folder = Location.of(settings.out) / "trials" / digest(identity)
     with (

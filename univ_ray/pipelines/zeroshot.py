@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from univ_ray.config import validated, with_options
+from univ_ray.config import variant, with_options
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.feature_files import read_feature_files
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate, short_names
 from univ_ray.data.samples import Samples, single_labels
-from univ_ray.errors import InputError, some, suggest
+from univ_ray.errors import InputError, some
 from univ_ray.pipelines.comparison import Comparison, Method, Model, vectors
 from univ_ray.pipelines.facts import main_score
 from univ_ray.pipelines.models import imported, model_names
@@ -23,7 +23,7 @@ from univ_ray.settings import EmbeddingSettings, ZeroshotSettings
 from univ_ray.tracking.findings import Picture, Section
 from univ_ray.tracking.plots import line_panels, plot
 from univ_ray.zeroshot.attributes import beside, read_class_list
-from univ_ray.zeroshot.methods import METHODS, Recipe
+from univ_ray.zeroshot.methods import METHODS
 from univ_ray.zeroshot.sides import read_side
 
 # Validation holds some classes out, and calibration holds out some of the rest.
@@ -31,7 +31,10 @@ _LEAST_SEEN = 6
 
 
 def plan(settings: ZeroshotSettings, catalogue: Catalogue) -> Comparison:
-    recipes = {name: _recipe(name, settings) for name in settings.methods or _possible(settings)}
+    recipes = {
+        name: variant(name, METHODS, settings.embedding)
+        for name in settings.methods or _possible(settings)
+    }
     (path,), (data,) = settings.targets, short_names(settings.targets)
     samples = catalogue.once(read_samples if settings.models else read_feature_files, path)
     samples, unseen = _split_by_class(samples, settings)
@@ -82,14 +85,6 @@ def _possible(settings: ZeroshotSettings) -> list[str]:
         "gaussian": settings.shots,
     }
     return [name for name, recipe in METHODS.items() if all(map(given.get, recipe.sides))]
-
-
-def _recipe(method: str, settings: ZeroshotSettings) -> tuple[Recipe, EmbeddingSettings]:
-    name, options = with_options(method)
-    if name not in METHODS:
-        raise InputError(f"methods: there is no method {name!r}. {suggest(name, METHODS)}")
-    values = {**settings.embedding.model_dump(), **METHODS[name].options, **options}
-    return METHODS[name], validated(EmbeddingSettings, values, f"{method}: ")
 
 
 def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Samples, np.ndarray]:

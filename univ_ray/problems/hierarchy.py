@@ -77,11 +77,12 @@ class Hierarchy:
 
 
 def read_groups(
-    file: Location, classes: Sequence[str], titles: Set[str] = _PARENT_COLUMNS
+    file: Location, classes: Sequence[str], titles: Set[str] = _PARENT_COLUMNS, whole: bool = True
 ) -> list[str]:
     """Each class's group, from rows of `class group`. Rows for other classes are passed over.
 
-    `titles` are what a header may call the group's column.
+    `titles` are what a header may call the group's column. Unless the table must be `whole`,
+    a class without a row gets the empty text.
     """
     rows, named_parent_first = _pairs(file, titles)
     known = {plain_name(name) for name in classes}
@@ -100,7 +101,8 @@ def read_groups(
                 f"{file}, line {line}: {name!r} is in both {groups[key]!r} and {group!r}. Keep one."
             )
     found = [groups.get(name) or groups.get(plain_name(name), "") for name in classes]
-    if missing := [name for name, group in zip(classes, found, strict=True) if not group]:
+    missing = [name for name, group in zip(classes, found, strict=True) if not group]
+    if missing and (whole or not any(found)):
         raise InputError(
             f"{file}: it has no row for {some(missing)}. Add a row of `class,group` for each; "
             "a class may be its own group."

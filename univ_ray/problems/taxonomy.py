@@ -18,14 +18,14 @@ def read_taxonomy(files: TaxonomySettings, classes: Sequence[str]) -> Hierarchy:
 
 
 def placed(
-    hierarchy: Hierarchy, files: TaxonomySettings, classes: Sequence[str]
+    hierarchy: Hierarchy, files: TaxonomySettings, classes: Sequence[str], whole: bool = True
 ) -> list[list[str]]:
-    """Each class's node: one from the table, or all that its name fits, which may be none."""
-    if files.class_nodes:
-        nodes = read_groups(locate(files.class_nodes), classes, {"node", "wnid", "synset"})
-        return [[n] for n in hierarchy.nodes_of(nodes)]
-    return (
-        hierarchy.below(files.under).kinds_of(classes)
-        if files.under
-        else hierarchy.matches(classes)
-    )
+    """Each class's node from the table; else all that its name fits, which may be none."""
+    under = files.under
+    found = hierarchy.below(under).kinds_of(classes) if under else hierarchy.matches(classes)
+    if not files.class_nodes:
+        return found
+    titles = {"node", "wnid", "synset"}
+    given = read_groups(locate(files.class_nodes), classes, titles, whole)
+    nodes = iter(hierarchy.nodes_of([node for node in given if node]))
+    return [[next(nodes)] if node else own for node, own in zip(given, found, strict=True)]

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from univ_ray.data.images import central
 from univ_ray.data.shards import Shards
+from univ_ray.networks.spec import ModelSpec, NetworkSpec, raw_input_spec
 from univ_ray.runtime.ingest import DataStage
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.session import run_remotely
-from univ_ray.runtime.stages import NetworkStage
+from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.settings import ReadOut
-from univ_ray.storage import Location
+from univ_ray.storage import Location, digest
 
 _REDUCTION_IMAGES = 8192
 
@@ -32,6 +33,37 @@ class Tapped(NetworkStage):
 
     def run(self, plan: Plan) -> dict[str, Any]:
         return run_remotely(plan, _tap, self.network.folder, self.readout, self.folder)
+
+
+class Composed(NetworkStage):
+    """Networks under one description: fused, or one of them under a head."""
+
+    kind = "compose"
+
+    def __init__(
+        self,
+        members: Sequence[NetworkStage],
+        backbone: str = "fusion",
+        config: Mapping[str, Any] | None = None,
+        head_from: Sequence[Stage] = (),
+        passes: int = 1,
+    ) -> None:
+        self.view = max((member.view for member in members), key=lambda view: view.size)
+        self.passes = passes * sum(member.passes for member in members)
+        inputs = {"backbone": backbone, "config": digest(config)}
+        label = f"{members[0].label}, {backbone}"
+        super().__init__(members[0].store, label, inputs, [*members, *head_from])
+        self.members, self.backbone, self.config = members, backbone, config
+
+    def head(self) -> tuple[Mapping[str, Any] | None, dict[str, np.ndarray]]:
+        """Its description and its weights."""
+        return self.config, {}
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        folders, (config, weights) = [member.folder for member in self.members], self.head()
+        specs = [ModelSpec.read(folder).networks[0] for folder in folders]
+        spec = raw_input_spec(self.backbone, self.view, members=specs, config=config)
+        return run_remotely(plan, _compose, spec, folders, weights, self.folder)
 
 
 class Reduced(NetworkStage):
@@ -58,6 +90,25 @@ def _tap(folder: Location, readout: ReadOut, out: Location) -> dict[str, int]:
 
     network = Network.load(folder)
     network.read_out(readout)
+    network.save(out)
+    return network.size()
+
+
+def _compose(
+    spec: NetworkSpec, folders: list[Location], head: dict[str, np.ndarray], out: Location
+) -> dict[str, int]:
+    import torch
+
+    from univ_ray.networks.heads import Headed
+    from univ_ray.networks.network import Fusion, Network
+
+    members = [Network.load(folder) for folder in folders]
+    if spec.backbone == "fusion":
+        network = Network(spec, Fusion(members))
+    else:
+        headed = Headed(members[0], members[0].width, spec)
+        headed.head.load_state_dict({name: torch.tensor(value) for name, value in head.items()})
+        network = Network(spec, headed)
     network.save(out)
     return network.size()
 

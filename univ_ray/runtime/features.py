@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from univ_ray.data.images import central
-from univ_ray.data.reading import in_storage_order, read_views
+from univ_ray.data.reading import Part, in_storage_order, read_views
 from univ_ray.data.samples import Samples, Skipped
-from univ_ray.data.shards import FusedShards, Shards, VectorCodec, write_shard
+from univ_ray.data.shards import FusedShards, Shards, VectorCodec, vector_codec, write_shard
 from univ_ray.runtime.datasets import piece_dataset, pieces_in
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
@@ -27,7 +27,21 @@ if TYPE_CHECKING:
 IMAGES_PER_TASK = 256
 
 
-class Features(Stage):
+class FeatureStage(Stage):
+    """Its folder has a file of vectors for each shard of `data`, under the shard's name."""
+
+    data: Ingest
+
+    @property
+    def codec(self) -> VectorCodec:
+        raise NotImplementedError
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(self.folder, self.codec, self.data.shards.pieces)
+
+
+class Features(FeatureStage):
     """One network's raw features of one data set, shared by every method that uses the network."""
 
     kind = "features"
@@ -39,9 +53,8 @@ class Features(Stage):
         self.network, self.data, self.precision = network, data, precision
 
     @property
-    def shards(self) -> Shards:
-        codec = VectorCodec(self.network.result["width"])
-        return Shards(self.folder, codec, self.data.shards.pieces)
+    def codec(self) -> VectorCodec:
+        return vector_codec(self.network.result["width"], self.network.result.get("sparse", False))
 
     def run(self, plan: Plan) -> dict[str, Any]:
         import ray
@@ -68,15 +81,15 @@ class Features(Stage):
         return {"rows": rows}
 
 
-def fused(features: Sequence[Features], normalize: bool) -> Shards:
-    width = sum(stage.network.result["width"] for stage in features)
+def fused(features: Sequence[FeatureStage], normalize: bool) -> Shards:
+    width = sum(stage.codec.width for stage in features)
     return FusedShards.of_members([stage.shards for stage in features], width, normalize)
 
 
 def stream_features(
     model: Representation, samples: Samples, precision: str, plan: Plan
-) -> Iterator[tuple[pa.Table, list[Skipped]]]:
-    """Tables of `id` and `features`, with each readable image in exactly one, and the others."""
+) -> Iterator[Part]:
+    """Each readable image is in exactly one part."""
     import ray
 
     parts = in_storage_order(samples.table, IMAGES_PER_TASK)
@@ -92,9 +105,8 @@ def stream_features(
     for batch in embedded.iter_batches(batch_size=None, batch_format="pyarrow"):
         for part in batch.to_pylist():
             features = np.frombuffer(part["features"], np.float32).reshape(-1, model.width)
-            ids = pa.array(part["ids"], pa.string())
             skipped = [Skipped(*pair) for pair in json.loads(part["skipped"])]
-            yield pa.table({"id": ids, "features": VectorCodec.encode(features)}), skipped
+            yield part["ids"], features, skipped
 
 
 def _ready(model: Representation, plan: Plan) -> Representation:
@@ -117,6 +129,7 @@ class _Extractor:
         from univ_ray.networks.representation import Representation
 
         self.model = _ready(Representation([Network.load(network)], normalize=False), plan)
+        self.codec = vector_codec(self.model.width, self.model.is_sparse)
         self.shards, self.out, self.precision = shards, out, precision
 
     def __call__(self, block: dict[str, np.ndarray]) -> Iterator[dict[str, list[int]]]:
@@ -124,7 +137,7 @@ class _Extractor:
         for piece in pieces_in(block):
             rows, images = self.shards.read(piece)
             features = self.model.embed([central(images, size)], self.precision)
-            rows = rows.append_column("features", VectorCodec.encode(features))
+            rows = rows.append_column("features", self.codec.encode(features))
             write_shard(self.out / piece.file, rows)
             yield {"rows": [len(rows)]}
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+from typing import Any, cast
 
 from univ_ray.data.samples import Samples
 from univ_ray.descriptors.options import descriptor_named, vocabulary_images
 from univ_ray.networks.names import is_saved_model
 from univ_ray.networks.spec import ModelSpec, weights_file
-from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.plan import ON_THE_DRIVER, Plan
 from univ_ray.runtime.stages import NetworkStage
 from univ_ray.storage import Location, digest, stamps
-
-_ON_THE_DRIVER = Plan(lanes=1, workers=1, threads=1, gpu=False)
 
 
 class Import(NetworkStage):
@@ -22,10 +20,15 @@ class Import(NetworkStage):
     kind = "import"
 
     def __init__(
-        self, store: Location, name: str, index: int = 0, images: Samples | None = None
+        self,
+        store: Location,
+        name: str,
+        index: int = 0,
+        images: Samples | None = None,
+        headless: bool = False,
     ) -> None:
         """A descriptor that names no data set of its own learns its vocabulary from `images`."""
-        self.name, self.index, self.images = name, index, images
+        self.name, self.index, self.images, self.headless = name, index, images, headless
         label = name
         inputs: dict[str, Any] = {"name": name}
         if options := descriptor_named(name):
@@ -40,9 +43,9 @@ class Import(NetworkStage):
             inputs = {"weights": weights, **ModelSpec.read(where).networks[index].model_dump()}
         else:
             inputs["files"] = stamps(name)
-        super().__init__(store, label, inputs)
+        super().__init__(store, label, inputs | ({"headless": True} if headless else {}))
         if not self.done:
-            self.execute(_ON_THE_DRIVER)
+            self.execute(ON_THE_DRIVER)
         self.spec = ModelSpec.read(self.folder).networks[0]
         self.view = self.spec.view
 
@@ -56,5 +59,7 @@ class Import(NetworkStage):
             if saved
             else fetch(self.name, self.images)
         )
+        if self.headless:
+            network = cast(Network, network.backbone.base)
         network.save(self.folder)
         return network.size()

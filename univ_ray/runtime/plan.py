@@ -35,6 +35,9 @@ class Plan:
         return f"{self.lanes} at a time, each on {workers} with {each}"
 
 
+ON_THE_DRIVER = Plan(lanes=1, workers=1, threads=1, gpu=False)
+
+
 def make_plan(nodes: list[dict[str, float]], wanted: int, settings: ResourceSettings) -> Plan:
     """`nodes` lists each node's resources; `wanted` is how many stages could run side by side."""
     gpu = any(node.get("GPU") for node in nodes) if settings.gpu is None else settings.gpu

@@ -9,7 +9,7 @@ from typing import Any
 from univ_ray.data.samples import Task
 from univ_ray.data.shards import Shards
 from univ_ray.networks.spec import probe_file
-from univ_ray.runtime.features import Features, fused
+from univ_ray.runtime.features import FeatureStage, fused
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.session import run_remotely
@@ -25,7 +25,7 @@ class Vectors:
     """A target as a classifier sees it: some networks' features, fused, or its own ready ones."""
 
     data: Ingest
-    features: Sequence[Features] = ()
+    features: Sequence[FeatureStage] = ()
     normalize: bool = False
     score_on: str = "test"
 

@@ -1,0 +1,8 @@
+"""The same as `univ-ray semantic`, as a script for `ray job submit`."""
+
+import sys
+
+from univ_ray.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["semantic", *sys.argv[1:]]))

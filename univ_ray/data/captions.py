@@ -1,0 +1,167 @@
+"""Captions as they are distributed: Flickr's token files, COCO's JSON, or a table."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.references import IMAGE_TITLES, finder
+from univ_ray.data.samples import (
+    SPLIT_COLUMNS,
+    UNSPLIT,
+    Samples,
+    Skipped,
+    parse_split,
+    split_within,
+)
+from univ_ray.data.tables import named_columns, read_rows, read_text
+from univ_ray.errors import InputError, some
+from univ_ray.storage import Location
+
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.125, 1000  # for each of val and test; Flickr8k's own
+_TITLES = {
+    "image": IMAGE_TITLES,
+    "caption": {"caption", "comment", "text", "sentence", "description", "title"},
+    "split": set(SPLIT_COLUMNS),
+}
+_TOKEN_LINE = re.compile(r'"?(.+?)#\d+"?[\s,;|]+(.*)')
+
+
+class Caption(NamedTuple):
+    image: str
+    text: str
+    split: str = UNSPLIT
+
+
+@dataclass(frozen=True)
+class Captioned:
+    """Images with their splits, and their captions in the same order."""
+
+    samples: Samples
+    texts: list[str]
+    starts: np.ndarray  # image i has the captions from starts[i] to starts[i + 1]
+
+    def splits(self) -> np.ndarray:
+        """Of the captions."""
+        return np.repeat(self.samples.splits(), np.diff(self.starts))
+
+
+def read_captions(where: Location) -> list[Caption]:
+    """A file, or COCO's folder of `captions_*.json`."""
+    if where.is_dir():
+        names = Tree(where).find(r"[^/]*captions[^/]*\.json")
+        if not names:
+            raise InputError(f"{where}: it has no captions_*.json. Name the file of captions.")
+        return [one for name in names for one in _coco(where / name, split_within(name) or UNSPLIT)]
+    if where.name.lower().endswith(".json"):
+        return list(_coco(where, UNSPLIT))
+    return list(_tokens(where) or _table(where))
+
+
+def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
+    """Images without a caption, and captions without an image, are left out and listed."""
+    ids = samples.table["id"].to_pylist()
+    if len(set(ids)) < len(ids):
+        raise InputError(f"{samples.root}: some rows have the same id. Give each image its own.")
+    find, texts, splits = finder(ids, file), dict[str, list[str]](), dict[str, str]()
+    skipped = list(samples.skipped)
+    for name, text, split in read_captions(file):
+        image = find(name)
+        if not (image and text):
+            skipped.append(Skipped(name, f"no image for {text!r}" if text else "an empty caption"))
+        elif splits.setdefault(image, split) != split:
+            raise InputError(f"{file}: {name!r} is in both {splits[image]} and {split}. Keep one.")
+        else:
+            texts.setdefault(image, []).append(text)
+    if not texts:
+        raise InputError(f"{file}: it names none of the images, such as {some(ids, 2)}.")
+    skipped += [Skipped(one, "it has no caption") for one in ids if one not in texts]
+    if set(splits.values()) == {UNSPLIT} and (listed := _listed_splits(file)):
+        splits = {image: split for name, split in listed if (image := find(name) or "") in texts}
+        skipped += [Skipped(one, "it is in no split's list") for one in texts if one not in splits]
+
+    table = samples.table.filter(pa.array([one in splits for one in ids])).sort_by("id")
+    ids = table["id"].to_pylist()
+    given, notes = _completed(np.array([splits[one] for one in ids], "U7"), seed, file)
+    table = table.set_column(table.column_names.index("split"), "split", pa.array(given.tolist()))
+    return Captioned(
+        replace(samples, table=table, skipped=tuple(skipped), notes=tuple(notes)),
+        [text for one in ids for text in texts[one]],
+        np.cumsum([0, *(len(texts[one]) for one in ids)]),
+    )
+
+
+def _completed(splits: np.ndarray, seed: int, file: Location) -> tuple[np.ndarray, list[str]]:
+    notes, rng = [], np.random.default_rng(seed)
+    if len(set(splits)) == 1:
+        splits[:] = "train"
+    if "val" in splits and "test" not in splits:
+        splits[splits == "val"] = "test"
+        notes.append("It has no test split, so its validation split is the test split.")
+    count = min(MOST_HELD_OUT, max(2, round(HELD_OUT_SHARE * len(splits))))
+    for name in ("test", "val"):
+        if name not in splits:
+            splits[rng.permutation(np.flatnonzero(splits == "train"))[:count]] = name
+            notes.append(f"Its {name} split is a seeded {count:,} of the training images.")
+    if UNSPLIT in splits or np.sum(splits == "train") < 4:
+        raise InputError(f"{file}: every image needs a split, and at least 4 must be for training.")
+    return splits, notes
+
+
+def _listed_splits(file: Location) -> list[tuple[str, str]]:
+    """Flickr8k's lists beside the captions, such as Flickr_8k.devImages.txt."""
+    listed: dict[str, str] = {}
+    for path in [] if file.is_dir() else file.parent.children():
+        match = re.fullmatch(
+            r"(?:flickr.*\.)?(train|dev|val|test)(?:images)?\.txt", path.name, re.I
+        )
+        if not match:
+            continue
+        split = parse_split(match[1], str(path))
+        for name in filter(None, map(str.strip, read_text(path).splitlines())):
+            if listed.setdefault(name, split) != split:
+                raise InputError(f"{path}: {name!r} is also listed for {listed[name]}. Keep one.")
+    return list(listed.items())
+
+
+def _tokens(file: Location) -> list[Caption]:
+    """Lines of `IMAGE#NUMBER caption`. They are not CSV: a caption's quotes need not pair up."""
+    lines = [(n, line.strip()) for n, line in enumerate(read_text(file).splitlines(), start=1)]
+    found = [(n, _TOKEN_LINE.fullmatch(f"{line} ")) for n, line in lines if line.strip(",;|")]
+    while found and not found[0][1] and found[0][0] < 10:  # a title or a header
+        del found[0]
+    if sum(bool(match) for _, match in found) <= len(found) / 2:
+        return []
+    if bad := [number for number, match in found if not match]:
+        raise InputError(f"{file}, line {bad[0]}: expected `IMAGE#NUMBER caption`.")
+    captions = [Caption(match[1], match[2].strip()) for _, match in found if match]
+    # A table whose captions hold `#1 ` has more than a name before it.
+    return [] if any(re.search(r"\.\w{3,4}[\s,;|]", one.image) for one in captions) else captions
+
+
+def _table(file: Location) -> Iterator[Caption]:
+    rows = named_columns(read_rows(file), _TITLES, file)
+    if not rows:
+        raise InputError(f"{file}: no captions found. A table needs a header of image,caption.")
+    for line, cells in rows:
+        split = parse_split(cells["split"], f"{file}, line {line}") if "split" in cells else UNSPLIT
+        yield Caption(cells["image"], cells["caption"], split)
+
+
+def _coco(file: Location, split: str) -> list[Caption]:
+    try:
+        content = json.loads(read_text(file))
+        names = {image["id"]: image["file_name"] for image in content["images"]}
+        return [
+            Caption(names.get(one["image_id"], str(one["image_id"])), one["caption"].strip(), split)
+            for one in content["annotations"]
+        ]
+    except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{file}: not a COCO file of captions ({error!r}).") from None

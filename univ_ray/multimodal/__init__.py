@@ -1,0 +1,1 @@
+"""One space for images and captions: NAMRank, and what it is compared with."""

@@ -1,0 +1,174 @@
+"""The stages of semantic features: parts of a bank, and signatures made from cached features."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.numpy
+
+from univ_ray.data.shards import Shards, VectorCodec, vector_codec, write_shard
+from univ_ray.errors import InputError
+from univ_ray.networks.names import is_saved_model
+from univ_ray.networks.spec import ModelSpec, weights_file
+from univ_ray.problems.concepts import Concept
+from univ_ray.runtime.derived import Composed
+from univ_ray.runtime.features import Features, FeatureStage
+from univ_ray.runtime.imports import Import
+from univ_ray.runtime.plan import ON_THE_DRIVER, Plan
+from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.stages import NetworkStage, Stage
+from univ_ray.settings import DetectorSettings
+from univ_ray.storage import Location, digest
+
+_BANK_FILE = "bank.safetensors"
+
+
+class ReadyBank(Stage):
+    """A saved model's bank, or a classifier's output layer. Like `Import`, it runs at once."""
+
+    kind = "bank"
+
+    def __init__(self, model: Import) -> None:
+        super().__init__(model.store, model.label, {"of": model.key})
+        self.model = model
+        if not self.done:
+            self.execute(ON_THE_DRIVER)
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        name = self.model.name
+        if is_saved_model(name):
+            config = ModelSpec.read(Location.of(name)).networks[0].config or {}
+            tensors = safetensors.numpy.load(weights_file(Location.of(name)).read_bytes())
+            _write_bank(
+                self.folder, *(tensors[f"backbone.head.bank.{p}"] for p in ("weight", "bias"))
+            )
+            return {key: config[key] for key in ("names", "nodes", "exclusive")}
+
+        from univ_ray.networks.pretrained import output_layer
+
+        layer, names, nodes = output_layer(name)
+        if layer.in_features != self.model.result["width"]:
+            raise InputError(f"{name}: its classifier does not read its features. Choose another.")
+        _write_bank(self.folder, layer.weight.detach().numpy(), layer.bias.detach().numpy())
+        return {"names": names, "nodes": nodes, "exclusive": len(names)}
+
+
+class Detectors(Stage):
+    """For one block of concepts. Blocks train side by side, and no later one changes them."""
+
+    kind = "detectors"
+
+    def __init__(
+        self, features: Features, concepts: Sequence[Concept], settings: DetectorSettings, seed: int
+    ) -> None:
+        self.features, self.settings, self.seed = features, settings, seed
+        self.classes = [concept.classes for concept in concepts]
+        inputs = {"concepts": digest(self.classes), "seed": seed, **settings.model_dump()}
+        label = f"for {concepts[0].name.partition(',')[0]} and {len(concepts) - 1} more"
+        super().__init__(features.store, label, inputs, [features], 2 * len(features.data.samples))
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        block = self.features.shards, self.classes, self.settings, self.seed
+        return run_remotely(plan, _train_detectors, *block, plan.device, self.folder)
+
+
+class SignatureNetwork(Composed):
+    def __init__(self, base: NetworkStage, bank: Sequence[Stage], spec: dict[str, Any]) -> None:
+        super().__init__([base], "signature", spec, bank)
+        self.bank = bank
+
+    def head(self) -> tuple[Mapping[str, Any] | None, dict[str, np.ndarray]]:
+        return self.config, _read_bank([part.folder for part in self.bank])
+
+
+class Signatures(FeatureStage):
+    """What a `SignatureNetwork` would extract, with no further pass through its backbone."""
+
+    kind = "signatures"
+
+    def __init__(
+        self, name: str, features: FeatureStage, bank: Sequence[Stage], spec: dict[str, Any]
+    ) -> None:
+        self.features, self.data, self.bank, self.spec = features, features.data, bank, spec
+        label, needs = f"{name} of {self.data.label}", [features, *bank]
+        super().__init__(features.store, label, {"spec": digest(spec)}, needs, self.data.size / 4)
+
+    @property
+    def codec(self) -> VectorCodec:
+        return vector_codec(len(self.spec["names"]), self.spec["rule"] != "dense")
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        given = self.features.shards, [part.folder for part in self.bank], self.spec
+        return run_remotely(plan, write_signatures, *given, self.codec, plan.device, self.folder)
+
+
+def write_signatures(
+    features: Shards,
+    bank: list[Location],
+    spec: dict[str, Any],
+    codec: VectorCodec,
+    device: str,
+    out: Location,
+) -> dict[str, Any]:
+    import torch
+
+    from univ_ray.networks.devices import upload
+    from univ_ray.semantic.signatures import Signature, SignatureSpec
+
+    weights = {name: torch.tensor(value) for name, value in _read_bank(bank).items()}
+    width = weights["bank.weight"].shape[1]
+    signature = Signature(SignatureSpec.model_validate(spec), width).requires_grad_(False)
+    signature.to(device).load_state_dict(weights)
+    kept = size = 0
+    for piece in features.pieces:
+        rows, vectors = features.read(piece)
+        shape = (-1, vectors.shape[1] // width, width) if spec["pooling"] else (-1, width)
+        whole, encoded = upload(vectors, torch.device(device)).view(shape), []
+        for batch in whole.split(signature.rows_at_once(vectors.shape[1] // width)):
+            found = signature(batch).cpu().numpy()
+            encoded.append(codec.encode(found))
+            kept += int(np.count_nonzero(found))
+        write_shard(out / piece.file, rows.append_column("features", pa.concat_arrays(encoded)))
+        size += _stored_bytes(out / piece.file)
+    return {"kept": kept / features.rows, "bytes": size / features.rows}
+
+
+def _stored_bytes(file: Location) -> int:
+    """Of a shard's `features` column."""
+    about = pq.read_metadata(file.open()).to_dict()
+    columns = (column for group in about["row_groups"] for column in group["columns"])
+    return sum(c["total_compressed_size"] for c in columns if "features" in c["path_in_schema"])
+
+
+def _train_detectors(
+    shards: Shards,
+    concepts: list[list[int]],
+    settings: DetectorSettings,
+    seed: int,
+    device: str,
+    out: Location,
+) -> dict[str, Any]:
+    from univ_ray.semantic.detectors import examples, fit_detectors
+
+    listing = shards.listing()
+    chosen, truth = examples(listing, concepts, settings, seed)
+    wanted = listing["row"].to_numpy()[chosen]
+    read = map(shards.read, shards.pieces)
+    features = np.concatenate([part[np.isin(rows["row"], wanted)] for rows, part in read])
+    weights, biases, lam = fit_detectors(features, truth, settings.lam, device)
+    _write_bank(out, weights, biases)
+    return {"lambda": lam}
+
+
+def _write_bank(folder: Location, weights: np.ndarray, biases: np.ndarray) -> None:
+    tensors = {"bank.weight": np.ascontiguousarray(weights), "bank.bias": biases}
+    (folder / _BANK_FILE).write_bytes(safetensors.numpy.save(tensors))
+
+
+def _read_bank(folders: Sequence[Location]) -> dict[str, np.ndarray]:
+    parts = [safetensors.numpy.load((folder / _BANK_FILE).read_bytes()) for folder in folders]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

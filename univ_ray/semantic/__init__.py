@@ -1,0 +1,1 @@
+"""Images described by named concepts: banks of detectors, and sparse signatures."""

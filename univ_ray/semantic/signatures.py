@@ -1,0 +1,112 @@
+"""From concept scores to a signature. Scores are not negative, and their last axis is concepts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import nn
+
+_SCORES_AT_ONCE = 2**22
+
+
+def top_k(scores: torch.Tensor, count: int) -> torch.Tensor:
+    values, indices = scores.topk(min(count, scores.shape[-1]), sorted=False)
+    return torch.zeros_like(scores).scatter(-1, indices, values)
+
+
+def cbs(scores: torch.Tensor, alpha: float) -> torch.Tensor:
+    """Zero what is below alpha * max * C / H, where H is the scores' entropy in bits.
+
+    The best concept is always kept: as H nears zero, that threshold would erase a sure one.
+    """
+    shares = scores / scores.sum(-1, keepdim=True).clamp_min(1e-30)
+    entropy = -(shares * shares.clamp_min(1e-30).log2()).sum(-1, keepdim=True)
+    share_of_max = (alpha * scores.shape[-1] / entropy.clamp_min(1e-30)).clamp(max=1)
+    return scores * (scores >= share_of_max * scores.amax(-1, keepdim=True))
+
+
+def largest_alpha(concepts: int) -> float:
+    """H / C for flat scores. Above it, CBS keeps only the best concept of any image."""
+    return math.log2(concepts) / concepts
+
+
+class SignatureSpec(BaseModel):
+    """A bank's concepts, and the rule that keeps some of their scores."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    names: list[str]
+    nodes: list[str]  # in a hierarchy; without one, the names again
+    levels: list[str]
+    # So many first concepts are a classifier's outputs, and go through a softmax together.
+    exclusive: int = 0
+    rule: Literal["dense", "topk", "cbs", "dcl"] = "dense"
+    count: int | None = None  # of concepts for topk, and of subordinate ones for dcl
+    alpha: float = 0
+    kept_levels: list[str] = []
+    descendants: dict[int, list[int]] = {}  # of each superordinate concept
+    pooling: Literal["max", "sum"] | None = None  # over regions
+
+
+class Signature(nn.Module):
+    """Features, n x d or n x regions x d, to n x concepts. A region of NaNs is no region."""
+
+    pairs: torch.Tensor
+    kept: torch.Tensor
+    subordinate: torch.Tensor
+
+    def __init__(self, spec: SignatureSpec, width: int) -> None:
+        super().__init__()
+        self.spec, self.bank = spec, nn.Linear(width, len(spec.names))
+        pairs = [(above, one) for above, below in spec.descendants.items() for one in below]
+        buffers = {
+            "pairs": torch.tensor(pairs, dtype=torch.long).view(-1, 2).T,
+            "kept": _among(spec.levels, spec.kept_levels),
+            "subordinate": _among(spec.levels, ["subordinate"]),
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        # Thresholds on rounded scores would keep other concepts.
+        with torch.autocast(features.device.type, enabled=False):
+            signatures = self.sparsified(self.scores(features.float().nan_to_num()))
+        if features.ndim == 2:
+            return signatures
+        signatures = signatures * ~features[:, :, :1].isnan()
+        return signatures.amax(1) if self.spec.pooling == "max" else signatures.sum(1)
+
+    def scores(self, features: torch.Tensor) -> torch.Tensor:
+        logits, split = self.bank(features), self.spec.exclusive
+        if not split:
+            return logits.sigmoid()
+        return torch.cat([logits[..., :split].softmax(-1), logits[..., split:].sigmoid()], -1)
+
+    def sparsified(self, scores: torch.Tensor) -> torch.Tensor:
+        spec = self.spec
+        if spec.rule == "dense":
+            return scores
+        if spec.rule == "cbs":
+            return cbs(scores, spec.alpha)
+        count = spec.count or len(spec.names)
+        if spec.rule == "topk":
+            return top_k(scores, count)
+        above, below = self.pairs
+        lower = scores[..., below]
+        inferred = scores.scatter_reduce(
+            -1, above.expand_as(lower), lower, "amax", include_self=False
+        )
+        chosen = top_k(scores * self.subordinate, count)
+        return torch.where(self.subordinate, chosen, inferred) * self.kept
+
+    def rows_at_once(self, regions: int) -> int:
+        """So that memory does not grow with images x concepts."""
+        return max(1, _SCORES_AT_ONCE // (regions * max(len(self.spec.names), self.pairs.shape[1])))
+
+
+def _among(levels: Sequence[str], wanted: Sequence[str]) -> torch.Tensor:
+    return torch.tensor([level in wanted for level in levels])
