@@ -337,7 +337,8 @@ class AlignmentSettings(Section):
     nearest: PositiveInt = 1
     margin: PositiveFloat = 0.2
     temperature: PositiveFloat = 0.1
-    ridge: PositiveFloat = 1.0
+    ridge: PositiveFloat = 0.3
+    directions: PositiveInt = 128
     hidden: PositiveInt = 2048
     width: PositiveInt = 512
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
@@ -352,7 +353,7 @@ class AlignmentSettings(Section):
 
     def in_effect(self) -> dict[str, Any]:
         if self.loss == "cca":
-            return self.model_dump(include={"loss", "ridge", "width"})
+            return self.model_dump(include={"loss", "ridge", "directions"})
         used = {"loss", "hidden", "dropout", "input_dropout", "epochs", "batch_size"}
         used |= {"learning_rate"} | {
             "ranking": {"width", "lam_pairs", "lam_reverse", "margin"},

@@ -40,7 +40,9 @@ def bucket(environment, images):
     environment.setenv("AWS_DEFAULT_REGION", "us-east-1")
     environment.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with Server(["moto_server", "-H", "127.0.0.1", "-p", port], port):
-        own = fs.S3FileSystem(endpoint_override=f"http://127.0.0.1:{port}", allow_bucket_creation=True)
+        own = fs.S3FileSystem(
+            endpoint_override=f"http://127.0.0.1:{port}", allow_bucket_creation=True
+        )
         own.create_dir("bucket")
         Location.of(images).copy_to(Location.of("s3://bucket/data"))
         yield Location.of("s3://bucket")

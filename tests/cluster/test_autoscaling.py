@@ -37,6 +37,9 @@ def address(tmp_path_factory):
             **dict.fromkeys(("disable_node_updaters", "disable_launch_config_check"), True),
         },
         "auth": {},
+        "file_mounts": {},
+        **{f"{role}setup_commands": [] for role in ("", "head_", "worker_")},
+        **{f"{role}_start_ray_commands": [] for role in ("head", "worker")},
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": node_type(0, CPU=0),

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from univ_ray.data.samples import (
 )
 from univ_ray.data.tables import named_columns, read_rows, read_text
 from univ_ray.errors import InputError, some
-from univ_ray.storage import Location
+from univ_ray.storage import Location, digest
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.125, 1000  # for each of val and test; Flickr8k's own
 _TITLES = {
@@ -47,6 +48,10 @@ class Captioned:
     samples: Samples
     texts: list[str]
     starts: np.ndarray  # image i has the captions from starts[i] to starts[i + 1]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([self.samples.fingerprint, self.texts, self.starts.tolist()])
 
     def splits(self) -> np.ndarray:
         """Of the captions."""

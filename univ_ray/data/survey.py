@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image, ImageDraw
 
 from univ_ray.data.images import View, decode
@@ -80,4 +82,21 @@ def contact_sheet(samples: Samples) -> Image.Image:
         _, tiles, _ = read_images(samples.root, samples.table.take(spread), View(_TILE, _TILE).read)
         for index, tile in enumerate(tiles):
             sheet.paste(Image.fromarray(tile), (left + index * _TILE, top + 2 * _CAPTION))
+    return sheet
+
+
+def sheet_of_hits(samples: Samples, hits: Sequence[tuple[str, float]]) -> Image.Image:
+    """The images of those ids in order, each with its rank and score. One that is gone is blank."""
+    side, across = 2 * _TILE, max(1, min(_PER_CLASS, len(hits)))
+    width, height = side + 4, side + _CAPTION + 10
+    sheet = Image.new("RGB", (across * width, max(1, -(-len(hits) // across)) * height), "white")
+    rows = samples.table.filter(pc.field("id").isin(pa.array(dict(hits), pa.string())))
+    kept, tiles, _ = read_images(samples.root, rows, View(side, side).read)
+    by_id = dict(zip(kept["id"].to_pylist(), tiles, strict=True))
+    for position, (name, score) in enumerate(hits):
+        left, top = position % across * width + 2, position // across * height + 2
+        if name in by_id:
+            sheet.paste(Image.fromarray(by_id[name]), (left, top))
+        caption = f"{position + 1}: {score:.2f}"
+        ImageDraw.Draw(sheet).text((left, top + side + 2), caption, "black", font_size=_CAPTION)
     return sheet

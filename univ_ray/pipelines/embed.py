@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import hashlib
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
+from univ_ray.data.embeddings import writing
 from univ_ray.data.layouts import read_samples
+from univ_ray.data.named import locate
 from univ_ray.data.reading import check_unreadable
+from univ_ray.data.shards import vector_codec
 from univ_ray.descriptors.options import descriptor_named
-from univ_ray.networks.names import members
+from univ_ray.networks.names import is_saved_model, members
+from univ_ray.networks.spec import ModelSpec
 from univ_ray.pipelines.outputs import replacing
 from univ_ray.runtime.features import IMAGES_PER_TASK, stream_features
 from univ_ray.runtime.session import session
 from univ_ray.settings import RunSettings
+from univ_ray.storage import Location
 from univ_ray.tracking.terminal import Progress
 
-EMBEDDINGS_FORMAT = 1
 
-
-def embed(model: str, path: str, out: Path, settings: RunSettings) -> None:
+def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool = False) -> None:
+    """An index keeps a sparse signature as its indices and values, and not as a full list."""
     samples = read_samples(path, labelled=False)
     from univ_ray.networks.representation import open_model
 
     representation = open_model(model, samples)
-    schema = pa.schema(
-        {"id": pa.string(), "features": pa.list_(pa.float32(), representation.width)},
-        metadata={"univ_ray.format": str(EMBEDDINGS_FORMAT), "univ_ray.model": model},
-    )
+    codec = vector_codec(representation.width, as_index and representation.is_sparse)
     written, skipped = 0, []
     with (
         replacing(out) as partial,
         session(settings.resources, -(-len(samples) // IMAGES_PER_TASK)) as plan,
-        pq.ParquetWriter(partial, schema) as writer,
+        writing(partial, codec, origin(model, path)) as write,
         Progress() as progress,
     ):
         if any(options and not options.on for options in map(descriptor_named, members(model))):
@@ -41,12 +39,31 @@ def embed(model: str, path: str, out: Path, settings: RunSettings) -> None:
                 f"{model} has learnt its vocabulary from these images, so its features compare "
                 "only within this file. To share one, add :on=FOLDER to its name."
             )
-        for table, unreadable in stream_features(representation, samples, settings.precision, plan):
-            writer.write_table(table)
-            written += len(table)
+        for ids, features, unreadable in stream_features(
+            representation, samples, settings.precision, plan
+        ):
+            write(ids, features)
+            written += len(ids)
             skipped += unreadable
             for name, reason in unreadable:
                 progress.note(f"skipped {name}: {reason}")
             progress.show((written + len(skipped)) / len(samples), [])
         check_unreadable(path, skipped, len(samples), settings.max_unreadable)
     progress.note(f"{out}: {written:,} images, {representation.width:,} features each")
+
+
+def origin(model: str, path: str) -> dict[str, str]:
+    """What a search needs to find the model and the images again, from any folder."""
+    parts = [Location.of(one).uri if is_saved_model(one) else one for one in members(model)]
+    return {"model": "+".join(parts), "weights": weights_digest(model), "images": locate(path).uri}
+
+
+def weights_digest(model: str) -> str:
+    """Of the saved models among its parts, which a later job may write over."""
+    hasher = hashlib.sha256()
+    for folder in map(Location.of, filter(is_saved_model, members(model))):
+        hasher.update(ModelSpec.read(folder).model_dump_json(exclude={"probes"}).encode())
+        for file in folder.children():
+            if file.name.startswith(("network-", "space.")):
+                hasher.update(file.read_bytes())
+    return hasher.hexdigest()[:16]

@@ -8,11 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from univ_ray.errors import InputError
+from univ_ray.storage import Location
 
 
 @contextlib.contextmanager
-def replacing(file: Path) -> Iterator[Path]:
+def replacing(where: str | Path) -> Iterator[Path]:
     """A path to write to. It replaces `file` only on success, so a failure loses nothing."""
+    if (remote := Location.of(where)).scheme:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder) / remote.name
+            Location.of(folder).copy_to(remote.parent)
+        return
+    file = Path(where)
     if file.is_dir():
         raise InputError(f"{file}: this is a folder. Name a file to write.")
     try:

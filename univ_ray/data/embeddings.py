@@ -1,0 +1,59 @@
+"""Files of embeddings: a Parquet row of `id` and `features` for each image."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from univ_ray.data.layouts.parquet import open_parquet
+from univ_ray.data.shards import VectorCodec, vector_codec
+from univ_ray.errors import InputError, check_format
+from univ_ray.storage import Location
+
+EMBEDDINGS_FORMAT = 1
+_PREFIX = "univ_ray."
+
+
+@contextlib.contextmanager
+def writing(
+    file: Path, codec: VectorCodec, about: Mapping[str, str]
+) -> Iterator[Callable[[list[str], np.ndarray], None]]:
+    about = {**about, "format": str(EMBEDDINGS_FORMAT), "width": str(codec.width)}
+    kind = codec.encode(np.zeros((1, codec.width), np.float32)).type
+    metadata = {_PREFIX + name: value for name, value in about.items()}
+    schema = pa.schema({"id": pa.string(), "features": kind}, metadata)
+    # zstd leaves next to nothing of a signature's zeros, also where they are written out.
+    with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False) as writer:
+        yield lambda ids, features: writer.write_table(
+            pa.table([ids, codec.encode(features)], schema)
+        )
+
+
+class Embeddings:
+    def __init__(self, file: Location) -> None:
+        self.parquet = open_parquet(file.required())
+        schema = self.parquet.schema_arrow
+        pairs = ((name.decode(), value) for name, value in (schema.metadata or {}).items())
+        self.about = {
+            n.removeprefix(_PREFIX): v.decode() for n, v in pairs if n.startswith(_PREFIX)
+        }
+        if "format" not in self.about:
+            raise InputError(f"{file}: not an index. Build one with --model and --collection.")
+        check_format(int(self.about["format"]), EMBEDDINGS_FORMAT, file)
+        is_sparse = pa.types.is_struct(schema.field("features").type)
+        self.codec = vector_codec(int(self.about["width"]), is_sparse)
+
+    def best(self, rate: Callable[[np.ndarray], np.ndarray], count: int) -> list[tuple[str, float]]:
+        """The rows that `rate` puts highest, read a batch at a time. Among equals, the first."""
+        found: list[tuple[str, float]] = []
+        for batch in self.parquet.iter_batches(self.codec.rows_per_shard):
+            scores = rate(self.codec.decode(pa.chunked_array([batch["features"]])))
+            own = np.argsort(-scores, kind="stable")[:count]
+            found += zip(batch["id"].take(own).to_pylist(), scores[own].tolist(), strict=True)
+            found = sorted(found, key=lambda hit: -hit[1])[:count]
+        return found

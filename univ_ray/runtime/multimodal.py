@@ -1,0 +1,173 @@
+"""The stages of image-text retrieval: caption features, NAMECONs, and the shared space."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from univ_ray.data.captions import Captioned
+from univ_ray.data.shards import Shards
+from univ_ray.errors import InputError
+from univ_ray.networks.spec import space_file
+from univ_ray.runtime.derived import Composed
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.probe import Vectors
+from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.stages import NetworkStage, Stage
+from univ_ray.runtime.trainer import TrainingStage
+from univ_ray.settings import AlignmentSettings, ResourceSettings, TextSettings
+from univ_ray.storage import Location, stamps
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Where a worker finds the features of the images, and of their captions."""
+
+    images: Shards
+    texts: Location
+    ids: list[str]
+    starts: np.ndarray  # image i of `ids` has the captions from starts[i] to starts[i + 1]
+    score_on: str
+
+
+class Texts(Stage):
+    """Every caption's features. The vocabulary comes from the training captions alone."""
+
+    kind = "texts"
+
+    def __init__(
+        self, store: Location, data: Captioned, settings: TextSettings, encoder: str
+    ) -> None:
+        self.data, self.settings, self.encoder = data, settings, encoder
+        inputs: dict[str, Any] = {"captions": data.fingerprint, "features": settings.features}
+        if settings.features == "words":
+            if not settings.vectors:
+                raise InputError("text.features=words needs a file of them. Set text.vectors.")
+            info = Location.of(settings.vectors).required().info()
+            inputs["vectors"] = [info.path, info.size, info.mtime_ns]
+        elif settings.features == "sentence":
+            inputs["encoder"] = [encoder, stamps(encoder)]
+        else:
+            inputs["vocabulary"] = settings.vocabulary
+        super().__init__(store, settings.features, inputs, cost=len(data.texts) / 10)
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        from univ_ray.runtime.multimodal_worker import write_texts
+
+        captions = self.data.texts, self.data.splits() == "train"
+        return run_remotely(plan, write_texts, *captions, self.settings, self.encoder, self.folder)
+
+    def paired_with(self, vectors: Vectors) -> Pairs:
+        ids = self.data.samples.table["id"].to_pylist()
+        return Pairs(vectors.shards, self.folder, ids, self.data.starts, vectors.score_on)
+
+
+class Namecons(Stage):
+    """Each training image's, or each training caption's, nearest clusters."""
+
+    kind = "namecons"
+
+    def __init__(
+        self,
+        vectors: Vectors,
+        texts: Texts,
+        visual: bool,
+        count: int | None,
+        nearest: int,
+        seed: int,
+    ) -> None:
+        images = int(np.sum(texts.data.samples.splits() == "train"))
+        points = images if visual else int(np.sum(texts.data.splits() == "train"))
+        self.count = count or max(2, images // 6)  # the thesis's best share
+        self.vectors, self.texts, self.options = vectors, texts, (visual, self.count, nearest, seed)
+        label = "visual" if visual else "textual"
+        if not nearest <= self.count <= points:
+            raise InputError(
+                f"alignment.{label}_clusters={self.count}: choose from alignment.nearest, "
+                f"{nearest}, to the {points:,} training points."
+            )
+        inputs = {"normalize": vectors.normalize, "options": self.options}
+        super().__init__(texts.store, label, inputs, [*vectors.needs, texts], points)
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        from univ_ray.runtime.multimodal_worker import write_namecons
+
+        pairs = self.texts.paired_with(self.vectors)
+        return run_remotely(plan, write_namecons, pairs, *self.options, self.folder)
+
+
+class Correlate(Stage):
+    """CCA. Its folder holds the space, and its result is an `Outcome.saved`."""
+
+    kind = "cca"
+
+    def __init__(
+        self, label: str, vectors: Vectors, texts: Texts, settings: AlignmentSettings
+    ) -> None:
+        self.vectors, self.texts, self.settings = vectors, texts, settings
+        inputs = vectors.inputs | settings.in_effect()
+        super().__init__(texts.store, label, inputs, [*vectors.needs, texts], vectors.data.size)
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        from univ_ray.runtime.multimodal_worker import correlate
+
+        pairs = self.texts.paired_with(self.vectors)
+        return run_remotely(plan, correlate, pairs, self.settings, self.folder)
+
+
+class Align(TrainingStage):
+    """As `Correlate`, by training the two branches."""
+
+    kind = "align"
+
+    def __init__(
+        self,
+        label: str,
+        vectors: Vectors,
+        texts: Texts,
+        settings: AlignmentSettings,
+        seed: int,
+        resources: ResourceSettings,
+    ) -> None:
+        self.vectors, self.texts, self.settings = vectors, texts, settings
+        self.seed, self.resources, self.epochs = seed, resources, settings.epochs
+        counts = {True: settings.visual_clusters, False: settings.textual_clusters}
+        self.namecons = [
+            Namecons(vectors, texts, visual, count, settings.nearest, seed)
+            for visual, count in counts.items()
+            if settings.uses_namecons
+        ]
+        inputs = {**vectors.inputs, **settings.in_effect(), "seed": seed}
+        needs = [*vectors.needs, texts, *self.namecons]
+        super().__init__(texts.store, label, inputs, needs, 3 * vectors.data.size * self.epochs)
+
+    def parameters(self) -> dict[str, Any]:
+        return self.settings.in_effect() | {"network_seed": self.seed}
+
+    def run(self, plan: Plan) -> dict[str, Any]:
+        from univ_ray.runtime.multimodal_worker import align
+
+        pairs = self.texts.paired_with(self.vectors)
+        if min(self.settings.batch_size, pairs.images.of("train").rows) < 2 * plan.workers:
+            raise InputError("Each worker needs two images a batch. Lower resources.workers.")
+        clusters = [(stage.folder, stage.count) for stage in self.namecons]
+        work = partial(align, pairs, clusters, self.settings, self.seed, self.resources)
+        return self.fit(plan, work)
+
+
+class ImageBranch(Composed):
+    """A representation with the space's image branch on it."""
+
+    def __init__(self, base: NetworkStage, space: Stage) -> None:
+        super().__init__([base], "branch", head_from=[space])
+        self.space = space
+
+    def head(self) -> tuple[Mapping[str, Any] | None, dict[str, np.ndarray]]:
+        tensors = safetensors.numpy.load(space_file(self.space.folder).read_bytes())
+        own = {name[6:]: value for name, value in tensors.items() if name.startswith("image.")}
+        return self.space.result["image_branch"], own
