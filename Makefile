@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCH ?= job scale feeding extraction device linear linear_scale signatures
 
 .PHONY: install run test test-cluster lint bench
 
@@ -21,8 +22,7 @@ test-cluster: install
 	$(BIN)/python -m pytest tests/cluster
 
 bench: install
-	$(BIN)/python -m benchmarks.linear
-	$(BIN)/python -m benchmarks.linear_scale
+	set -e; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name; done
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import tempfile
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.measure import run_job
+from benchmarks.measure import column, run_job
 from univ_ray.data.shards import VectorCodec
 
 CLASSES, WIDTH, ROWS_PER_FILE = 10_000, 128, 50_000
@@ -30,10 +29,6 @@ def generate(folder: Path, rows: int) -> None:
         pq.write_table(table, folder / f"{name}.parquet")
 
 
-def first_row(file: Path) -> dict[str, str]:
-    return next(csv.DictReader(file.read_text("utf-8").splitlines()))
-
-
 if __name__ == "__main__":
     for rows in (250_000, 1_000_000):
         with tempfile.TemporaryDirectory() as scratch:
@@ -41,8 +36,8 @@ if __name__ == "__main__":
             generate(data, rows)
             settings = ("methods=w-ovr", "probe.epochs=1", *STREAMED)
             usage = run_job("linear", "--target", data, "--out", out, *settings)
-            epoch = float(first_row(out / "universality.csv")["training_seconds"])
-            top1 = float(first_row(out / "scores.csv")["score"])
+            epoch = column(out / "universality.csv", "training_seconds")[0]
+            top1 = column(out / "scores.csv", "score")[0]
             print(
                 f"{rows:,} rows: an epoch {epoch:.1f} s, the job {usage.seconds:.0f} s, "
                 f"{usage.all_gb:.2f} GB, {top1:.1f}% top-1",

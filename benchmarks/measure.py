@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import os
 import subprocess
 import sys
@@ -21,6 +22,10 @@ def shared_data(name: str) -> Path:
     if not os.environ.get("UNIV_RAY_DATA"):
         sys.exit("Set UNIV_RAY_DATA to the data sets' folder: see docs/results.md.")
     return Path(os.environ["UNIV_RAY_DATA"], name)
+
+
+def column(file: Path, name: str) -> list[float]:
+    return [float(row[name]) for row in csv.DictReader(file.read_text("utf-8").splitlines())]
 
 
 def timed(call: Callable[..., T], *arguments: object) -> tuple[float, T]:

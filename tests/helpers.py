@@ -104,7 +104,7 @@ def until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it did not happen"
-        time.sleep(0.2)
+        time.sleep(0.5)
     return value
 
 
@@ -147,3 +147,17 @@ class Server:
         assert self.process.poll() is None, f"{self.command} ended"
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def small_model(folder):
+    """An untrained network, which is enough to tell colours apart."""
+    import torch
+
+    from univ_ray.networks.network import Network
+    from univ_ray.networks.spec import NetworkSpec, default_view
+    from univ_ray.storage import Location
+
+    torch.manual_seed(0)
+    folder.mkdir()
+    Network(NetworkSpec(backbone="small", view=default_view(16), neck=32)).save(Location.of(folder))
+    return folder

@@ -38,6 +38,8 @@ def address(tmp_path_factory):
         },
         "auth": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
+        "initialization_commands": [],
         **{f"{role}setup_commands": [] for role in ("", "head_", "worker_")},
         **{f"{role}_start_ray_commands": [] for role in ("head", "worker")},
         "head_node_type": "ray.head.default",

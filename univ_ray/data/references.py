@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from univ_ray.data.images import is_image_name
 from univ_ray.data.samples import stem
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
@@ -23,7 +24,7 @@ def finder(ids: Iterable[str], table: Location) -> Callable[[str], str | None]:
         last = name.rpartition("/")[2].casefold()
         # An id may lack the suffix too; another suffix is another image.
         found = by_stem.get(last) or [
-            one for one in by_stem.get(stem(last), ()) if one.casefold().endswith(stem(last))
+            one for one in by_stem.get(stem(last), ()) if not is_image_name(one)
         ]
         if name in found:
             return name

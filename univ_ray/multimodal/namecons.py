@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import numpy as np
+from sklearn.decomposition import TruncatedSVD
+from sklearn.preprocessing import normalize
 
 from univ_ray.multimodal.text import Rows, dense
 
-_SAMPLE_BYTES, _ROWS_AT_ONCE = 2**29, 4096
+# faiss takes only dense rows, and on a whole vocabulary it would take longer than the training.
+_SPARSE_WIDTH = 256
 
 
 def nearest_clusters(rows: Rows, clusters: int, nearest: int, seed: int) -> np.ndarray:
-    """Rows x `nearest`. The centres come from a sample that fits in memory."""
+    """Rows x `nearest`. Sparse rows are clustered along their principal directions."""
     import faiss  # Here only: on macOS its OpenMP runtime can clash with torch's.
 
-    count, width = rows.shape
-    most = max(clusters, _SAMPLE_BYTES // (4 * width))
-    sample = dense(rows[np.random.default_rng(seed).permutation(count)[:most]])
-    kmeans = faiss.Kmeans(width, clusters, niter=10, seed=seed % 2**31, min_points_per_centroid=1)
-    kmeans.train(sample)
-    parts = (dense(rows[start : start + _ROWS_AT_ONCE]) for start in range(0, count, _ROWS_AT_ONCE))
-    return np.concatenate([kmeans.index.search(part, nearest)[1] for part in parts])
+    seed %= 2**31
+    if not isinstance(rows, np.ndarray) and rows.shape[1] > _SPARSE_WIDTH:
+        rows = normalize(TruncatedSVD(_SPARSE_WIDTH, random_state=seed).fit_transform(rows))
+    points = np.ascontiguousarray(dense(rows), np.float32)
+    kmeans = faiss.Kmeans(points.shape[1], clusters, niter=10, seed=seed, min_points_per_centroid=1)
+    kmeans.train(points)
+    return kmeans.index.search(points, nearest)[1]

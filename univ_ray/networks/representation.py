@@ -13,7 +13,8 @@ from torch import nn
 
 from univ_ray.data.images import View, upright_rgb
 from univ_ray.data.samples import Samples
-from univ_ray.networks.devices import as_input, autocast, upload
+from univ_ray.networks.devices import as_input, autocast, on_device, upload
+from univ_ray.networks.folding import folded
 from univ_ray.networks.names import is_saved_model, members
 from univ_ray.networks.network import Network, fuse
 from univ_ray.networks.pretrained import fetch
@@ -61,6 +62,12 @@ class Representation(nn.Module):
     def load(cls, folder: Location) -> Representation:
         spec = ModelSpec.of_networks(folder)
         return cls([Network.load(folder, i) for i in range(len(spec.networks))], spec.normalize)
+
+    def for_inference(self, device: torch.device) -> Representation:
+        """The same features, sooner. It is not to be saved or trained."""
+        networks: list[Network] = list(self.networks)  # type: ignore[arg-type]
+        faster = [folded(network, network.spec.view.size) for network in networks]
+        return on_device(Representation(faster, self.normalize), device)
 
     def forward(self, images: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
         inputs = [images] if isinstance(images, torch.Tensor) else images

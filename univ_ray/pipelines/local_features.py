@@ -23,11 +23,10 @@ _IMAGES_AT_ONCE = 256
 def image_features(model: str) -> Callable[[Samples], Iterator[Part]]:
     import torch
 
-    from univ_ray.networks.devices import on_device
     from univ_ray.networks.representation import open_model
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    representation = on_device(open_model(model), device)
+    representation = open_model(model).for_inference(device)
 
     def read(samples: Samples) -> Iterator[Part]:
         for rows in in_storage_order(samples.table, _IMAGES_AT_ONCE):

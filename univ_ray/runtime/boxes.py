@@ -59,10 +59,9 @@ def _write_box_features(
 ) -> None:
     import torch
 
-    from univ_ray.networks.devices import on_device
     from univ_ray.networks.representation import Representation
 
-    model = on_device(Representation.load(network), torch.device(device))
+    model = Representation.load(network).for_inference(torch.device(device))
     model.normalize, (view,) = False, model.views
     for piece in shards.pieces:
         rows, _ = shards.read(piece)

@@ -112,11 +112,8 @@ def stream_features(
 def _ready(model: Representation, plan: Plan) -> Representation:
     import torch
 
-    from univ_ray.networks.devices import on_device
-
-    on_device(model, torch.device(plan.device))
     torch.set_num_threads(plan.threads)
-    return model
+    return model.for_inference(torch.device(plan.device))
 
 
 class _Extractor:

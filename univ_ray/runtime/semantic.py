@@ -43,7 +43,7 @@ class ReadyBank(Stage):
         if is_saved_model(name):
             config = ModelSpec.read(Location.of(name)).networks[0].config or {}
             tensors = safetensors.numpy.load(weights_file(Location.of(name)).read_bytes())
-            _write_bank(
+            write_bank(
                 self.folder, *(tensors[f"backbone.head.bank.{p}"] for p in ("weight", "bias"))
             )
             return {key: config[key] for key in ("names", "nodes", "exclusive")}
@@ -53,7 +53,7 @@ class ReadyBank(Stage):
         layer, names, nodes = output_layer(name)
         if layer.in_features != self.model.result["width"]:
             raise InputError(f"{name}: its classifier does not read its features. Choose another.")
-        _write_bank(self.folder, layer.weight.detach().numpy(), layer.bias.detach().numpy())
+        write_bank(self.folder, layer.weight.detach().numpy(), layer.bias.detach().numpy())
         return {"names": names, "nodes": nodes, "exclusive": len(names)}
 
 
@@ -160,11 +160,11 @@ def _train_detectors(
     read = map(shards.read, shards.pieces)
     features = np.concatenate([part[np.isin(rows["row"], wanted)] for rows, part in read])
     weights, biases, lam = fit_detectors(features, truth, settings.lam, device)
-    _write_bank(out, weights, biases)
+    write_bank(out, weights, biases)
     return {"lambda": lam}
 
 
-def _write_bank(folder: Location, weights: np.ndarray, biases: np.ndarray) -> None:
+def write_bank(folder: Location, weights: np.ndarray, biases: np.ndarray) -> None:
     tensors = {"bank.weight": np.ascontiguousarray(weights), "bank.bias": biases}
     (folder / _BANK_FILE).write_bytes(safetensors.numpy.save(tensors))
 

@@ -1,0 +1,75 @@
+"""224-pixel training crops of full-size JPEGs, for each second of a core, against ImageFolder."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+import torch
+from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from benchmarks.measure import shared_data
+from univ_ray.data.images import View
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.samples import single_labels
+from univ_ray.data.shards import Codec
+from univ_ray.data.splits import as_examples
+from univ_ray.networks.augment import augment
+from univ_ray.networks.devices import uploaded
+from univ_ray.networks.spec import IMAGENET_MEAN, IMAGENET_STD
+from univ_ray.runtime.feed import Feed
+from univ_ray.runtime.ingest import Ingest
+from univ_ray.runtime.session import session
+from univ_ray.settings import ResourceSettings
+from univ_ray.storage import Location
+
+COPIES, BATCH = 60, 64
+
+
+def core_seconds() -> float:
+    """Of this process and all below it, Ray's among them."""
+    total = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def rate(batches: Iterable[torch.Tensor]) -> float:
+    started = core_seconds()
+    return sum(map(len, batches)) / (core_seconds() - started)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        data = Path(scratch, "data")
+        for copy in range(COPIES):
+            (data / str(copy)).mkdir(parents=True)
+            for file in shared_data("imagenet-full-size").glob("*.JPEG"):
+                (data / str(copy) / file.name).symlink_to(file)
+        normalize = transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD, inplace=True)
+        steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+        folder = ImageFolder(data, transforms.Compose([*steps, transforms.ToTensor(), normalize]))
+        usual = rate(images for images, _ in DataLoader(folder, BATCH, shuffle=True, num_workers=2))
+
+        samples, codec = as_examples(read_samples(str(data))), Codec(View(256, 256), jpeg=True)
+        with session(ResourceSettings()) as plan:
+            ingest, started = (
+                Ingest(Location.of(scratch), "data", samples, codec, 0),
+                core_seconds(),
+            )
+            ingest.execute(plan)
+            once = len(samples) / (core_seconds() - started)
+            feed = Feed(ingest.shards.undecoded(), single_labels, BATCH, False, 0, 2**29)
+            epochs = (batch for epoch in range(2) for batch in feed.training(epoch, 0, 1))
+            decoded = uploaded(epochs, torch.device("cpu"))
+            ours = rate(normalize(augment(images, 224, True)) for images, _ in decoded)
+        stored = sum(info.size for info in ingest.folder.walk()) / len(samples) / 1000
+    print(f"ImageFolder {usual:.0f} images/s a core, ours {ours:.0f}: {ours / usual:.2f}x")
+    print(f"ingest, once: {once:.0f} images/s a core, {stored:.0f} kB an image")

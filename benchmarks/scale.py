@@ -1,0 +1,66 @@
+"""Ingest and one streamed epoch, at 1x and 10x Tiny ImageNet; and the same network from memory."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.measure import run_job, shared_data, timed
+from univ_ray.networks.network import Network
+from univ_ray.networks.spec import SMALL_WIDTH, NetworkSpec, default_view
+from univ_ray.networks.tasks import Task
+from univ_ray.networks.training import Learner
+from univ_ray.settings import TrainSettings
+
+# The object store is smaller than the decoded images, 123 MB at 1x.
+STREAMED = ("resources.hold_gb=0", "resources.object_store_gb=0.1")
+
+
+def repeated(root: Path, times: int) -> Path:
+    for folder in shared_data("tiny-imagenet-200/train").iterdir():
+        for split in ("train", "val"):
+            (root / split / folder.name).mkdir(parents=True)
+        for file in (folder / "images").iterdir():
+            for copy in range(times):
+                (root / "train" / folder.name / f"{copy}-{file.name}").symlink_to(file)
+        (root / "val" / folder.name / file.name).symlink_to(file)
+    return root
+
+
+def from_memory(steps: int = 60) -> float:
+    """Images a second, on all cores as in the job."""
+    network = Network(NetworkSpec(backbone="small", view=default_view(32), neck=SMALL_WIDTH))
+    learner = Learner(network, Task([200], 0.1), TrainSettings(), 10_000, torch.device("cpu"))
+    rng = np.random.default_rng(0)
+    batch = (
+        rng.integers(256, size=(256, 32, 32, 3), dtype=np.uint8),
+        rng.integers(200, size=(256, 1)),
+    )
+    learner.train_epoch([batch] * 10, lambda loss: None)
+    return 256 * steps / timed(learner.train_epoch, [batch] * steps, lambda loss: None)[0]
+
+
+if __name__ == "__main__":
+    best = from_memory()
+    print(f"from memory: {best:,.0f} images/s", flush=True)
+    for times, settings in ((1, ("train.epochs=2",)), (1, STREAMED), (10, STREAMED)):
+        with tempfile.TemporaryDirectory() as scratch:
+            source, out = repeated(Path(scratch, "source"), times), Path(scratch, "out")
+            data = ("--source", source, "--target", shared_data("eurosat"), "--out", out)
+            usage = run_job("muldip", *data, "methods=reference", "train.epochs=1", *settings)
+            done = [json.loads(file.read_text()) for file in out.glob("stages/*/*/done.json")]
+        ingest = max(stage["seconds"] for stage in done if stage["kind"] == "ingest")
+        start, end = next(stage for stage in done if stage["kind"] == "train")["result"]["epochs"][
+            -1
+        ]
+        speed = 40_000 * times / (end - start)
+        print(
+            f"{times}x, {'streamed' if settings is STREAMED else 'held'}: ingest {ingest:.0f} s, "
+            f"an epoch {end - start:.0f} s ({speed / best:.0%} of the rate from memory), "
+            f"driver {usage.driver_gb:.2f} GB, all {usage.all_gb:.2f} GB",
+            flush=True,
+        )

@@ -1,0 +1,58 @@
+"""The path that a GPU takes. It runs there with only torch, torchvision, timm and pyarrow."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from benchmarks.device import Classifying, stored_images
+from univ_ray.networks.augment import augment, crop_one_by_one, resized_crop
+from univ_ray.networks.devices import as_input, uploaded
+
+DEVICES = [torch.device(name) for name in ("cpu", *["cuda"] * torch.cuda.is_available())]
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+@pytest.mark.parametrize("has_decoder", [True, False])
+def test_files_arrive_decoded_and_in_order(device, has_decoder, monkeypatch):
+    if not has_decoder:
+        monkeypatch.delattr("torchvision.io.decode_jpeg", raising=False)
+    files, labels = stored_images(12, 32)
+    batches = list(uploaded(zip(files.reshape(3, 4), labels.reshape(3, 4), strict=True), device))
+    images, found = (torch.cat(parts).cpu().numpy() for parts in zip(*batches, strict=True))
+    expected = np.stack([Image.open(io.BytesIO(file)) for file in files])
+    assert np.abs(images.astype(int) - expected).mean() < 8  # nvJPEG enlarges colour otherwise.
+    assert np.array_equal(found, labels)
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+def test_a_network_learns_from_files(device):
+    torch.manual_seed(0)
+    loop, losses = Classifying("resnet10t", lambda x: augment(x, 32, True), 20, device), []
+    loop.train_epoch([stored_images(16, 40)] * 20, losses.append)
+    assert losses[-1] < losses[0] / 2
+
+
+def test_the_cpus_crops_are_the_gpus():
+    ramp = (2 * torch.arange(128)).to(torch.uint8).expand(128, 128)
+    images, mirrored = (
+        torch.stack([ramp, ramp.T, ramp], 2).expand(8, -1, -1, -1),
+        torch.arange(8) < 4,
+    )
+    torch.manual_seed(0)
+    expected = resized_crop(as_input(images), 64, mirrored)
+    torch.manual_seed(0)
+    assert (as_input(crop_one_by_one(images, 64, mirrored)) - expected).abs().max() < 3 / 255
+
+
+def test_it_needs_none_of_the_other_dependencies():
+    absent = ["ray", "mlflow", "pydantic", "sklearn", "scipy", "rich", "faiss", "matplotlib", "networkx"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import benchmarks.device"
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == 0
+    )
