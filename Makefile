@@ -16,10 +16,10 @@ run: install
 	$(BIN)/python jobs/muldip.py --config configs/demo.yaml
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not slow"
 
 test-cluster: install
-	$(BIN)/python -m pytest tests/cluster
+	$(BIN)/python -m pytest -m slow
 
 bench: install
 	set -e; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name; done

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from benchmarks.measure import column, run_job, shared_data, timed
 
-CLASSES, EPOCHS = 50, 6
+CLASSES, EPOCHS = 50, 4
 TARGETS = {"scene15": "test", "dtd": "val"}  # with the folder that is tested on
 
 
@@ -40,12 +40,13 @@ if __name__ == "__main__":
         job += ["--target", *(root / "targets").iterdir()]
         ours, mean = run_job(*job).seconds, fmean(column(out / "scores.csv", "score"))
         print(f"univ-ray: {ours:.0f} s, mean score {mean:.1f}", flush=True)
-        for name, words in {
+        commands: dict[str, list[object]] = {
             "again, all cached": job,
             "--help": ["--help"],
             "score": ["score", out / "scores.csv"],
             "a refused config": [*job, "train.epoch=1"],
-        }.items():
+        }
+        for name, words in commands.items():
             print(f"{name}: {timed(python, '-m', 'univ_ray', *words)[0]:.2f} s", flush=True)
         for kind in ("plain", "tuned"):
             seconds, text = timed(python, "-m", "benchmarks.plain_script", root, EPOCHS, kind)

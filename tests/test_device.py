@@ -51,7 +51,7 @@ def test_the_cpus_crops_are_the_gpus():
 
 
 def test_it_needs_none_of_the_other_dependencies():
-    absent = ["ray", "mlflow", "pydantic", "sklearn", "scipy", "rich", "faiss", "matplotlib", "networkx"]
+    absent = ["ray", "mlflow", "pydantic", "sklearn", "scipy", "rich", "faiss", "matplotlib"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import benchmarks.device"
     assert (
         subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == 0

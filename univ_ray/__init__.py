@@ -1,15 +1,20 @@
-"""Train, fuse and score frozen image representations."""
+"""Train, fuse and score frozen image representations.
+
+The public API is the `__all__` of this module, of `univ_ray.linear` and of `univ_ray.zeroshot`.
+"""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from univ_ray.errors import InputError, StageError, suggest
 
 if TYPE_CHECKING:
     from univ_ray.networks.representation import Preprocess, Representation
 
 __version__ = "0.1.0"
-__all__ = ["load"]
+__all__ = ["InputError", "StageError", "__version__", "load", "run"]
 
 
 def load(model: str | os.PathLike[str]) -> tuple[Representation, Preprocess]:
@@ -22,3 +27,19 @@ def load(model: str | os.PathLike[str]) -> tuple[Representation, Preprocess]:
 
     representation = open_model(os.fspath(model))
     return representation, representation.preprocess
+
+
+def run(job: str, /, **settings: Any) -> dict[str, dict[str, float]]:
+    """Run a job as the command does, and return its scores by method and target.
+
+    A section is a dictionary: `run("muldip", source="a", targets=["b"], train={"epochs": 5})`.
+    """
+    from univ_ray.config import changed, validated
+    from univ_ray.pipelines.jobs import run_job
+    from univ_ray.settings import JOBS
+
+    if job not in JOBS:
+        raise InputError(f"There is no job {job!r}. {suggest(job, JOBS)}")
+    table = run_job(job, validated(JOBS[job], changed({}, settings))).table
+    rows = zip(table.methods, table.values.tolist(), strict=True)
+    return {method: dict(zip(table.targets, row, strict=True)) for method, row in rows}

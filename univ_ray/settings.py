@@ -32,10 +32,16 @@ def _expand_variables(text: str) -> str:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | float) else value
+    return [value] if isinstance(value, str | int | float | os.PathLike) else value
 
 
-PathText = Annotated[str, Field(min_length=1), AfterValidator(_expand_variables)]
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+PathText = Annotated[
+    str, Field(min_length=1), BeforeValidator(_as_text), AfterValidator(_expand_variables)
+]
 PathList = Annotated[list[PathText], BeforeValidator(_as_list), Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
 OneModel = Annotated[list[PathText], BeforeValidator(_as_list), Field(max_length=1)]
@@ -326,8 +332,8 @@ class AlignmentSettings(Section):
     )
     lam_pairs: NonNegativeFloat = 1
     lam_reverse: NonNegativeFloat = 1
-    lam_visual: NonNegativeFloat = 0.01
-    lam_textual: NonNegativeFloat = 0.01
+    lam_visual: NonNegativeFloat = 0.001
+    lam_textual: NonNegativeFloat = 0.001
     schedule: Literal["parallel", "sequential", "sequential-parallel", "alternating"] = (
         "sequential-parallel"
     )
@@ -335,8 +341,8 @@ class AlignmentSettings(Section):
     visual_clusters: Several | None = None
     textual_clusters: Several | None = None
     nearest: PositiveInt = 1
-    margin: PositiveFloat = 0.2
-    temperature: PositiveFloat = 0.1
+    margin: PositiveFloat = 0.15
+    temperature: PositiveFloat = 0.05
     ridge: PositiveFloat = 0.3
     directions: PositiveInt = 128
     hidden: PositiveInt = 2048

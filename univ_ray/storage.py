@@ -8,7 +8,6 @@ import json
 import os
 import posixpath
 import re
-import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -118,14 +117,8 @@ class Location:
 
     def copy_to(self, other: Location) -> None:
         """A file, or a folder's files, to any file system."""
-        if not self.is_dir():
-            other.parent.mkdir()
-            with self.open() as source, other.fs.open_output_stream(other.path, None) as copy:
-                shutil.copyfileobj(source, copy, 2**24)
-            return
-        for info in self.walk():
-            inner = posixpath.relpath(info.path, self.path)
-            (self / inner).copy_to(other / inner)
+        (other if self.is_dir() else other.parent).mkdir()
+        arrow_fs.copy_files(self.path, other.path, self.fs, other.fs)
 
     def mkdir(self) -> None:
         self.fs.create_dir(self.path)

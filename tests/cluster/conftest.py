@@ -11,7 +11,7 @@ from tests.helpers import COLOURS, Server, class_folders, free_port
 from univ_ray.storage import Location
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def environment():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
@@ -30,7 +30,7 @@ def images(tmp_path_factory):
     return root
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def bucket(environment, images):
     """An S3 server with the images under `data`. Clusters that start after it inherit its keys."""
     port = free_port()

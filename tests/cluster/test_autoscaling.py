@@ -13,6 +13,7 @@ from ray.job_submission import JobSubmissionClient
 
 from tests.helpers import Server, free_port, processes_named, read_csv, until, write
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
 

@@ -12,8 +12,10 @@ from ray.cluster_utils import Cluster
 
 import univ_ray
 from tests.helpers import Server, free_port, processes_named, stop, until
+from univ_ray.pipelines.locks import sole_use
 from univ_ray.storage import Location
 
+pytestmark = pytest.mark.slow
 STEPS = 2 * (216 // 16)
 WEIGHTS = [f"models/ensemble/network-{index}.safetensors" for index in range(2)]
 NODE = {"object_store_memory": 10**8}
@@ -157,8 +159,6 @@ def test_a_dead_driver_resumes_into_the_same_run(start, out, undisturbed, tmp_pa
 
 
 def test_a_second_job_on_one_output_is_refused(start, bucket):
-    from univ_ray.pipelines.locks import sole_use
-
     with sole_use(bucket / "busy"):
         assert "another job is writing" in output(start(bucket / "busy"), status=2)
     assert not (bucket / "busy").walk()

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,11 +53,24 @@ TUNE = ["tune", *JOB[1:]]
         ([*TUNE, "search.space.clusters=2..9"], "only 3 classes"),
         ([*TUNE, "search.space.split_seed=0..9"], "cannot be searched"),
         (["inspect", "nowhere"], "no such file"),
+        ([*JOB, "--out", "s3://key:se/cret@bucket/a"], "s3://***@bucket/a: a secret in a path"),
+        (["semantic", "--target", "data", "--source", "data"], "Give --model and --source"),
+        (["semantic", "--target", "data", "methods=dcl"], "Set hierarchy.is_a"),
+        (["namrank", "--target", "data"], "Give captions=FILE"),
+        (["search", "--image", "data/red/0.png"], "--index with --image"),
     ],
 )
 def test_bad_input_is_refused_before_ray_starts(here, capsys, arguments, cause):
     assert main(arguments) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_dry_run_lists_the_stages_and_the_resources_and_writes_nothing(here, capsys):
+    assert main([*JOB, "--dry-run", "methods=[ensemble]", "resources={cpus: 4, gpu: false}"]) == 0
+    text = capsys.readouterr().out
+    assert len(re.findall("to run +train", text)) == 2
+    assert "2 at a time, each on 1 worker with 2 threads" in text
+    assert not (here / "out").exists()
 
 
 def test_a_second_job_on_one_output_is_refused(here, capsys):

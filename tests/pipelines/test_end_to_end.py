@@ -188,6 +188,7 @@ def test_changing_one_target_computes_only_that_target(job, tmp_path):
     assert sorted(new) == ["features"] * 3 + ["ingest"] + ["probe"] * 2
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_from_its_checkpoint_and_ends_the_same(job, tmp_path):
     """The command itself, with its own Ray, which must listen on loopback only."""
     arguments = [*job.common, "--target", str(job.manifest), "--out", str(tmp_path)]
@@ -236,6 +237,7 @@ def test_transfer_scores_saved_models_as_the_job_did(job, tmp_path):
     assert len(stages(tmp_path, "features")) == 3 * 2
 
 
+@pytest.mark.slow
 @needs(RESNET)
 def test_muldip_starts_from_pretrained_weights(job, tmp_path):
     settings = [f"train.backbone={RESNET}", "train.pretrained=true", "methods=[reference]"]

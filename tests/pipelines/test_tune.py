@@ -90,6 +90,7 @@ def test_an_interrupted_search_keeps_its_trials_and_runs_the_rest(honest, tmp_pa
     assert second["probe.rho"] != first["probe.rho"]
 
 
+@pytest.mark.slow
 def test_concurrent_trials_on_two_cpus_share_their_stages(tmp_path):
     source, out = class_folders(tmp_path / "source", COLOURS, 20), tmp_path / "out"
     settings = ["image_size=16", "train.epochs=1", "methods=fsft", "search.trials=3"]

@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from tests.helpers import COLOURS, class_folders, encoded, picture, write
 from univ_ray.data import shards as shards_module
@@ -10,11 +13,13 @@ from univ_ray.data.layouts import read_samples
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Codec
 from univ_ray.data.splits import as_source
-from univ_ray.errors import InputError
+from univ_ray.errors import InputError, StageError
+from univ_ray.networks.devices import upload
 from univ_ray.networks.spec import NetworkSpec
 from univ_ray.problems.groupings import Problem
 from univ_ray.runtime import datasets
 from univ_ray.runtime.features import Features
+from univ_ray.runtime.feed import Feed
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.problems import GivenProblem
@@ -107,3 +112,35 @@ def test_streaming_gives_each_row_once_and_in_order_across_windows(tmp_path, mon
     rows, expected = shards.read_all()
     assert np.array_equal(images, expected)
     assert np.array_equal(labels, single_labels(rows))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["No space left", "the loss became nan"])
+def test_a_fault_that_must_recur_fails_at_once_and_marks_nothing_done(tmp_path, cause):
+    source = ingest(class_folders(tmp_path / "data", COLOURS, 10), tmp_path / "store")
+    problem = GivenProblem(source.store, "original", Problem.from_keys(source.samples.classes))
+    settings = TrainSettings(
+        epochs=2, optimizer="sgd", learning_rate=1e30 if "nan" in cause else 0.1
+    )
+    recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
+    network = Train("doomed", source, [problem], recipe)
+    network.folder.mkdir()
+    Path(network.folder.path, "network-0.safetensors").symlink_to("/dev/full")
+    with pytest.raises(StageError, match=f"^train doomed failed: [^\n]*{cause}[^\n]*$"):
+        run(network)
+    assert not network.done
+    assert not network.notes
+
+
+def test_a_large_source_is_fed_as_its_jpeg_files(tmp_path):
+    samples = as_source(read_samples(str(class_folders(tmp_path / "data", COLOURS, 10))), 0)
+    shards = run(Ingest(Location.of(tmp_path), "data", samples, Codec(VIEW, jpeg=True), 0)).shards
+    rows, pixels = shards.of("train").read_all()
+    for held in (True, False):
+        feed = Feed(shards.undecoded(), single_labels, 6, held, 0, 2**20)
+        files, labels = map(np.concatenate, zip(*feed.training(0, 0, 1), strict=True))
+        found = upload(files, torch.device("cpu")).numpy().mean((1, 2))
+        assert len(set(files)) == len(rows)
+        for label in range(6):
+            expected = pixels[single_labels(rows) == label].mean((0, 1, 2))
+            assert np.allclose(found[labels == label].mean(0), expected, atol=1)

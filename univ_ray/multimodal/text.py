@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -16,7 +17,7 @@ from univ_ray.networks.text import embed_texts
 from univ_ray.settings import TextSettings
 from univ_ray.storage import Location
 
-Rows = np.ndarray | sparse.csr_matrix
+Rows: TypeAlias = np.ndarray | sparse.csr_matrix
 _WORD = r"(?u)\b\w+\b"
 
 

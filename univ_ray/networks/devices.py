@@ -58,7 +58,7 @@ def _decoded(files: np.ndarray, device: torch.device) -> torch.Tensor:
     import torchvision.io
 
     if not hasattr(torchvision.io, "decode_jpeg"):
-        return upload(np.stack([Image.open(io.BytesIO(file)) for file in files]), device)
+        return upload(np.stack([np.array(Image.open(io.BytesIO(file))) for file in files]), device)
     with warnings.catch_warnings(action="ignore"):
         contents = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
         images = torchvision.io.decode_jpeg(contents, device=device)

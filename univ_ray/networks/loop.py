@@ -81,7 +81,8 @@ class Loop:
     def restore(self, checkpoint: bytes) -> None:
         tensors = safetensors.torch.load(checkpoint)
         self.step = int(tensors.pop("step"))
-        weights, states = {}, [optimizer.state_dict() for optimizer in self.optimizers]
+        weights: dict[str, torch.Tensor] = {}
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
         for key, value in tensors.items():
             owner, name = key.split("/", 1)
             if owner in ("model", "random"):

@@ -29,6 +29,7 @@ class Network(nn.Module):
 
     mean: torch.Tensor
     std: torch.Tensor
+    width: int
 
     def __init__(self, spec: NetworkSpec, backbone: nn.Module | None = None) -> None:
         super().__init__()

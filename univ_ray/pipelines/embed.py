@@ -11,12 +11,11 @@ from univ_ray.data.reading import check_unreadable
 from univ_ray.data.shards import vector_codec
 from univ_ray.descriptors.options import descriptor_named
 from univ_ray.networks.names import is_saved_model, members
-from univ_ray.networks.spec import ModelSpec
 from univ_ray.pipelines.outputs import replacing
 from univ_ray.runtime.features import IMAGES_PER_TASK, stream_features
 from univ_ray.runtime.session import session
 from univ_ray.settings import RunSettings
-from univ_ray.storage import Location
+from univ_ray.storage import Location, digest
 from univ_ray.tracking.terminal import Progress
 
 
@@ -62,7 +61,7 @@ def weights_digest(model: str) -> str:
     """Of the saved models among its parts, which a later job may write over."""
     hasher = hashlib.sha256()
     for folder in map(Location.of, filter(is_saved_model, members(model))):
-        hasher.update(ModelSpec.read(folder).model_dump_json(exclude={"probes"}).encode())
+        hasher.update(digest((folder / "model.json").read_json()["networks"]).encode())
         for file in folder.children():
             if file.name.startswith(("network-", "space.")):
                 hasher.update(file.read_bytes())

@@ -36,7 +36,10 @@ METHODS = {
     "one-directional": Recipe(
         "Ranking the captions of each image.", {"loss": "ranking", "lam_reverse": 0, **_PAIRS_ALONE}
     ),
-    "namecons": Recipe("Classifying NAMECONs alone.", {"lam_pairs": 0, "schedule": "parallel"}),
+    "namecons": Recipe(
+        "Classifying NAMECONs alone.",
+        {"lam_pairs": 0, "lam_visual": 1, "lam_textual": 1, "schedule": "parallel"},
+    ),
     "infonce": Recipe(
         "A contrastive loss in both directions.", {"loss": "infonce", **_PAIRS_ALONE}
     ),
@@ -110,10 +113,11 @@ def _base(settings: NamrankSettings, data: Captioned) -> NetworkStage | None:
 
 
 def _recalls(methods: Sequence[Method], target: str) -> Section:
-    rows, curves = [], {}
+    rows: list[list[str | float]] = []
+    curves = {}
     for method in methods:
         mean, *six = facts.of_method(method).means(target, "scores").values()
-        rows.append((method.name, *(round(value, 1) for value in (*six, mean))))
+        rows.append([method.name, *(round(value, 1) for value in (*six, mean))])
         if points := [
             p for p in method.scorers[0][target].result.get("curve", ()) if "validation" in p
         ]:

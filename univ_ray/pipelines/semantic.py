@@ -158,7 +158,7 @@ def _bank(settings: SemanticSettings, source: Samples | None, hierarchy: Hierarc
     elif source:
         (name,) = model_names(settings.models, settings)
         base = as_one_network(imported(name, settings, source))
-    old = ready[0].result if ready else {"names": [], "nodes": [], "exclusive": 0}
+    old: dict[str, Any] = ready[0].result if ready else {"names": [], "nodes": [], "exclusive": 0}
     if not (source and settings.source):
         return Bank(base, [ready] * len(settings.every_seed), **old, sources=[])
 
@@ -174,8 +174,8 @@ def _bank(settings: SemanticSettings, source: Samples | None, hierarchy: Hierarc
         [*ready, *(Detectors(features, block, settings.detectors, seed) for block in blocks)]
         for seed in settings.every_seed
     ]
-    nodes, names, _ = zip(*new, strict=True)
-    names, nodes = [*old["names"], *names], [*old["nodes"], *nodes]
+    names = [*old["names"], *(one.name for one in new)]
+    nodes = [*old["nodes"], *(one.node for one in new)]
     return Bank(base, parts, names, nodes, old["exclusive"], [features.data])
 
 

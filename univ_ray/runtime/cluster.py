@@ -123,7 +123,7 @@ def _lanes_granted(wish: Plan) -> int:
 def _status() -> Any:
     """What `ray status` reads. Ray has no public call that tells what is infeasible."""
     import ray
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
     client = GcsClient(ray.get_runtime_context().gcs_address)
