@@ -22,6 +22,7 @@ TOKENS = "".join(f"{image}#{k % 2}\t{text}\n" for k, (image, text) in enumerate(
 FORMS = {
     "tokens.txt": TOKENS,
     "saved.txt": "\ufeffMy captions\r\n\r\n" + TOKENS.replace("\t", " ").replace("\n", "\r\n"),
+    "through a spreadsheet.csv": table("", ",", lambda name: f'"{name}#0"'),
     "plain.csv": table("image,caption\n", ","),
     "excel.csv": table(
         "Captions;\n;\n File Name ; TEXT\n", ";", lambda n: f"C:\\photos\\{n.upper()}"
@@ -69,6 +70,7 @@ def test_flickrs_lists_give_the_splits_and_what_is_left_out_is_listed(read, tmp_
         ("image,caption,text\n0.jpg,a,b\n", "several columns could be its caption"),
         ("image,caption\nother.jpg,a dog\n", "names none of the images"),
         ("image,caption,split\n0.jpg,a,train\n0.jpg,b,test\n", "in both train and test"),
+        (TOKENS.replace("wet\n", "wet\tchecked\n", 1), "line 1:"),
         (TOKENS + "a stray line\n", "line 17"),
     ],
 )

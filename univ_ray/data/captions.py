@@ -32,7 +32,8 @@ _TITLES = {
     "caption": {"caption", "comment", "text", "sentence", "description", "title"},
     "split": set(SPLIT_COLUMNS),
 }
-_TOKEN_LINE = re.compile(r'"?(.+?)#\d+"?[\s,;|]+(.*)')
+_TOKEN_LINE = re.compile(r'"?([^\t]+?)#\d+"?[\s,;|]+([^\t]*)')
+_QUOTED = re.compile(r'"((?! )(?:[^"]|"")*)"')  # by a spreadsheet; Flickr puts spaces around quotes
 
 
 class Caption(NamedTuple):
@@ -140,15 +141,22 @@ def _tokens(file: Location) -> list[Caption]:
     """Lines of `IMAGE#NUMBER caption`. They are not CSV: a caption's quotes need not pair up."""
     lines = [(n, line.strip()) for n, line in enumerate(read_text(file).splitlines(), start=1)]
     found = [(n, _TOKEN_LINE.fullmatch(f"{line} ")) for n, line in lines if line.strip(",;|")]
-    while found and not found[0][1] and found[0][0] < 10:  # a title or a header
+    while (
+        found and found[0][0] < 10 and not re.search(r"#\d", lines[found[0][0] - 1][1])
+    ):  # a title
         del found[0]
     if sum(bool(match) for _, match in found) <= len(found) / 2:
         return []
     if bad := [number for number, match in found if not match]:
         raise InputError(f"{file}, line {bad[0]}: expected `IMAGE#NUMBER caption`.")
-    captions = [Caption(match[1], match[2].strip()) for _, match in found if match]
+    captions = [Caption(match[1], _unquoted(match[2].strip())) for _, match in found if match]
     # A table whose captions hold `#1 ` has more than a name before it.
     return [] if any(re.search(r"\.\w{3,4}[\s,;|]", one.image) for one in captions) else captions
+
+
+def _unquoted(text: str) -> str:
+    match = _QUOTED.fullmatch(text)
+    return match[1].replace('""', '"') if match else text
 
 
 def _table(file: Location) -> Iterator[Caption]:

@@ -18,6 +18,7 @@ from univ_ray.data.shards import FusedShards, Shards, VectorCodec, vector_codec,
 from univ_ray.runtime.datasets import piece_dataset, pieces_in
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.session import is_private
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.storage import Location
 
@@ -99,6 +100,8 @@ def stream_features(
         compute=ray.data.ActorPoolStrategy(size=min(len(parts), plan.lanes * plan.workers)),
         batch_size=None,
         batch_format="pyarrow",
+        # Ray prints an error for each actor that may restart, and one machine is not preempted.
+        max_restarts=0 if is_private() else -1,
         num_cpus=plan.booked_cpus,
         num_gpus=int(plan.gpu),
     )
