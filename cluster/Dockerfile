@@ -2,9 +2,9 @@
 # torch's wheels bring CUDA with them, so one image serves the head and both kinds of worker.
 FROM python:3.11-slim
 
-# `ray up` copies files with rsync, and KubeRay's health checks use wget.
+# `ray up` copies files with rsync, KubeRay's health checks use wget, and torch.compile g++.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends openssh-client procps rsync wget \
+    && apt-get install -y --no-install-recommends g++ openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/univ-ray
@@ -13,3 +13,4 @@ COPY . .
 RUN pip install --no-cache-dir '.[huggingface]' boto3 cryptography google-api-python-client
 
 ENV RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true RAY_AUTH_MODE=token
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -61,7 +61,7 @@ head_node_type: head
 docker:
   image: REGISTRY/univ-ray:latest
   container_name: univ-ray
-  run_options: [--ulimit nofile=65536:65536]
+  run_options: [--ulimit nofile=65536:65536, --env NVIDIA_VISIBLE_DEVICES=all]
 
 # Made by `ray get-auth-token --generate`, on your machine.
 file_mounts:

@@ -27,6 +27,7 @@ FORMS = {
     "excel.csv": table(
         "Captions;\n;\n File Name ; TEXT\n", ";", lambda n: f"C:\\photos\\{n.upper()}"
     ),
+    "numbered.csv": table("id,image,caption\n", ",", lambda name: f"7,{name}"),
     "results.csv": table("image_name| comment_number| comment\n", "| 0| "),
     "coco.json": json.dumps(
         {
@@ -71,12 +72,19 @@ def test_flickrs_lists_give_the_splits_and_what_is_left_out_is_listed(read, tmp_
         ("image,caption\nother.jpg,a dog\n", "names none of the images"),
         ("image,caption,split\n0.jpg,a,train\n0.jpg,b,test\n", "in both train and test"),
         (TOKENS.replace("wet\n", "wet\tchecked\n", 1), "line 1:"),
+        ("image,caption,caption_2\n0.jpg,a,b\n", "several captions"),
+        ("image,caption\n0.jpg,\"['a', 'b']\"\n", "several captions"),
         (TOKENS + "a stray line\n", "line 17"),
     ],
 )
 def test_what_is_unclear_is_refused(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read("captions.csv", text)
+
+
+def test_with_only_a_test_list_the_other_images_train(read, tmp_path):
+    write(tmp_path / "test.txt", "6.jpg\n7.jpg\n")
+    assert (read("tokens.txt", TOKENS).samples.splits() == "test").tolist() == [0] * 6 + [1] * 2
 
 
 def test_a_name_must_fit_one_image():

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import encoded, picture
+from tests.helpers import class_folders, encoded, picture
 from univ_ray.data.images import View
+from univ_ray.data.layouts import read_samples
 from univ_ray.data.samples import File, Sample, collect, single_labels
 from univ_ray.data.shards import (
     Codec,
@@ -19,7 +20,7 @@ from univ_ray.data.shards import (
     shuffled,
     write_shards,
 )
-from univ_ray.data.splits import as_source, as_target
+from univ_ray.data.splits import as_examples, as_source, as_target
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
@@ -151,3 +152,10 @@ def test_without_test_data_the_rows_that_choose_are_not_those_that_score(tmp_pat
     shards = feature_shards(tmp_path / "a", np.zeros((10, 1), np.float32), 5).without_test()
     ids = ["".join(shards.of(s).read_all()[0]["id"].to_pylist()) for s in ("train", "val", "test")]
     assert ids == ["abcdf", "eg", "hij"]
+
+
+def test_detectors_never_learn_from_what_a_target_holds_out(tmp_path):
+    samples = read_samples(str(class_folders(tmp_path, ["red", "blue"], 10)))
+    target = as_target(samples, 0)
+    trained = target.table.filter(target.splits() == "train")["id"]
+    assert as_examples(samples, [target]).table["id"].to_pylist() == trained.to_pylist()

@@ -30,7 +30,7 @@ def job(ray_session, tmp_path_factory):
     (target / "red").rename(target / "hot")
     boxes = write(root / "boxes.csv", "image,x,y,w,h\nhot/0.png,0,0,9,9\nhot/0.png,9,9,30,9\n")
     settings = [f"hierarchy.is_a={write(root / 'is_a.csv', IS_A)}", "signature.top_k=2"]
-    methods = f"methods=[dense,topk,clsf,dcl,'clsf:boxes={boxes}']"
+    methods = f"methods=[backbone,dense,topk,clsf,dcl,'clsf:boxes={boxes}']"
     given = ["--source", source, "--model", small_model(root / "base"), "--target", target]
     assert run("semantic", *given, "--out", root / "out", *settings, methods) == 0
     return SimpleNamespace(**locals(), out=root / "out", models=root / "out/models")
@@ -121,6 +121,14 @@ def test_search_by_concept_and_by_example(job, tmp_path, capsys):
     assert run("search", "--index", index, "--concept", "green") == 2
     errors = capsys.readouterr().err
     assert all(cause in errors for cause in ("mean 'green'", "cannot read text", "other weights"))
+
+
+def test_the_backbone_gives_the_features_that_the_given_model_does(job):
+    (given, preprocess), (saved, _) = map(
+        univ_ray.load, (job.root / "base", job.models / "backbone")
+    )
+    images = preprocess(job.source / "red/0.png")[None]
+    assert torch.equal(given(images), saved(images))
 
 
 @needs(RESNET)

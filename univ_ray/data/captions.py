@@ -20,9 +20,10 @@ from univ_ray.data.samples import (
     Samples,
     Skipped,
     parse_split,
+    split_named,
     split_within,
 )
-from univ_ray.data.tables import named_columns, read_rows, read_text
+from univ_ray.data.tables import column_name, named_columns, read_rows, read_text
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location, digest
 
@@ -90,8 +91,12 @@ def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
         raise InputError(f"{file}: it names none of the images, such as {some(ids, 2)}.")
     skipped += [Skipped(one, "it has no caption") for one in ids if one not in texts]
     if set(splits.values()) == {UNSPLIT} and (listed := _listed_splits(file)):
-        splits = {image: split for name, split in listed if (image := find(name) or "") in texts}
+        own = {image: split for name, split in listed if (image := find(name) or "") in texts}
+        splits = own if "train" in own.values() else dict.fromkeys(texts, "train") | own
         skipped += [Skipped(one, "it is in no split's list") for one in texts if one not in splits]
+    elif set(splits.values()) == {UNSPLIT}:
+        by_folder = {one: split_named(one.partition("/")[0]) or UNSPLIT for one in texts}
+        splits = by_folder if "train" in by_folder.values() else splits
 
     table = samples.table.filter(pa.array([one in splits for one in ids])).sort_by("id")
     ids = table["id"].to_pylist()
@@ -160,7 +165,13 @@ def _unquoted(text: str) -> str:
 
 
 def _table(file: Location) -> Iterator[Caption]:
-    rows = named_columns(read_rows(file), _TITLES, file)
+    table = read_rows(file)
+    rows = named_columns(table, _TITLES, file)
+    header = [cell for row in table if rows and row.line < rows[0][0] for cell in row.cells]
+    if any(
+        re.fullmatch(r"(caption|comment|sentence|text)\d+", column_name(c)) for c in header
+    ) or any(re.fullmatch(r"""\[ *["'].*["'] *\]""", cells["caption"]) for _, cells in rows):
+        raise InputError(f"{file}: a row holds several captions. Give each a row of its own.")
     if not rows:
         raise InputError(f"{file}: no captions found. A table needs a header of image,caption.")
     for line, cells in rows:

@@ -23,7 +23,7 @@ UNSPLIT = "unsplit"
 SPLITS = ("train", "val", "test")
 SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }

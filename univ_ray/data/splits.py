@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -47,9 +49,16 @@ def as_source(samples: Samples, seed: int) -> Samples:
     return replace(samples, table=samples.table.filter(splits != "test"))
 
 
-def as_examples(samples: Samples) -> Samples:
-    """The training images alone, with any number of labels: what concept detectors learn from."""
-    table = samples.table.filter(_given_splits(samples) == "train")
+def as_examples(samples: Samples, targets: Iterable[Samples] = ()) -> Samples:
+    """What concept detectors learn from: the training images that no target holds out."""
+
+    def places(own: Samples) -> list[tuple[str, int | None]]:
+        columns = own.table.select(["file", "part"]).to_pydict().values()
+        return [((own.root / file).path, part) for file, part in zip(*columns, strict=True)]
+
+    held_out = {p for one in targets for p in compress(places(one), one.splits() != "train")}
+    free = np.array([place not in held_out for place in places(samples)])
+    table = samples.table.filter(free & (_given_splits(samples) == "train"))
     splits = pa.repeat("train", len(table))
     return replace(
         samples, table=table.set_column(table.column_names.index("split"), "split", splits)

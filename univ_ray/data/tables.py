@@ -77,6 +77,8 @@ def named_columns(
         found = {name: [i for i, h in enumerate(header) if h in t] for name, t in titles.items()}
         if not all(list(found.values())[:2]):
             continue
+        for places in found.values():  # Beside a file's name, an id is only a row's number.
+            places[:] = [i for i in places if not header[i].endswith("id")] or places
         if twice := [name for name, places in found.items() if len(places) > 1]:
             raise InputError(f"{file}: several columns could be its {twice[0]}. Keep one.")
         body = ((one.line, padded(one, len(header), file)) for one in rows[index + 1 :])

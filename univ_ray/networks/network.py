@@ -38,8 +38,7 @@ class Network(nn.Module):
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         if backbone is None and spec.members:
             members = [Network(member) for member in spec.members]
-            is_fusion = spec.backbone == "fusion"
-            backbone = Fusion(members) if is_fusion else Headed(members[0], members[0].width, spec)
+            backbone = composed(spec, members)
         self.backbone = backbones.build_backbone(spec) if backbone is None else backbone
         self.neck: nn.Module = nn.Identity()
         self.projection: nn.Module = nn.Identity()
@@ -160,17 +159,24 @@ class Network(nn.Module):
 class Fusion(nn.Module):
     """Networks as one backbone, to put a projection or a head on. All see the same crop."""
 
-    def __init__(self, members: Sequence[Network]) -> None:
+    def __init__(self, members: Sequence[Network], normalize: bool | None = None) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
         self.sizes = [member.spec.view.size for member in members]
-        self.normalize = not any(member.spec.readout for member in members)  # which has its own
+        is_raw = not any(member.spec.readout for member in members)  # which normalises itself
+        self.normalize = is_raw if normalize is None else normalize
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         pairs = zip(self.members, self.sizes, strict=True)
         return fuse(
             [member(resized(images, size)).float() for member, size in pairs], self.normalize
         )
+
+
+def composed(spec: NetworkSpec, members: Sequence[Network]) -> Fusion | Headed:
+    if spec.backbone == "fusion":
+        return Fusion(members, **(spec.config or {}))
+    return Headed(members[0], members[0].width, spec)
 
 
 def fuse(features: Sequence[torch.Tensor], normalize: bool = True) -> torch.Tensor:

@@ -12,10 +12,11 @@ from univ_ray.data.shards import vector_codec
 from univ_ray.descriptors.options import descriptor_named
 from univ_ray.networks.names import is_saved_model, members
 from univ_ray.pipelines.outputs import replacing
+from univ_ray.runtime.cluster import check_shared
 from univ_ray.runtime.features import IMAGES_PER_TASK, stream_features
 from univ_ray.runtime.session import session
 from univ_ray.settings import RunSettings
-from univ_ray.storage import Location, digest
+from univ_ray.storage import Location, digest, stamps
 from univ_ray.tracking.terminal import Progress
 
 
@@ -33,6 +34,7 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
         writing(partial, codec, origin(model, path)) as write,
         Progress() as progress,
     ):
+        check_shared(None, [samples.root], plan, progress.note)
         if any(options and not options.on for options in map(descriptor_named, members(model))):
             progress.note(
                 f"{model} has learnt its vocabulary from these images, so its features compare "
@@ -53,14 +55,25 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
 
 def origin(model: str, path: str) -> dict[str, str]:
     """What a search needs to find the model and the images again, from any folder."""
-    parts = [Location.of(one).uri if is_saved_model(one) else one for one in members(model)]
-    return {"model": "+".join(parts), "weights": weights_digest(model), "images": locate(path).uri}
+    images = locate(path).uri
+
+    def full_name(name: str) -> str:
+        if (options := descriptor_named(name)) and not options.on:
+            return f"{name}:on={images}"
+        return Location.of(name).uri if is_saved_model(name) else name
+
+    model = "+".join(map(full_name, members(model)))
+    return {"model": model, "weights": weights_digest(model), "images": images}
 
 
 def weights_digest(model: str) -> str:
-    """Of the saved models among its parts, which a later job may write over."""
+    """Of its saved parts' weights, which a later job may write over, and the others' names."""
     hasher = hashlib.sha256()
-    for folder in map(Location.of, filter(is_saved_model, members(model))):
+    for name in members(model):
+        if not is_saved_model(name):
+            hasher.update(digest([name, stamps(name)]).encode())
+            continue
+        folder = Location.of(name)
         hasher.update(digest((folder / "model.json").read_json()["networks"]).encode())
         for file in folder.children():
             if file.name.startswith(("network-", "space.")):

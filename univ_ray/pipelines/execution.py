@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from univ_ray.pipelines import facts
 from univ_ray.pipelines.comparison import stage_store
-from univ_ray.runtime.cluster import check_shared, shortfall
+from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, check_shared, shortfall
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.scheduler import run_stages
@@ -22,8 +22,6 @@ from univ_ray.settings import JobSettings
 from univ_ray.tracking.findings import duration
 from univ_ray.tracking.runs import Tracker
 from univ_ray.tracking.terminal import Progress, print_table, say
-
-_NODE_CHECK_SECONDS = 30
 
 
 def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) -> None:
@@ -39,8 +37,8 @@ def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) ->
         if pending:
             plan = stack.enter_context(session(settings.resources, _lanes_wanted(pending)))
             progress.note(f"Ray is up; stages run {plan}")
-            unread = [stage.samples.root for stage in ingests if not stage.done]
-            check_shared(stage_store(settings), unread, plan)
+            read = [where for stage in pending for where in stage.reads]
+            check_shared(stage_store(settings), read, plan, progress.note)
         for batch in (ingests, stages):
             pa.default_memory_pool().release_unused()  # Long listings leave much behind.
             for running in run_stages(batch, plan) if pending else ():
@@ -76,7 +74,7 @@ class _Watcher:
         self.nodes_checked = time.monotonic()
 
     def update(self, running: list[Stage], plan: Plan) -> None:
-        if time.monotonic() - self.nodes_checked > _NODE_CHECK_SECONDS:
+        if time.monotonic() - self.nodes_checked > WAITING_NOTE_SECONDS:
             self.nodes_checked = time.monotonic()
             if waiting := shortfall(plan, sum(not isinstance(s, Ingest) for s in running)):
                 self.progress.note(waiting)

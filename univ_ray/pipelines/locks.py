@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
+import os
+import signal
 import threading
 import time
 import uuid
@@ -50,7 +51,7 @@ def _lease(leases: Location) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 if not own.exists():
                     say(f"{leases.parent}: another job took it over during an outage.", stderr=True)
-                    _thread.interrupt_main()
+                    os.kill(os.getpid(), signal.SIGTERM)
                     break
                 own.write_json(time.time())
 

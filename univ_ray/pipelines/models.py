@@ -56,7 +56,9 @@ def imported(name: str, settings: JobSettings, images: Samples) -> Model:
 
 def as_one_network(model: Model) -> NetworkStage:
     """Something to put a head on."""
-    return model.networks[0] if len(model.networks) == 1 else Composed(model.networks)
+    if len(model.networks) == 1 and not model.normalize:
+        return model.networks[0]
+    return Composed(model.networks, config={"normalize": model.normalize})
 
 
 def described(model: Model) -> str:

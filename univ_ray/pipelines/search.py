@@ -13,12 +13,13 @@ from univ_ray.data.captions import read_captions
 from univ_ray.data.embeddings import Embeddings, writing
 from univ_ray.data.feature_files import read_feature_files
 from univ_ray.data.layouts import read_samples
+from univ_ray.data.layouts.parquet import holds_images
 from univ_ray.data.named import locate
 from univ_ray.data.shards import VectorCodec
 from univ_ray.data.survey import sheet_of_hits
 from univ_ray.data.tables import plain_name, to_csv
 from univ_ray.errors import InputError, suggest
-from univ_ray.networks.names import is_saved_model, members
+from univ_ray.networks.names import members
 from univ_ray.networks.spec import ModelSpec, space_file
 from univ_ray.pipelines.describe import concepts_in
 from univ_ray.pipelines.embed import embed, origin, weights_digest
@@ -43,9 +44,11 @@ class Query:
 
 
 def build_index(model: str, collection: str, index: str, settings: RunSettings) -> None:
-    """A NAMRank model that was fitted on ready features takes a file of such features."""
-    saved = members(model) == [model] and is_saved_model(model)
-    if not saved or ModelSpec.read(Location.of(model)).networks:
+    """A NAMRank model also takes a file of the features that it was fitted on."""
+    where = locate(collection)
+    is_ready = where.name.lower().endswith(".parquet") and not holds_images(where)
+    has_space = members(model) == [model] and space_file(Location.of(model)).exists()
+    if not has_space or (not is_ready and ModelSpec.read(Location.of(model)).networks):
         embed(model, collection, index, settings, as_index=True)
         return
     space, listed = _space(model), [read_feature_files(collection, labelled=False)]
@@ -60,7 +63,11 @@ def build_index(model: str, collection: str, index: str, settings: RunSettings) 
 def find_images(index: str, query: Query, top_k: int, model: str | None, sheet: str | None) -> None:
     """Prints CSV. `model` is needed only if it has moved since the index was built."""
     embeddings = Embeddings(Location.of(index))
-    model = model or embeddings.about["model"]
+    model = (
+        origin(model, embeddings.about["images"] or index)["model"]
+        if model
+        else embeddings.about["model"]
+    )
     if weights_digest(model) != embeddings.about["weights"]:
         raise InputError(
             f"{index}: it was built with other weights than {model}'s. Build it again."

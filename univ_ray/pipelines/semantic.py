@@ -83,7 +83,9 @@ def plan(settings: SemanticSettings, catalogue: Catalogue) -> Comparison:
     }
     targets = catalogue.targets(settings.targets, settings.split_seed)
     classes = tuple(dict.fromkeys(name for samples in targets.values() for name in samples.classes))
-    source = catalogue.once(_examples, settings.source) if settings.source else None
+    source = None
+    if settings.source:
+        source = as_examples(catalogue.once(read_samples, settings.source), targets.values())
     hierarchy = None
     if settings.hierarchy.is_a or any(recipe.rule == "dcl" for recipe, _ in recipes.values()):
         known = source.classes if source else classes
@@ -129,10 +131,6 @@ def plan(settings: SemanticSettings, catalogue: Catalogue) -> Comparison:
         sections=lambda: semantic_sections(bank.names, levels, classes, retrievals),
         bounds={"least_alpha": most / 10_000, "most_alpha": most, "concepts": len(bank.names)},
     )
-
-
-def _examples(path: str) -> Samples:
-    return as_examples(read_samples(path))
 
 
 def _bank(settings: SemanticSettings, source: Samples | None, hierarchy: Hierarchy | None) -> Bank:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,10 @@ class BoxFeatures(FeatureStage):
     def codec(self) -> VectorCodec:
         return VectorCodec(self.regions * self.network.result["width"])
 
+    @property
+    def reads(self) -> Sequence[Location]:
+        return [self.data.samples.root]
+
     def run(self, plan: Plan) -> dict[str, Any]:
         images = self.data.shards, self.data.samples.root, self.data.samples.table, self.boxes
         how = self.network.folder, self.regions, self.precision, plan.device
@@ -63,6 +69,7 @@ def _write_box_features(
 
     model = Representation.load(network).for_inference(torch.device(device))
     model.normalize, (view,) = False, model.views
+    view = replace(view, resize=view.size, squash=True)  # All of a box, whatever its shape.
     for piece in shards.pieces:
         rows, _ = shards.read(piece)
         originals = table.take(pc.index_in(rows["id"], table["id"]))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from univ_ray.runtime.plan import Plan, make_plan, wishes
 from univ_ray.settings import ResourceSettings
 from univ_ray.storage import Location
 
+WAITING_NOTE_SECONDS = 30
 _ANSWER_SECONDS = 120
 
 
@@ -45,6 +47,8 @@ def plan_on_cluster(wanted: int, settings: ResourceSettings) -> Plan:
 
 def shortfall(plan: Plan, lanes: int) -> str:
     """Why that many lanes cannot all be running, if the nodes are the reason."""
+    if not any(node["Resources"].get("CPU") for node in nodes_up()):
+        return "waiting for nodes: none with CPUs is up. `ray status` shows what is pending."
     if (up := _lanes_up(plan)) >= lanes:
         return ""
     return (
@@ -53,7 +57,9 @@ def shortfall(plan: Plan, lanes: int) -> str:
     )
 
 
-def check_shared(store: Location, data: Iterable[Location], plan: Plan) -> None:
+def check_shared(
+    store: Location | None, data: Iterable[Location], plan: Plan, note: Callable[[str], None]
+) -> None:
     """Refuse local paths that another node cannot see."""
     import ray
 
@@ -63,16 +69,17 @@ def check_shared(store: Location, data: Iterable[Location], plan: Plan) -> None:
     ]
     if autoscales():  # Also where a stage will run, which may be on a node that is not up yet.
         places.append({"num_cpus": plan.booked_cpus, "num_gpus": int(plan.gpu)})
-    if len(places) == 1 or (store.scheme and not paths):
+    if len(places) == 1:
         return
-    token = store / f".{uuid.uuid4().hex}"
-    try:
-        if not store.scheme:  # A folder of the same name on another disk must not pass.
-            token.write_bytes(b"")
+    with contextlib.ExitStack() as stack:
+        if store and not store.scheme:  # A folder of the same name on another disk must not pass.
+            (token := store / f".{uuid.uuid4().hex}").write_bytes(b"")
+            stack.callback(token.remove)
             paths[token.path] = store
-        missing = ray.get([ray.remote(**place)(_missing).remote(list(paths)) for place in places])
-    finally:
-        token.remove()
+        asked = [ray.remote(**place)(_missing).remote(list(paths)) for place in places if paths]
+        while asked and ray.wait(asked, num_returns=len(asked), timeout=WAITING_NOTE_SECONDS)[1]:
+            note(shortfall(plan, 1) or "waiting for a node that another job is using")
+        missing = ray.get(asked)
     if unseen := [paths[path] for own in missing for path in own]:
         raise InputError(
             f"{unseen[0]}: not every node of the cluster can see it. Keep data and --out on "

@@ -99,16 +99,13 @@ def _compose(
 ) -> dict[str, int]:
     import torch
 
-    from univ_ray.networks.heads import Headed
-    from univ_ray.networks.network import Fusion, Network
+    from univ_ray.networks.network import Network, composed
 
-    members = [Network.load(folder) for folder in folders]
-    if spec.backbone == "fusion":
-        network = Network(spec, Fusion(members))
-    else:
-        headed = Headed(members[0], members[0].width, spec)
-        headed.head.load_state_dict({name: torch.tensor(value) for name, value in head.items()})
-        network = Network(spec, headed)
+    backbone = composed(spec, [Network.load(folder) for folder in folders])
+    if head:
+        weights = {name: torch.tensor(value) for name, value in head.items()}
+        backbone.get_submodule("head").load_state_dict(weights)
+    network = Network(spec, backbone)
     network.save(out)
     return network.size()
 

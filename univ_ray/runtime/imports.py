@@ -18,6 +18,7 @@ class Import(NetworkStage):
     """It runs at once, without Ray: the network's view decides how the targets are ingested."""
 
     kind = "import"
+    resumes = True  # It runs before the store is locked, so it must delete nothing.
 
     def __init__(
         self,

@@ -60,6 +60,10 @@ class Ingest(DataStage):
         super().__init__(store, name, samples, stored, inputs)
         self.seed = seed
 
+    @property
+    def reads(self) -> Sequence[Location]:
+        return [self.samples.root]
+
     def run(self, plan: Plan) -> dict[str, Any]:
         shards, unreadable = [], []
         where = self.folder, self.codec.column, self.codec.rows_per_shard

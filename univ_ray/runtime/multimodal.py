@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -61,6 +61,13 @@ class Texts(Stage):
 
         captions = self.data.texts, self.data.splits() == "train"
         return run_remotely(plan, write_texts, *captions, self.settings, self.encoder, self.folder)
+
+    @property
+    def reads(self) -> Sequence[Location]:
+        given = {"words": self.settings.vectors, "sentence": self.encoder}.get(
+            self.settings.features
+        )
+        return [where for where in map(Location.of, filter(None, [given])) if where.exists()]
 
     def paired_with(self, vectors: Vectors) -> Pairs:
         ids = self.data.samples.table["id"].to_pylist()
@@ -143,6 +150,7 @@ class Align(TrainingStage):
             if settings.uses_namecons
         ]
         inputs = {**vectors.inputs, **settings.in_effect(), "seed": seed}
+        inputs["workers"] = resources.workers or 1
         needs = [*vectors.needs, texts, *self.namecons]
         super().__init__(texts.store, label, inputs, needs, 3 * vectors.data.size * self.epochs)
 
@@ -152,6 +160,8 @@ class Align(TrainingStage):
     def run(self, plan: Plan) -> dict[str, Any]:
         from univ_ray.runtime.multimodal_worker import align
 
+        # A worker draws negatives from its own share of a batch, so their number is a setting.
+        plan = replace(plan, workers=self.resources.workers or 1)
         pairs = self.texts.paired_with(self.vectors)
         if min(self.settings.batch_size, pairs.images.of("train").rows) < 2 * plan.workers:
             raise InputError("Each worker needs two images a batch. Lower resources.workers.")

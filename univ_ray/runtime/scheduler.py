@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 from collections.abc import Iterator, Sequence
@@ -46,7 +47,8 @@ def run_stages(
             # A daemon, so that Ctrl-C does not wait for a trainer.
             threading.Thread(target=execute, args=(stage,), daemon=True).start()
         for stage in running:
-            stage.refresh()
+            with contextlib.suppress(OSError):  # A failed look at progress must not end the work.
+                stage.refresh()
         yield list(running)
         try:
             stage, error = ended.get(timeout=_TICK_SECONDS)

@@ -31,6 +31,7 @@ class ReadyBank(Stage):
     """A saved model's bank, or a classifier's output layer. Like `Import`, it runs at once."""
 
     kind = "bank"
+    resumes = True
 
     def __init__(self, model: Import) -> None:
         super().__init__(model.store, model.label, {"of": model.key})

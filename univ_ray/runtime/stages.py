@@ -62,6 +62,11 @@ class Stage:
     def seconds(self) -> float:
         return self._marker["seconds"] if self.done and self._marker else 0.0
 
+    @property
+    def reads(self) -> Sequence[Location]:
+        """What its workers must reach outside the store."""
+        return ()
+
     def run(self, plan: Plan) -> dict[str, Any]:
         """Fill the folder, and return a JSON summary."""
         raise NotImplementedError
