@@ -94,7 +94,7 @@ def test_alpha_zero_freezes_the_backbone_with_its_statistics():
 
 
 def test_a_diverging_loss_stops_training():
-    with pytest.raises(StageError, match="learning_rate"):
+    with pytest.raises(StageError, match="learning rate"):
         learner(optimizer="sgd", learning_rate=1e30).train_epoch(batches(10), print)
 
 
