@@ -1,6 +1,8 @@
 """`ray job submit` to a head with no workers, under the real autoscaler."""
 
+import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -23,9 +25,20 @@ def node_type(most, **resources):
     return {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": most}
 
 
+@contextlib.contextmanager
+def head(port, *flags, **options):
+    dashboard = free_port()
+    command = (
+        f"ray start --head --block --port={port} --dashboard-port={dashboard} "
+        "--dashboard-agent-listen-port=0 --object-store-memory=100000000"
+    )
+    with Server([*command.split(), *flags], dashboard, **options):
+        yield f"http://127.0.0.1:{dashboard}"
+
+
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
-    folder, port, dashboard = tmp_path_factory.mktemp("head"), free_port(), free_port()
+    folder, port = tmp_path_factory.mktemp("head"), free_port()
     config = {
         "cluster_name": "test",
         "max_workers": 4,
@@ -50,11 +63,6 @@ def address(tmp_path_factory):
             "gpu": node_type(2, CPU=1, GPU=1),
         },
     }
-    command = (
-        f"ray start --head --block --num-cpus=0 --port={port} --dashboard-port={dashboard} "
-        "--dashboard-agent-listen-port=0 --object-store-memory=100000000 "
-        f"--autoscaling-config={write(folder / 'config.yaml', yaml.safe_dump(config))}"
-    )
     environment = os.environ | {
         **dict.fromkeys(("RAY_FAKE_CLUSTER", "AUTOSCALER_UPDATE_INTERVAL_S"), "1"),
         **dict.fromkeys(
@@ -62,8 +70,9 @@ def address(tmp_path_factory):
         ),
         "RAY_enable_autoscaler_v2": "1",
     }
-    with Server(command.split(), dashboard, cwd=ROOT, env=environment):
-        yield f"http://127.0.0.1:{dashboard}"
+    scaling = f"--autoscaling-config={write(folder / 'config.yaml', yaml.safe_dump(config))}"
+    with head(port, "--num-cpus=0", scaling, cwd=ROOT, env=environment) as address:
+        yield address
 
 
 def submit(address, *words, folder=None):
@@ -80,6 +89,21 @@ def muldip(images, out):
 
 def workers():
     return sum("/raylet/raylet" in p.cmdline()[0] for p in processes_named("/")) - 1
+
+
+def test_a_working_directory_uploads_only_code(images, tmp_path):
+    """On one node: those of one machine would unpack it over each other."""
+    clone, out = tmp_path / "clone", tmp_path / "out"
+    for name in ("univ_ray", "jobs", "configs"):
+        shutil.copytree(ROOT / name, clone / name)
+    shutil.copy(ROOT / ".rayignore", clone)
+    write(clone / "photos/large.jpg", b"?")
+    with head(free_port(), "--num-cpus=2", cwd=tmp_path) as address:
+        job = shlex.join(map(str, muldip(images, out)))
+        status, text = submit(address, "sh", "-c", f"echo has: * && {job}", folder=clone)
+    assert status == 0, text
+    assert "has: configs jobs univ_ray\n" in text
+    assert float(read_csv(out / "scores.csv")[0]["score"]) > 50
 
 
 def test_a_dry_run_starts_no_node(address, images, tmp_path):
@@ -106,21 +130,12 @@ def test_with_no_workers_up_the_plan_chooses_gpus_and_as_many_as_can_come(addres
     until(lambda: workers() == 0)
 
 
-def test_a_job_uploads_only_code_and_goes_from_no_workers_and_back(address, images, tmp_path):
-    clone, out = tmp_path / "clone", tmp_path / "out"
-    for name in ("univ_ray", "jobs", "configs"):
-        shutil.copytree(ROOT / name, clone / name)
-    shutil.copy(ROOT / ".rayignore", clone)
-    write(clone / "photos/large.jpg", b"?")
-    listing = submit(address, "ls", folder=clone)[1].split()
-    assert "jobs" in listing
-    assert "photos" not in listing
-
-    status, text = submit(address, *muldip(images, out), "resources.gpu=false", folder=clone)
+def test_a_job_goes_from_no_workers_and_back(address, images, tmp_path):
+    status, text = submit(address, *muldip(images, tmp_path), "resources.gpu=false")
     assert status == 0, text
     assert "trained original" in text
     assert "\x1b[?25" not in text  # no live display
-    assert float(read_csv(out / "scores.csv")[0]["score"]) > 50
+    assert float(read_csv(tmp_path / "scores.csv")[0]["score"]) > 50
     until(lambda: workers() == 0)
 
 
