@@ -60,6 +60,11 @@ def test_given_held_out_images_are_the_test_split_and_nothing_else(held):
     assert counts(target)["val", 0] == 2
 
 
+def test_detectors_learn_from_the_training_split_alone():
+    found = as_examples(listing(train={"a": 4, "b": 4}, val={"a": 1}, test={"b": 5}))
+    assert Counter(single_labels(found.table).tolist()) == {0: 4, 1: 4}
+
+
 def test_a_sources_test_split_is_left_alone():
     source = as_source(listing(train={"a": 4, "b": 4}, val={"a": 1}, test={"b": 5}), 0)
     assert Counter(source.splits().tolist()) == {"train": 8, "val": 1}

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from univ_ray.errors import InputError, StageError
-from univ_ray.networks.augment import resized_crop, shift
+from univ_ray.networks.augment import augment, resized_crop, shift
 from univ_ray.networks.backbones import qualified_name
 from univ_ray.networks.network import Network
 from univ_ray.networks.optimizers import orthogonalized, schedule
@@ -122,6 +122,16 @@ def test_shift_is_a_padded_crop_of_each_image():
         ]
         offsets.add(offset)
     assert len(offsets) == 9
+
+
+@pytest.mark.parametrize("size", [16, 32])
+@pytest.mark.parametrize(("flip", "share"), [(False, 0), (True, 0.5)])
+def test_half_of_the_images_are_mirrored_or_none(size, flip, share):
+    torch.manual_seed(0)
+    ramps = (8 * torch.arange(32, dtype=torch.uint8))[:, None].repeat(200, 32, 1, 3)
+    found = augment(ramps, size, flip)
+    mirrored = found[:, 0, 0, 0] > found[:, 0, 0, -1]
+    assert mirrored.float().mean().item() == pytest.approx(share, rel=0.2)
 
 
 def test_resized_crops_vary_and_mirror_as_told():

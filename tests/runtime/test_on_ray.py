@@ -22,11 +22,12 @@ from univ_ray.runtime.features import Features
 from univ_ray.runtime.feed import Feed
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.probe import Probe, Vectors
 from univ_ray.runtime.problems import GivenProblem
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import with_needs
 from univ_ray.runtime.train import Recipe, Train
-from univ_ray.settings import ResourceSettings, TrainSettings
+from univ_ray.settings import ProbeSettings, ResourceSettings, TrainSettings
 from univ_ray.storage import Location
 
 pytestmark = pytest.mark.usefixtures("ray_session")
@@ -132,6 +133,17 @@ def test_a_fault_that_must_recur_fails_at_once_and_marks_nothing_done(tmp_path, 
     assert not network.notes
 
 
+def test_changed_data_and_the_scored_split_change_the_keys(tmp_path):
+    data = class_folders(tmp_path / "data", COLOURS, 10)
+    before = ingest(data, tmp_path)
+    write(data / "red" / "new.png", encoded(picture("new", "red")))
+    assert ingest(data, tmp_path).key != before.key
+    searched, tested = (
+        Probe("a", Vectors(before, score_on=split), ProbeSettings(), 0) for split in ("val", "test")
+    )
+    assert searched.key != tested.key
+
+
 def test_a_large_source_is_fed_as_its_jpeg_files(tmp_path):
     samples = as_source(read_samples(str(class_folders(tmp_path / "data", COLOURS, 10))), 0)
     shards = run(Ingest(Location.of(tmp_path), "data", samples, Codec(VIEW, jpeg=True), 0)).shards
@@ -144,3 +156,16 @@ def test_a_large_source_is_fed_as_its_jpeg_files(tmp_path):
         for label in range(6):
             expected = pixels[single_labels(rows) == label].mean((0, 1, 2))
             assert np.allclose(found[labels == label].mean(0), expected, atol=1)
+
+
+@pytest.mark.parametrize("held", [True, False])
+def test_workers_share_an_epoch_out_and_each_epoch_has_its_own_order(held, tmp_path):
+    shards = run(ingest(class_folders(tmp_path / "data", COLOURS, 10), tmp_path)).shards
+    feed = Feed(shards, single_labels, 6, held, 0, 2**20, read_here=True)
+
+    def seen(epoch, rank):
+        return [image.tobytes() for images, _ in feed.training(epoch, rank, 2) for image in images]
+
+    every = [image.tobytes() for image in shards.of("train").read_all()[1]]
+    assert sorted(seen(0, 0) + seen(0, 1)) == sorted(every)
+    assert seen(0, 0) == seen(0, 0) != seen(1, 0)

@@ -81,6 +81,12 @@ def test_a_changed_need_changes_the_key(tmp_path):
     assert first.key != second.key
 
 
+def test_a_new_format_changes_the_key(tmp_path, monkeypatch):
+    old = Step(tmp_path, "a")
+    monkeypatch.setattr(Step, "format", 2)
+    assert Step(tmp_path, "a").key != old.key
+
+
 def test_stages_fill_the_lanes_and_the_rest_queue(tmp_path):
     pair = threading.Barrier(2)
     assert run(*(Step(tmp_path, name, work=lambda _: pair.wait(30)) for name in "abcdef")) == 2

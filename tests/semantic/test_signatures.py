@@ -116,7 +116,8 @@ def test_each_detector_is_a_logistic_regression_on_its_own_examples():
     ]
     assert set(labels[rows[truth[:, 1] == 1]]) == {1, 2}
     assert not {1, 2} & set(labels[rows[truth[:, 1] == 0]])
-    assert 1 not in rows[truth[:, 0] == 0]
+    every, marks = examples(listing, [[0]], DetectorSettings(), 0)
+    assert set(range(600)) - set(every[marks[:, 0] >= 0]) == {1}
 
     weights, biases, _ = fit_detectors(features[rows], truth, 1e-4)
     cost = 1 / (1e-4 * len(rows) * features[rows].var(0).sum())
