@@ -72,6 +72,7 @@ class Progress:
 
     def _left(self, name: str, part: float) -> str:
         if not part:
+            self._first_seen.pop(name, None)  # Each seed's stage has the same name.
             return ""
         since, then = self._first_seen.setdefault(name, (time.monotonic(), part))
         if part - then < 0.05:
