@@ -67,8 +67,9 @@ def test_trials_are_nested_runs_and_poor_ones_stop_early(honest):
         assert run.info.status == ("FINISHED" if trial["targets"] == "2" else "KILLED")
 
 
-def test_scrambled_test_labels_change_no_choice(honest, tmp_path):
+def test_scrambled_test_labels_change_no_choice(honest, tmp_path, capfd):
     assert search(tmp_path, scrambled=True) == 0
+    assert "detailed results" not in capfd.readouterr().out  # Tune's, in a folder that is gone
     assert read_csv(tmp_path / "out/trials.csv") == honest.trials
     assert chosen(tmp_path / "out") == chosen(honest.out)
     assert max(scores(tmp_path / "out").values()) < 20

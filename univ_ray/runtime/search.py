@@ -25,6 +25,7 @@ _ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C ends the job, as in any other.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
+    "RAY_AIR_NEW_OUTPUT": "0",  # Even when silent, the new one points users to Tune's own folder.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Paths in the settings may be relative.
 }
 
