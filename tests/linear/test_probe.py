@@ -71,6 +71,17 @@ def test_it_chooses_the_penalty_that_is_best_on_the_validation_rows():
     assert probe.validation_scores_[probe.lam_] == pytest.approx(score, abs=0.02)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_features_that_are_always_zero_change_nothing(seed):
+    features, labels = blobs(width=11, seed=seed)
+    padded = np.zeros((len(features), 304))
+    padded[:, np.random.default_rng(seed).permutation(304)[:11]] = features
+    found, expected = (
+        LinearProbe(1e-3).fit(rows, labels).decision_function(rows) for rows in (padded, features)
+    )
+    np.testing.assert_allclose(found, expected, atol=0.02)
+
+
 def test_a_signal_in_a_faint_direction_is_found():
     rng = np.random.default_rng(0)
     labels = np.arange(2000) % 2

@@ -80,6 +80,17 @@ class Softmax:
         return self.total(slope.sum(0)), self.total(bend.sum(0))
 
 
+def spectrum(gram: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rising eigenvalues and their vectors. It changes `gram`.
+
+    LAPACK fails to converge where many features are constant. A shift keeps the vectors.
+    """
+    shift = _NEGLIGIBLE * gram.diagonal().max()
+    gram.diagonal().add_(shift)
+    values, vectors = torch.linalg.eigh(gram)
+    return values - shift, vectors
+
+
 class Design:
     """Features centred, scaled to a mean squared norm of one, and turned to their principal axes.
 
@@ -94,9 +105,9 @@ class Design:
         centred.mul_(peak / self.scale)
         rows, width = centred.shape
         if rows >= width:
-            self.axes = torch.linalg.eigh(centred.T @ centred).eigenvectors
+            self.axes = spectrum(centred.T @ centred)[1]
         else:  # The solution lies in the span of the rows. An SVD would take five times as long.
-            values, vectors = torch.linalg.eigh(centred @ centred.T)
+            values, vectors = spectrum(centred @ centred.T)
             kept = values > _NEGLIGIBLE * values[-1]
             self.axes = centred.T @ (vectors[:, kept] / values[kept].sqrt())
         self.rows = self.project(features)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
+from univ_ray.linear.solver import spectrum
 from univ_ray.networks.devices import on_device
 from univ_ray.networks.network import Fusion, Network
 from univ_ray.networks.representation import Representation
@@ -24,7 +25,7 @@ def reduced(
     model = on_device(Representation([fusion], normalize=False), device)
     features = torch.cat([torch.from_numpy(model.embed([batch])) for batch in images])
     mean = features.mean(0)
-    axes = torch.linalg.eigh(features.sub_(mean).T @ features).eigenvectors.flip(1)[:, :width]
+    axes = spectrum(features.sub_(mean).T @ features)[1].flip(1)[:, :width]
     layer = fusion.cpu().project(width)
     layer.load_state_dict({"weight": axes.T, "bias": -mean @ axes})
     return fusion
