@@ -18,6 +18,8 @@ from univ_ray.settings import TrainSettings
 
 # The object store is smaller than the decoded images, 123 MB at 1x.
 STREAMED = ("resources.hold_gb=0", "resources.object_store_gb=0.1")
+# A checkpoint within an epoch would cut its recorded time in two.
+ONE_NETWORK = ("methods=reference", "train.epochs=1", "resources.checkpoint_minutes=1000")
 
 
 def repeated(root: Path, times: int) -> Path:
@@ -51,12 +53,11 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             source, out = repeated(Path(scratch, "source"), times), Path(scratch, "out")
             data = ("--source", source, "--target", shared_data("eurosat"), "--out", out)
-            usage = run_job("muldip", *data, "methods=reference", "train.epochs=1", *settings)
+            usage = run_job("muldip", *data, *ONE_NETWORK, *settings)
             done = [json.loads(file.read_text()) for file in out.glob("stages/*/*/done.json")]
         ingest = max(stage["seconds"] for stage in done if stage["kind"] == "ingest")
-        start, end = next(stage for stage in done if stage["kind"] == "train")["result"]["epochs"][
-            -1
-        ]
+        (trained,) = (stage["result"] for stage in done if stage["kind"] == "train")
+        start, end = trained["epochs"][-1]
         speed = 40_000 * times / (end - start)
         print(
             f"{times}x, {'streamed' if settings is STREAMED else 'held'}: ingest {ingest:.0f} s, "

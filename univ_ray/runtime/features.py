@@ -18,7 +18,6 @@ from univ_ray.data.shards import FusedShards, Shards, VectorCodec, vector_codec,
 from univ_ray.runtime.datasets import piece_dataset, pieces_in
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.session import is_private
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.storage import Location
 
@@ -58,23 +57,11 @@ class Features(FeatureStage):
         return vector_codec(self.network.result["width"], self.network.result.get("sparse", False))
 
     def run(self, plan: Plan) -> dict[str, Any]:
-        import ray
-
         shards = self.data.shards
         source = replace(shards, pieces=())
         arguments = (self.network.folder, source, self.folder, self.precision, plan)
-        options: dict[str, Any]
-        if plan.gpu:
-            # Only an actor keeps its GPU between batches.
-            pool = ray.data.ActorPoolStrategy(size=min(plan.workers, len(shards.pieces)))
-            options = {"fn": _Extractor, "fn_constructor_args": arguments, "compute": pool}
-        else:
-            # Tasks reuse Ray's workers; an actor would import torch anew for each stage.
-            pool = ray.data.TaskPoolStrategy(size=min(plan.workers, len(shards.pieces)))
-            options = {"fn": _extract, "fn_args": arguments, "compute": pool}
-        written = piece_dataset(shards).map_batches(
-            **options, batch_size=None, num_cpus=plan.booked_cpus, num_gpus=int(plan.gpu)
-        )
+        count = min(plan.workers, len(shards.pieces))
+        written = _mapped(piece_dataset(shards), _Extractor, arguments, count, plan)
         rows = 0
         for row in written.iter_rows():
             rows += int(row["rows"])
@@ -94,22 +81,42 @@ def stream_features(
     import ray
 
     parts = in_storage_order(samples.table, IMAGES_PER_TASK)
-    embedded = ray.data.from_arrow(parts).map_batches(
-        _Embedder,
-        fn_constructor_args=(ray.put(model), samples.root, precision, plan),
-        compute=ray.data.ActorPoolStrategy(size=min(len(parts), plan.lanes * plan.workers)),
-        batch_size=None,
-        batch_format="pyarrow",
-        # Ray prints an error for each actor that may restart, and one machine is not preempted.
-        max_restarts=0 if is_private() else -1,
-        num_cpus=plan.booked_cpus,
-        num_gpus=int(plan.gpu),
-    )
+    arguments = (ray.put(model), samples.root, precision, plan)
+    count = min(len(parts), plan.lanes * plan.workers)
+    embedded = _mapped(ray.data.from_arrow(parts), _Embedder, arguments, count, plan, "pyarrow")
     for batch in embedded.iter_batches(batch_size=None, batch_format="pyarrow"):
         for part in batch.to_pylist():
             features = np.frombuffer(part["features"], np.float32).reshape(-1, model.width)
             skipped = [Skipped(*pair) for pair in json.loads(part["skipped"])]
             yield part["ids"], features, skipped
+
+
+def _mapped(
+    dataset: Any, worker: type, arguments: tuple, count: int, plan: Plan, batches: str = "numpy"
+) -> Any:
+    """Each block through one of `count` instances of `worker`."""
+    import ray
+
+    options: dict[str, Any]
+    if plan.gpu:
+        # Only an actor keeps its GPU between batches.
+        pool = ray.data.ActorPoolStrategy(size=count)
+        options = {"fn": worker, "fn_constructor_args": arguments, "compute": pool}
+    else:
+        # Tasks reuse Ray's workers; an actor would import torch anew for each stage.
+        pool = ray.data.TaskPoolStrategy(size=count)
+        options = {"fn": _in_a_task, "fn_args": (worker, *arguments), "compute": pool}
+    needs = {"num_cpus": plan.booked_cpus, "num_gpus": int(plan.gpu)}
+    return dataset.map_batches(**options, **needs, batch_size=None, batch_format=batches)
+
+
+def _in_a_task(block: Any, *recipe: Any) -> Iterator[Any]:
+    yield from _instance(*recipe)(block)
+
+
+@functools.lru_cache(maxsize=2)
+def _instance(worker: type, *arguments: Any) -> Any:
+    return worker(*arguments)
 
 
 def _ready(model: Representation, plan: Plan) -> Representation:
@@ -142,23 +149,16 @@ class _Extractor:
             yield {"rows": [len(rows)]}
 
 
-_cached_extractor = functools.lru_cache(maxsize=2)(_Extractor)
-
-
-def _extract(block: dict[str, np.ndarray], *arguments: Any) -> Iterator[dict[str, list[int]]]:
-    yield from _cached_extractor(*arguments)(block)
-
-
 class _Embedder:
     def __init__(self, model: Any, root: Location, precision: str, plan: Plan) -> None:
         import ray
 
         self.model, self.root, self.precision = _ready(ray.get(model), plan), root, precision
 
-    def __call__(self, rows: pa.Table) -> pa.Table:
+    def __call__(self, rows: pa.Table) -> Iterator[pa.Table]:
         """One row for the whole part, so that a part with nothing readable has a row too."""
         kept, images, skipped = read_views(self.root, rows, self.model.views)
-        return pa.table(
+        yield pa.table(
             {
                 "ids": pa.array([kept["id"].to_pylist()], pa.list_(pa.string())),
                 "features": [self.model.embed(images, self.precision).tobytes() if images else b""],
