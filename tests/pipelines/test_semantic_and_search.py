@@ -155,7 +155,7 @@ def captioned(ray_session, tmp_path_factory):
     ]
     captions = write(root / "captions.csv", "\n".join(["image,caption", *rows, "gone.png,grey"]))
     given = ["--target", photos, "--model", small_model(root / "base"), f"captions={captions}"]
-    small = "alignment={hidden: 32, width: 16, epochs: 6, batch_size: 12, learning_rate: 0.02}"
+    small = "alignment={hidden: 32, width: 16, epochs: 24, batch_size: 12, learning_rate: 0.02}"
     settings = ["methods=[cca,namrank]", small, "resources.workers=2"]
     assert run("namrank", *given, *settings, "--out", root / "out") == 0
     return SimpleNamespace(**locals(), out=root / "out", model=root / "out/models/namrank")

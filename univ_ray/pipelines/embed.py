@@ -56,14 +56,17 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
 def origin(model: str, path: str) -> dict[str, str]:
     """What a search needs to find the model and the images again, from any folder."""
     images = locate(path).uri
+    model = full_name(model, images)
+    return {"model": model, "weights": weights_digest(model), "images": images}
 
-    def full_name(name: str) -> str:
+
+def full_name(model: str, images: str) -> str:
+    def of_member(name: str) -> str:
         if (options := descriptor_named(name)) and not options.on:
             return f"{name}:on={images}"
         return Location.of(name).uri if is_saved_model(name) else name
 
-    model = "+".join(map(full_name, members(model)))
-    return {"model": model, "weights": weights_digest(model), "images": images}
+    return "+".join(map(of_member, members(model)))
 
 
 def weights_digest(model: str) -> str:

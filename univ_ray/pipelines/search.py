@@ -22,7 +22,7 @@ from univ_ray.errors import InputError, suggest
 from univ_ray.networks.names import members
 from univ_ray.networks.spec import ModelSpec, space_file
 from univ_ray.pipelines.describe import concepts_in
-from univ_ray.pipelines.embed import embed, origin, weights_digest
+from univ_ray.pipelines.embed import embed, full_name, origin, weights_digest
 from univ_ray.pipelines.local_features import image_features, read_each, ready_features
 from univ_ray.pipelines.outputs import replacing
 from univ_ray.settings import RunSettings
@@ -63,11 +63,7 @@ def build_index(model: str, collection: str, index: str, settings: RunSettings) 
 def find_images(index: str, query: Query, top_k: int, model: str | None, sheet: str | None) -> None:
     """Prints CSV. `model` is needed only if it has moved since the index was built."""
     embeddings = Embeddings(Location.of(index))
-    model = (
-        origin(model, embeddings.about["images"] or index)["model"]
-        if model
-        else embeddings.about["model"]
-    )
+    model = full_name(model, embeddings.about["images"]) if model else embeddings.about["model"]
     if weights_digest(model) != embeddings.about["weights"]:
         raise InputError(
             f"{index}: it was built with other weights than {model}'s. Build it again."
