@@ -3,9 +3,12 @@
 import contextlib
 import json
 import os
+import shutil
 import tarfile
 import tempfile
 from pathlib import Path
+
+import safetensors.torch
 
 import univ_ray
 from tests.helpers import class_folders, write
@@ -32,6 +35,16 @@ def features(folder):
     return model(preprocess("data/red/0.png")[None])[0].tolist()
 
 
+def coarsen_the_network():
+    """Rounded weights compress to a small archive. All that follows from them is written anew."""
+    (file,) = Path("out/stages/train").glob("*/*.safetensors")
+    weights = safetensors.torch.load(file.read_bytes())
+    coarse = {name: (w * 32).round() / 32 if w.ndim == 4 else w for name, w in weights.items()}
+    file.write_bytes(safetensors.torch.save(coarse))
+    for folder in ("stages/features", "stages/probe", "models"):
+        shutil.rmtree(Path("out", folder))
+
+
 def anonymous(member):
     """MLflow's own files are left out: their format is MLflow's to keep."""
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
@@ -45,6 +58,8 @@ if __name__ == "__main__":
             os.utime(file, (10**9, 10**9))  # An archive keeps only whole seconds exactly.
         rows = (f"{colour}/{number}.png,{colour}\n" for colour in COLOURS for number in range(10))
         write(Path("captions.csv"), "image,caption\n" + "".join(rows))
+        assert main(MULDIP.split()) == 0
+        coarsen_the_network()
         for command in COMMANDS:
             assert main(command.split()) == 0
         write(Path("features.json"), json.dumps({model: features(model) for model in MODELS}))
