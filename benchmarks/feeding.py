@@ -20,7 +20,7 @@ from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Codec
 from univ_ray.data.splits import as_examples
 from univ_ray.networks.augment import augment
-from univ_ray.networks.devices import uploaded
+from univ_ray.networks.devices import standardized, uploaded
 from univ_ray.networks.spec import IMAGENET_MEAN, IMAGENET_STD
 from univ_ray.runtime.feed import Feed
 from univ_ray.runtime.ingest import Ingest
@@ -69,7 +69,10 @@ if __name__ == "__main__":
             feed = Feed(ingest.shards.undecoded(), single_labels, BATCH, False, 0, 2**29)
             epochs = (batch for epoch in range(2) for batch in feed.training(epoch, 0, 1))
             decoded = uploaded(epochs, torch.device("cpu"))
-            ours = rate(normalize(augment(images, 224, True)) for images, _ in decoded)
+            mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
+            ours = rate(
+                standardized(augment(images, 224, True), mean, std) for images, _ in decoded
+            )
         stored = sum(info.size for info in ingest.folder.walk()) / len(samples) / 1000
     print(f"ImageFolder {usual:.0f} images/s a core, ours {ours:.0f}: {ours / usual:.2f}x")
     print(f"ingest, once: {once:.0f} images/s a core, {stored:.0f} kB an image")

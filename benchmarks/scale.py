@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from univ_ray.networks.network import Network
 from univ_ray.networks.spec import SMALL_WIDTH, NetworkSpec, default_view
 from univ_ray.networks.tasks import Task
 from univ_ray.networks.training import Learner
+from univ_ray.runtime.trainer import KEEP_FREED_MEMORY
 from univ_ray.settings import TrainSettings
 
 # The object store is smaller than the decoded images, 123 MB at 1x.
@@ -33,8 +37,14 @@ def repeated(root: Path, times: int) -> Path:
     return root
 
 
-def from_memory(steps: int = 60) -> float:
-    """Images a second, on all cores as in the job."""
+def from_memory() -> float:
+    """Images a second, with the job's threads and allocator, which needs a new process."""
+    code = "from benchmarks.scale import training_rate; print(training_rate())"
+    environment = os.environ | KEEP_FREED_MEMORY
+    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
+
+
+def training_rate(steps: int = 100) -> float:
     network = Network(NetworkSpec(backbone="small", view=default_view(32), neck=SMALL_WIDTH))
     learner = Learner(network, Task([200], 0.1), TrainSettings(), 10_000, torch.device("cpu"))
     rng = np.random.default_rng(0)
@@ -47,8 +57,6 @@ def from_memory(steps: int = 60) -> float:
 
 
 if __name__ == "__main__":
-    best = from_memory()
-    print(f"from memory: {best:,.0f} images/s", flush=True)
     for times, settings in ((1, ("train.epochs=2",)), (1, STREAMED), (10, STREAMED)):
         with tempfile.TemporaryDirectory() as scratch:
             source, out = repeated(Path(scratch, "source"), times), Path(scratch, "out")
@@ -58,10 +66,10 @@ if __name__ == "__main__":
         ingest = max(stage["seconds"] for stage in done if stage["kind"] == "ingest")
         (trained,) = (stage["result"] for stage in done if stage["kind"] == "train")
         start, end = trained["epochs"][-1]
-        speed = 40_000 * times / (end - start)
+        speed, best = 40_000 * times / (end - start), from_memory()
         print(
             f"{times}x, {'streamed' if settings is STREAMED else 'held'}: ingest {ingest:.0f} s, "
-            f"an epoch {end - start:.0f} s ({speed / best:.0%} of the rate from memory), "
+            f"an epoch {end - start:.0f} s ({speed / best:.0%} of {best:,.0f} a second in memory), "
             f"driver {usage.driver_gb:.2f} GB, all {usage.all_gb:.2f} GB",
             flush=True,
         )

@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks.device import Classifying, stored_images
 from univ_ray.networks.augment import augment, crop_one_by_one, resized_crop
-from univ_ray.networks.devices import as_input, uploaded
+from univ_ray.networks.devices import as_input, standardized, uploaded
 
 DEVICES = [torch.device(name) for name in ("cpu", *["cuda"] * torch.cuda.is_available())]
 
@@ -48,6 +48,14 @@ def test_the_cpus_crops_are_the_gpus():
     expected = resized_crop(as_input(images), 64, mirrored)
     torch.manual_seed(0)
     assert (as_input(crop_one_by_one(images, 64, mirrored)) - expected).abs().max() < 3 / 255
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_standardizing_equals_the_plain_formula(layout):
+    images, (mean, std) = torch.rand(2, 3, 4, 5).to(memory_format=layout), torch.rand(2, 3, 1, 1)
+    found = standardized(images, mean, std)
+    assert torch.equal(found, (images - mean) / std)
+    assert found.is_contiguous(memory_format=layout)
 
 
 def test_it_needs_none_of_the_other_dependencies():

@@ -70,6 +70,15 @@ def as_input(images: torch.Tensor) -> torch.Tensor:
     return images.permute(0, 3, 1, 2).float().div_(255)
 
 
+def standardized(images: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    """The constants, 3 x 1 x 1, are repeated along a row: a CPU cannot vectorise over three."""
+    mean, std = (
+        constant.expand(1, 3, 1, images.shape[-1]).contiguous(memory_format=torch.channels_last)
+        for constant in (mean, std)
+    )
+    return (images - mean).div_(std)
+
+
 def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
     """bf16 only where the hardware computes in it; emulated, it is slower than fp32."""
     if device.type == "cuda":

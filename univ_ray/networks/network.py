@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from univ_ray.errors import InputError
 from univ_ray.networks import backbones
-from univ_ray.networks.devices import to_safetensors
+from univ_ray.networks.devices import standardized, to_safetensors
 from univ_ray.networks.heads import Headed, resized
 from univ_ray.networks.layers import as_map, inner_layers, tapped
 from univ_ray.networks.necks import Grown, dense
@@ -55,7 +55,7 @@ class Network(nn.Module):
             self.project(spec.projection)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        images, readout = (images - self.mean) / self.std, self.spec.readout
+        images, readout = standardized(images, self.mean, self.std), self.spec.readout
         if readout is None:
             return self.projection(self._top(images))
         sides = [images, images.flip(3)] if readout.flip else [images]

@@ -19,7 +19,11 @@ PROGRESS_FILE = "progress.json"
 _RAY_RUN = "checkpoints"
 _ATTEMPTS = 4  # in a row that reach no new checkpoint
 # glibc otherwise returns each step's activations to the kernel and faults them in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**28), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**28),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_TOP_PAD_": str(2**27),  # Only this keeps a thread's heaps, and Ray trains in a thread.
+}
 
 
 class TrainingStage(Stage):
@@ -95,7 +99,7 @@ class TrainingStage(Stage):
                     storage_path=self.folder.path,
                     storage_filesystem=self.folder.fs,
                     checkpoint_config=train.CheckpointConfig(num_to_keep=1),
-                    worker_runtime_env={"env_vars": _KEEP_FREED_MEMORY},
+                    worker_runtime_env={"env_vars": KEEP_FREED_MEMORY},
                 ),
             ).fit()
 
