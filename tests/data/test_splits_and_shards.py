@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import class_folders, encoded, picture
+from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.images import View
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.samples import File, Sample, collect, single_labels
@@ -164,3 +165,24 @@ def test_detectors_never_learn_from_what_a_target_holds_out(tmp_path):
     target = as_target(samples, 0)
     trained = target.table.filter(target.splits() == "train")["id"]
     assert as_examples(samples, [target]).table["id"].to_pylist() == trained.to_pylist()
+
+
+@pytest.mark.parametrize("path", ["photos", "link", "list.csv"])
+def test_a_source_never_trains_on_what_a_target_holds_out(tmp_path, path):
+    photos = class_folders(tmp_path / "photos", ["red", "blue"], 20)
+    (tmp_path / "link").symlink_to(photos)
+    rows = (f"photos/{c}/{n}.png,{c}\n" for c in ("red", "blue") for n in range(20))
+    (tmp_path / "list.csv").write_text("path,label\n" + "".join(rows))
+    catalogue = Catalogue()
+    (target,) = catalogue.targets([str(photos)], 0).values()
+    source = catalogue.source(str(tmp_path / path), 0, [str(photos)])
+    used = {name.removeprefix("photos/") for name in source.table["id"].to_pylist()}
+    assert used == set(target.table.filter(target.splits() == "train")["id"].to_pylist())
+    assert f"leaves out {40 - len(used)} " in source.notes[0]
+
+
+def test_a_source_that_is_a_targets_test_split_is_refused(tmp_path):
+    for split in ("train", "test"):
+        class_folders(tmp_path / split, ["red", "blue"], 6)
+    with pytest.raises(InputError, match="none is left to train on"):
+        Catalogue().source(str(tmp_path / "test"), 0, [str(tmp_path)])

@@ -39,7 +39,7 @@ def test_every_stage_is_reused_and_can_be_read():
     comparison = jobs.plan("muldip", MuldipSettings(**SETTINGS))
     assert all(stage.done for stage in comparison.stages())
     shards = [stage.shards for stage in comparison.stages() if hasattr(stage, "shards")]
-    assert [len(one.read_all()[1]) for one in shards] == [30] * 3
+    assert sorted(len(one.read_all()[1]) for one in shards) == [18, 30, 30]
     assert univ_ray.run("muldip", **SETTINGS) == {
         "reference": {"data": before["reference", "data"]}
     }

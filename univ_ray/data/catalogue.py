@@ -24,8 +24,9 @@ class Catalogue:
             self._known[key] = read(*arguments)
         return self._known[key]
 
-    def source(self, path: str, seed: int) -> Samples:
-        return self.once(_source, path, seed)
+    def source(self, path: str, seed: int, targets: Sequence[str]) -> Samples:
+        """Without the images on which the `targets` are scored."""
+        return self.once(self._source, path, seed, tuple(targets))
 
     def targets(self, paths: Sequence[str], seed: int, images: bool = True) -> dict[str, Samples]:
         """By name. If they are not `images`, they are files of ready features."""
@@ -33,9 +34,8 @@ class Catalogue:
         pairs = zip(short_names(paths), paths, strict=True)
         return {name: self.once(_target, path, seed, images) for name, path in pairs}
 
-
-def _source(path: str, seed: int) -> Samples:
-    return as_source(read_samples(path), seed)
+    def _source(self, path: str, seed: int, targets: Sequence[str]) -> Samples:
+        return as_source(read_samples(path), seed, self.targets(targets, seed).values())
 
 
 def _target(path: str, seed: int, images: bool) -> Samples:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+import posixpath
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 import pyarrow as pa
 
 from univ_ray.data.samples import UNSPLIT, Samples, single_labels
 from univ_ray.errors import InputError, some
+from univ_ray.storage import Location
 
 TEST_SHARE = 0.3
 VALIDATION_SHARE = 0.2
@@ -31,7 +33,7 @@ def as_target(samples: Samples, seed: int) -> Samples:
     return _with_splits(samples, splits, notes)
 
 
-def as_source(samples: Samples, seed: int) -> Samples:
+def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> Samples:
     """Train and val. The source's validation split is reported, and guides no choice."""
     if samples.task != "single-label":
         raise InputError(
@@ -39,6 +41,14 @@ def as_source(samples: Samples, seed: int) -> Samples:
             "Use it as a target."
         )
     splits, notes = _given_splits(samples), []
+    if (leaked := (splits == "train") & _held_out(samples, targets)).any():
+        samples, splits = replace(samples, table=samples.table.filter(~leaked)), splits[~leaked]
+        notes.append(f"As the source, it leaves out {leaked.sum():,} that a target holds out.")
+        if "train" not in splits:
+            raise InputError(
+                f"{samples.root}: a target is scored on all of its images, so none is left to "
+                "train on. Give another source."
+            )
     if "val" not in splits and "test" in splits:
         splits[splits == "test"] = "val"
         notes.append("It has no validation split, so its test split is the validation split.")
@@ -51,13 +61,7 @@ def as_source(samples: Samples, seed: int) -> Samples:
 
 def as_examples(samples: Samples, targets: Iterable[Samples] = ()) -> Samples:
     """What concept detectors learn from: the training images that no target holds out."""
-
-    def places(own: Samples) -> list[tuple[str, int | None]]:
-        columns = own.table.select(["file", "part"]).to_pydict().values()
-        return [((own.root / file).path, part) for file, part in zip(*columns, strict=True)]
-
-    held_out = {p for one in targets for p in compress(places(one), one.splits() != "train")}
-    free = np.array([place not in held_out for place in places(samples)])
+    free = ~_held_out(samples, targets)
     table = samples.table.filter(free & (_given_splits(samples) == "train"))
     splits = pa.repeat("train", len(table))
     return replace(
@@ -72,6 +76,18 @@ def stratified_choice(strata: np.ndarray, share: float, rng: np.random.Generator
     for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
         chosen[members[: min(max(1, round(share * len(members))), len(members) - 1)]] = True
     return chosen
+
+
+def _held_out(samples: Samples, targets: Iterable[Samples]) -> np.ndarray:
+    """A mask over the images that are, by their paths, in a target's val or test split."""
+
+    def places(root: Location, table: pa.Table) -> Iterator[tuple[str, int | None]]:
+        folder = root.path if root.scheme else os.path.realpath(root.path)
+        for file, part in zip(table["file"].to_pylist(), table["part"].to_pylist(), strict=True):
+            yield posixpath.normpath(posixpath.join(folder, file)), part
+
+    held = {p for t in targets for p in places(t.root, t.table.filter(t.splits() != "train"))}
+    return np.array([place in held for place in places(samples.root, samples.table)])
 
 
 def _given_splits(samples: Samples) -> np.ndarray:

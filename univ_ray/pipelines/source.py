@@ -26,7 +26,7 @@ from univ_ray.storage import Location
 class Source:
     def __init__(self, settings: MuldipSettings, catalogue: Catalogue) -> None:
         self.settings, self.catalogue, self.store = settings, catalogue, stage_store(settings)
-        samples = catalogue.source(settings.source, settings.split_seed)
+        samples = catalogue.source(settings.source, settings.split_seed, settings.targets)
         self.classes = samples.classes
         self.tables = catalogue.once(given_groupings, settings.hierarchy, self.classes)
         self.clusters = settings.clusters or groupings.default_group_count(len(self.classes))
@@ -48,7 +48,7 @@ class Source:
         path = self.settings.extra
         if not path:
             raise InputError("Adding classes needs a second data set. Set extra=PATH.")
-        samples = self.catalogue.source(path, self.settings.split_seed)
+        samples = self.catalogue.source(path, self.settings.split_seed, self.settings.targets)
         return self._ingest(short_names([path])[0], samples)
 
     @cached_property
