@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f cluster/Dockerfile -t univ-ray .
+# From the repository's root: docker build -f cluster/Dockerfile -t REGISTRY/univ-ray:latest .
 # torch's wheels bring CUDA with them, so one image serves the head and both kinds of worker.
 FROM python:3.11-slim
 
@@ -9,8 +9,9 @@ RUN apt-get update \
 
 WORKDIR /opt/univ-ray
 COPY . .
-# The head's autoscaler needs the clouds' own clients.
-RUN pip install --no-cache-dir '.[huggingface]' boto3 cryptography google-api-python-client
+# The head's autoscaler and MLflow need the clouds' own clients. Ray's version is kuberay.yaml's.
+RUN pip install --no-cache-dir '.[huggingface]' ray==2.61.0 \
+    boto3 cryptography google-api-python-client google-cloud-storage
 
 ENV RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true RAY_AUTH_MODE=token
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

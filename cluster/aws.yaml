@@ -1,5 +1,5 @@
-# Replace the words in capitals, and run `ray up cluster/aws.yaml` from inside the VPC.
-# See docs/clusters.md.
+# Replace AMI_ID, HEAD_PROFILE, WORKER_PROFILE, SUBNET_ID, SECURITY_GROUP_ID and REGISTRY, and run
+# `ray up cluster/aws.yaml` from inside the VPC. See docs/clusters.md.
 cluster_name: univ-ray
 
 provider:

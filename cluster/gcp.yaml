@@ -1,5 +1,5 @@
-# Replace the words in capitals, and run `ray up cluster/gcp.yaml` from inside the VPC.
-# See docs/clusters.md.
+# Replace PROJECT_ID, SUBNETWORK, HEAD_ACCOUNT, WORKER_ACCOUNT, BOOT_IMAGE, REGISTRY and
+# REGISTRY_HOST, and run `ray up cluster/gcp.yaml` from inside the VPC. See docs/clusters.md.
 cluster_name: univ-ray
 
 provider:
@@ -75,7 +75,7 @@ file_mounts:
   /root/.ray/auth_token: ~/.ray/auth_token
 
 initialization_commands:
-  - gcloud auth configure-docker --quiet REGISTRY
+  - gcloud auth configure-docker --quiet REGISTRY_HOST
 setup_commands: []
 head_setup_commands: []
 head_start_ray_commands:

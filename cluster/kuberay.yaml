@@ -1,4 +1,4 @@
-# Replace the words in capitals, and run `kubectl apply -f cluster/kuberay.yaml`.
+# Replace BUCKET, REGISTRY and the entrypoint, and run `kubectl apply -f cluster/kuberay.yaml`.
 # It needs KubeRay 1.5.1 or newer. See docs/clusters.md.
 apiVersion: v1
 kind: ServiceAccount  # Bind it to a cloud role that may use the bucket.
@@ -32,6 +32,7 @@ spec:
   submissionMode: HTTPMode
   backoffLimit: 3  # A new cluster resumes from the bucket.
   shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 3600  # The job's log goes with the cluster.
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}  # KubeRay makes the token, and keeps it in a Secret.

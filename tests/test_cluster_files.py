@@ -34,3 +34,5 @@ def test_the_kubernetes_job_runs_a_shipped_config_behind_a_token():
     _, script, _, config, *_ = job["spec"]["entrypoint"].split()
     assert all((FOLDER.parent / path).exists() for path in (script, config))
     assert job["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+    version = job["spec"]["rayClusterSpec"]["rayVersion"]
+    assert f"ray=={version} " in (FOLDER / "Dockerfile").read_text()

@@ -49,16 +49,21 @@ def recording(job: str, settings: JobSettings, identity: Any) -> Iterator[Tracke
     """Sole use of the job's folders, and the MLflow run of the job with this `identity`."""
     out = output_folder(settings)
     key = digest([job, str(out), identity])
+    _warn_if_temporary(out)
+    with contextlib.ExitStack() as stack:
+        for folder in dict.fromkeys([out, stage_store(settings)]):
+            stack.enter_context(sole_use(folder))
+        yield stack.enter_context(Tracker(settings.tracking, out, job, key, parameters(settings)))
+    _warn_if_temporary(out)  # Of a submitted job's log, people read the end.
+
+
+def _warn_if_temporary(out: Location) -> None:
     if "/runtime_resources/working_dir_files/" in out.path:
         terminal.say(
             f"{out} is in Ray's temporary copy of --working-dir, which Ray may delete. "
             "Give --out an absolute path or a bucket.",
             stderr=True,
         )
-    with contextlib.ExitStack() as stack:
-        for folder in dict.fromkeys([out, stage_store(settings)]):
-            stack.enter_context(sole_use(folder))
-        yield stack.enter_context(Tracker(settings.tracking, out, job, key, parameters(settings)))
 
 
 def conclude(comparison: Comparison, tracker: Tracker) -> Findings:
