@@ -159,7 +159,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command(
         "predict",
-        "label images, as CSV",
+        "label images, as CSV; an SVM's scores are margins, and may all be negative",
         "--model runs/a/models/muldip --target birds new/ > labels.csv",
     )
     sub.add_argument("--model", metavar="DIR", required=True, help="a saved model's folder")

@@ -10,6 +10,8 @@ from PIL import Image
 
 from tests.helpers import class_folders, encoded, picture, write
 from univ_ray.cli import main
+from univ_ray.pipelines.jobs import recording
+from univ_ray.settings import MuldipSettings
 
 JOB = ["muldip", "--source", "data", "--target", "data", "--out", "out"]
 TUNE = ["tune", *JOB[1:]]
@@ -22,6 +24,7 @@ TUNE = ["tune", *JOB[1:]]
         ([*JOB, "--target", "nowhere"], "nowhere: no such file"),
         ([*JOB, "--config", "none.yaml"], "none.yaml"),
         ([*JOB, "methods=[muldipp]"], "Did you mean 'muldip'"),
+        ([*JOB, "methods=[turned]"], "reference:problems=turned"),
         ([*JOB, "clusters=4"], "only 3 classes"),
         ([*JOB, "groupings=[hierarchical]"], "needs hierarchy.is_a"),
         ([*JOB, "hierarchy.groups=one.csv"], "nothing to learn"),
@@ -63,6 +66,21 @@ TUNE = ["tune", *JOB[1:]]
 def test_bad_input_is_refused_before_ray_starts(here, capsys, arguments, cause):
     assert main(arguments) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", ["out", "out/models"])
+@pytest.mark.parametrize("command", [["predict"], ["embed", "--out", "f.parquet"]])
+def test_an_output_folder_given_as_a_model_names_its_models(here, capsys, command, folder):
+    write(here / "out/models/timm/resnet18/model.json", "{}")
+    assert main([*command, "--model", folder, "data"]) == 2
+    assert "out/models/timm/resnet18" in capsys.readouterr().err
+
+
+def test_an_output_in_rays_upload_is_warned_of_first_and_last(here, capsys):
+    out = "runtime_resources/working_dir_files/package/runs"
+    with recording("muldip", MuldipSettings(source="data", targets="data", out=out), []):
+        assert "Ray may delete" in capsys.readouterr().err
+    assert "Ray may delete" in capsys.readouterr().err
 
 
 def test_a_dry_run_lists_the_stages_and_the_resources_and_writes_nothing(here, capsys):

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers import COLOURS, class_folders, read_csv, scores
+from tests.pretrained import RESNET, needs
 from univ_ray.arguments import build_parser, split_settings
 from univ_ray.cli import main
 
@@ -17,23 +18,24 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 def commands(page, program="univ-ray"):
     blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-    lines = (line.partition(" > ")[0] for line in blocks.replace("\\\n", "").splitlines())
+    lines = (line.partition(" > ")[0] for line in re.sub(r"\\?\n +", " ", blocks).splitlines())
     return [
         shlex.split(line, comments=True)[1:] for line in lines if line.startswith(f"{program} ")
     ]
 
 
 @pytest.mark.slow
+@needs(RESNET)
 def test_the_readmes_commands_run(ray_session, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for folder, count in {"my/photos": 6, "my/birds": 3, "my/shops": 2, "new/photos": 3}.items():
         class_folders(tmp_path / folder, list(COLOURS)[:count], 12)
-    printed = {}
     for words in commands(ROOT / "README.md"):
         assert main(words) == 0
-        printed[words[0]] = capsys.readouterr().out
+        printed = capsys.readouterr().out
+        if words[0] == "predict":
+            assert read_csv(printed)[0]["label"] == "blue"
     assert scores(tmp_path / "runs/mine")["muldip", "birds"] > 80
-    assert read_csv(printed["predict"])[0]["label"] == "blue"
     assert pq.read_table("features.parquet").num_rows == 36
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from univ_ray.descriptors.options import descriptor_named
 from univ_ray.errors import InputError
+from univ_ray.networks.spec import which_model
 from univ_ray.storage import Location
 
 
@@ -23,5 +24,5 @@ def is_saved_model(name: str) -> bool:
         return False
     looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1
     if looks_like_path or (where.exists() and "/" in name) or (where / "models").exists():
-        raise InputError(f"{where}: no model.json there. Give a folder such as OUT/models/muldip.")
+        raise InputError(f"{where}: no model.json there. {which_model(where)}")
     return False

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from univ_ray.data.images import View
-from univ_ray.errors import InputError, check_format
+from univ_ray.errors import InputError, check_format, some
 from univ_ray.settings import ReadOut
 from univ_ray.storage import Location
 
@@ -72,9 +72,7 @@ class ModelSpec(BaseModel):
         file = folder / "model.json"
         content = file.read_json() if folder.is_dir() else None
         if not isinstance(content, dict):
-            raise InputError(
-                f"{folder}: no readable model.json. Give a folder such as OUT/models/muldip."
-            )
+            raise InputError(f"{folder}: no readable model.json. {which_model(folder)}")
         check_format(content.get("format"), MODEL_FORMAT, file)
         try:
             return cls.model_validate(content)
@@ -94,6 +92,15 @@ class ModelSpec(BaseModel):
 
     def write(self, folder: Location) -> None:
         (folder / "model.json").write_json(self.model_dump(mode="json"))
+
+
+def which_model(given: Location) -> str:
+    """The remedy for a folder that is no model. It is often a job's output, with models below."""
+    models = given if given.name == "models" else given / "models"
+    files = models.walk() if models.is_dir() else []
+    paths = (info.path for info in files if info.base_name == "model.json")
+    found = sorted(models.scheme + path.removesuffix("/model.json") for path in paths)
+    return f"Choose from {some(found)}." if found else "Give a folder such as OUT/models/muldip."
 
 
 def weights_file(folder: Location, index: int = 0) -> Location:

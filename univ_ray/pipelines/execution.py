@@ -100,7 +100,8 @@ class _Watcher:
     def _announce(self, stage: Stage) -> None:
         if isinstance(stage, Ingest):
             data = facts.of_data(stage, "")
-            skipped = f", {len(data.skipped):,} skipped (see skipped.csv)" if data.skipped else ""
+            skipped = f", {len(data.skipped):,} skipped (skipped.csv will list them)"
+            skipped *= bool(data.skipped)
             classes = f" in {data.classes:,} classes" * bool(data.classes)
             counts = f"{stage.rows():,} images{classes}{skipped}."
             self.progress.note(" ".join([f"{stage.label}: {counts}", *data.notes]))

@@ -11,7 +11,7 @@ from pathlib import Path
 from univ_ray.config import read_config, validated, with_options
 from univ_ray.errors import InputError, suggest
 from univ_ray.pipelines.comparison import Model
-from univ_ray.pipelines.workshop import Workshop
+from univ_ray.pipelines.workshop import PROBLEMS, Workshop
 from univ_ray.runtime.derived import Reduced, Tapped
 from univ_ray.runtime.stages import NetworkStage, with_needs
 from univ_ray.runtime.train import Train
@@ -31,6 +31,10 @@ def recipe_named(method: str, settings: MuldipSettings) -> MethodRecipe:
     if taken := settings.recipes.keys() & built_in_recipes().keys():
         raise InputError(f"recipes.{min(taken)}: a built-in method has that name. Choose another.")
     known, (name, options) = built_in_recipes() | settings.recipes, with_options(method)
+    if name not in known and name in PROBLEMS:
+        raise InputError(
+            f"methods: {name!r} is a source problem. Give reference:problems={name}, or a recipe."
+        )
     if name not in known:
         raise InputError(f"methods: there is no method {name!r}. {suggest(name, known)}")
     recipe = validated(MethodRecipe, known[name].model_dump() | options, f"{method}: ")
@@ -78,7 +82,8 @@ def _second_phase(recipe: MethodRecipe, shop: Workshop, trained: list[Train], in
     parts = len(trained) if (fsft.narrow if recipe.narrow is None else recipe.narrow) else 1
     width = max(1, (first.recipe.width + parts - 1 - index % parts) // parts)
     if step == "fsft":
-        label = "FSFT" + f" 1/{parts}" * (parts > 1) + f" at {alpha:g}" * (alpha != fsft.alpha)
+        label = "FSFT" + f" at {alpha:g}" * (alpha != fsft.alpha)
+        label += f" (1/{parts} width)" * (parts > 1)
         return shop.retrained(first, label, epochs, kept_rate=alpha, width=width)
     course, *others = shop.courses([step])
     if others:

@@ -28,7 +28,8 @@ def filter_section(found: Sequence[Analysed]) -> Section:
     text = (
         f"Each network against the reference, on {first['images']:,} source images. "
         "A filter is unique if it correlates below 0.5 with all the other's in its layer. "
-        "Other labels have taught other filters only as far as a network exceeds the control."
+        "Other labels have taught other filters only as far as a network exceeds the control. "
+        "That is one network with no second phase, so a small excess may be noise or FSFT's."
     )
     rows = [
         [one.name, name, layer["best_match"], layer["unique"]]

@@ -95,16 +95,17 @@ def print_table(
 
 def print_findings(findings: Findings) -> None:
     table, margins = findings.table, findings.evidence.aggregate_margins
-    rows = zip(table.methods, table.values, strict=True)
+    rows = zip(table.methods, table.values, findings.evidence.score_margins, strict=True)
     print_table(
         ["method", *(f"{target}\n{findings.metrics[target]}" for target in table.targets)],
-        ([method, *(f"{score:.1f}" for score in scores)] for method, scores in rows),
+        ([method, *map("{:.1f} ±{:.1f}".format, *cells)] for method, *cells in rows),
     )
     summary = []
     for method, values in zip(findings.methods, table.universality().values(), strict=True):
         gain, *others = (aggregate_text(name, values[name]) for name in AGGREGATE_TITLES)
         margin = margin_text("mnrg", margins[method.name]["mnrg"])
         summary.append([method.name, method.width or "", f"{gain} {margin}", *others])
-    print_table(["method", "width", *AGGREGATE_TITLES.values()], summary)
+    if len(summary) > 1:  # One method has nothing to gain over.
+        print_table(["method", "width", *AGGREGATE_TITLES.values()], summary)
     for note in (findings.interval_note, *table.notes(), *findings.verdicts()[:_VERDICTS]):
         say(note)
