@@ -17,6 +17,8 @@ import psutil
 
 T = TypeVar("T")
 
+_SAMPLE_SECONDS = 5  # Each look at the memory takes a tenth of a second from the job's cores.
+
 
 def shared_data(name: str) -> Path:
     if not os.environ.get("UNIV_RAY_DATA"):
@@ -45,13 +47,14 @@ def run_job(*arguments: object) -> Usage:
     usage, started = Usage(), time.perf_counter()
     command = [sys.executable, "-m", "univ_ray", *map(str, arguments)]
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as driver:
-        while driver.poll() is None:
+        while driver.returncode is None:
             with contextlib.suppress(psutil.Error):
                 family = [driver, *driver.children(recursive=True)]
                 sizes = [process.memory_full_info().pss / 1e9 for process in family]
                 usage.all_gb = max(usage.all_gb, sum(sizes))
                 usage.driver_gb = max(usage.driver_gb, sizes[0])
-            time.sleep(1)
+            with contextlib.suppress(psutil.TimeoutExpired):
+                driver.wait(_SAMPLE_SECONDS)
     if driver.returncode:
         sys.exit(driver.returncode)
     usage.seconds = time.perf_counter() - started
