@@ -19,6 +19,7 @@ from univ_ray.networks.names import is_saved_model, members
 from univ_ray.networks.network import Network, fuse
 from univ_ray.networks.pretrained import fetch
 from univ_ray.networks.spec import ModelSpec
+from univ_ray.networks.winograd import with_winograd
 from univ_ray.storage import Location
 
 # A batch's activations stay near the CPU's cache; a GPU wants far more at once.
@@ -67,6 +68,8 @@ class Representation(nn.Module):
         """The same features, sooner. It is not to be saved or trained."""
         networks: list[Network] = list(self.networks)  # type: ignore[arg-type]
         faster = [folded(network, network.spec.view.size) for network in networks]
+        if device.type == "cpu":
+            faster = [with_winograd(network) for network in faster]
         return on_device(Representation(faster, self.normalize), device)
 
     def forward(self, images: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
