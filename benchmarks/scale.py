@@ -61,12 +61,14 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             source, out = repeated(Path(scratch, "source"), times), Path(scratch, "out")
             data = ("--source", source, "--target", shared_data("eurosat"), "--out", out)
+            before = from_memory()
             usage = run_job("muldip", *data, *ONE_NETWORK, *settings)
             done = [json.loads(file.read_text()) for file in out.glob("stages/*/*/done.json")]
         ingest = max(stage["seconds"] for stage in done if stage["kind"] == "ingest")
         (trained,) = (stage["result"] for stage in done if stage["kind"] == "train")
         start, end = trained["epochs"][-1]
-        speed, best = 40_000 * times / (end - start), from_memory()
+        speed = 40_000 * times / (end - start)
+        best = (before + from_memory()) / 2  # A machine's speed drifts.
         print(
             f"{times}x, {'streamed' if settings is STREAMED else 'held'}: ingest {ingest:.0f} s, "
             f"an epoch {end - start:.0f} s ({speed / best:.0%} of {best:,.0f} a second in memory), "
