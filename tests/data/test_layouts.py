@@ -345,3 +345,13 @@ def test_real_data_sets(real_data, name, classes, splits):
     samples = read_samples(str(real_data / name))
     assert len(samples.classes) == classes
     assert dict(zip(*np.unique(samples.splits(), return_counts=True), strict=True)) == splits
+
+
+@pytest.mark.parametrize("title", ["Colours", "Colours\n\nname"])
+def test_a_title_above_a_webdatasets_names_is_pointed_out(tmp_path, title):
+    webdataset(tmp_path)
+    assert read_samples(str(tmp_path)).notes == ()
+    write(tmp_path / "classnames.txt", "\n".join([title, *CLASSES[::-1]]))
+    (note,) = read_samples(str(tmp_path)).notes
+    assert f"highest label is {len(CLASSES) - 1}. Label 0 is read as 'Colours'" in note
+    assert read_samples(str(tmp_path), labelled=False).notes == ()

@@ -20,6 +20,7 @@ TAR_NAME = r"[^/]*\.(tar|tar\.gz|tgz)"
 def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> Samples:
     names = _class_names(tree, files[0])
     samples, skipped = [], []
+    named: set[str] = set()
     task: Task = "single-label"
     for file in tree.stat(files):
         where = tree.root / file.path
@@ -42,9 +43,10 @@ def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> Samp
             found = [str(one) for one in (label if isinstance(label, list) else [label])]
             if names and any(one.isdecimal() and one not in names for one in found):
                 raise InputError(f"{where}: the label of {member}, {label}, has no class name.")
+            named.update(names.keys() & found)
             found = [names.get(one, one) for one in found]
             samples.append(Sample(name, file, found, split_of_file(file.path), part=offset))
-    return collect(tree.root, samples, task, skipped)
+    return collect(tree.root, samples, task, skipped, _spare_names(names, named))
 
 
 def tar_images(file: Location, offsets: set[int]) -> Iterator[tuple[int, bytes]]:
@@ -90,6 +92,16 @@ def _key(member: str) -> str:
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
     stream = tar.extractfile(member)
     return stream.read() if stream else b""
+
+
+def _spare_names(names: dict[str, str], named: set[str]) -> Iterator[str]:
+    """A title above the names looks the same as shards that lack the last class, so say both."""
+    highest = max(map(int, named), default=None)
+    if highest is not None and highest < len(names) - 1:
+        yield (
+            f"It lists {len(names):,} class names, but its highest label is {highest}. Label 0 is "
+            f"read as {names['0']!r}: if that line is a title, delete it, or every name is wrong."
+        )
 
 
 def _class_names(tree: Tree, tar: str) -> dict[str, str]:
