@@ -95,7 +95,7 @@ def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
 
 
 def _spare_names(names: dict[str, str], named: set[str]) -> Iterator[str]:
-    """A title above the names looks the same as shards that lack the last class, so say both."""
+    """A title above the names looks the same as shards that lack the last class, so only warn."""
     highest = max(map(int, named), default=None)
     if highest is not None and highest < len(names) - 1:
         yield (
