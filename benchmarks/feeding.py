@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from benchmarks.measure import shared_data
+from benchmarks.measure import in_new_process, shared_data
 from univ_ray.data.images import View
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.samples import single_labels
@@ -25,6 +25,7 @@ from univ_ray.networks.spec import IMAGENET_MEAN, IMAGENET_STD
 from univ_ray.runtime.feed import Feed
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.session import session
+from univ_ray.runtime.trainer import KEEP_FREED_MEMORY
 from univ_ray.settings import ResourceSettings
 from univ_ray.storage import Location
 
@@ -45,7 +46,8 @@ def rate(batches: Iterable[torch.Tensor]) -> float:
     return sum(map(len, batches)) / (core_seconds() - started)
 
 
-if __name__ == "__main__":
+def rates() -> tuple[float, float, float, float]:
+    """Of ImageFolder, our feed and our ingest; then the kB stored for an image."""
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "data")
@@ -74,5 +76,16 @@ if __name__ == "__main__":
                 standardized(augment(images, 224, True), mean, std) for images, _ in decoded
             )
         stored = sum(info.size for info in ingest.folder.walk()) / len(samples) / 1000
-    print(f"ImageFolder {usual:.0f} images/s a core, ours {ours:.0f}: {ours / usual:.2f}x")
-    print(f"ingest, once: {once:.0f} images/s a core, {stored:.0f} kB an image")
+    return usual, ours, once, stored
+
+
+if __name__ == "__main__":
+    plain, kept = (
+        in_new_process("benchmarks.feeding", "rates()", variables)
+        for variables in ({}, KEEP_FREED_MEMORY)
+    )
+    for name, (usual, ours, _, _) in {"default": plain, "training workers'": kept}.items():
+        print(f"{name} allocator: ImageFolder {usual:.0f} images/s a core, ours {ours:.0f}")
+    ratio = kept[1] / max(plain[0], kept[0])
+    print(f"ours as it trains, against the faster ImageFolder: {ratio:.2f}x")
+    print(f"ingest, once: {plain[2]:.0f} images/s a core, {plain[3]:.0f} kB an image")

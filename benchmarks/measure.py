@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
@@ -34,6 +35,13 @@ def timed(call: Callable[..., T], *arguments: object) -> tuple[float, T]:
     started = time.perf_counter()
     result = call(*arguments)
     return time.perf_counter() - started, result
+
+
+def in_new_process(module: str, call: str, variables: dict[str, str]) -> Any:
+    """The call's result. The allocator reads its variables only as a process starts."""
+    code = f"import json, {module}; print(json.dumps({module}.{call}))"
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables)
+    return json.loads(output.splitlines()[-1])
 
 
 @dataclass

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.measure import run_job, shared_data, timed
+from benchmarks.measure import in_new_process, run_job, shared_data, timed
 from univ_ray.networks.network import Network
 from univ_ray.networks.spec import SMALL_WIDTH, NetworkSpec, default_view
 from univ_ray.networks.tasks import Task
@@ -38,10 +35,8 @@ def repeated(root: Path, times: int) -> Path:
 
 
 def from_memory() -> float:
-    """Images a second, with the job's threads and allocator, which needs a new process."""
-    code = "from benchmarks.scale import training_rate; print(training_rate())"
-    environment = os.environ | KEEP_FREED_MEMORY
-    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
+    """Images a second, with the job's threads and allocator."""
+    return float(in_new_process("benchmarks.scale", "training_rate()", KEEP_FREED_MEMORY))
 
 
 def training_rate(steps: int = 100) -> float:
