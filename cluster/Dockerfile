@@ -7,6 +7,12 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
+# PyPI's torch needs driver 580 and has no V100 kernels. 2.14 is the last with a CUDA 12 build.
+# For Blackwell GPUs, add `--build-arg CUDA=cu130`.
+ARG CUDA=cu126
+RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/${CUDA} \
+    torch==2.14.1 torchvision==0.29.1
+
 WORKDIR /opt/univ-ray
 COPY . .
 # The head's autoscaler and MLflow need the clouds' own clients. Ray's version is kuberay.yaml's.
@@ -15,3 +21,5 @@ RUN pip install --no-cache-dir '.[huggingface]' ray==2.61.0 \
 
 ENV RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true RAY_AUTH_MODE=token
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64

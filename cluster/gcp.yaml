@@ -42,7 +42,11 @@ available_node_types:
         - boot: true
           autoDelete: true
           type: PERSISTENT
-          initializeParams: {diskSizeGb: 200, sourceImage: BOOT_IMAGE}
+          initializeParams:
+            diskSizeGb: 200
+            sourceImage: BOOT_IMAGE
+            # G2 does not take pd-standard, the API's default. The zone is availability_zone.
+            diskType: zones/us-central1-a/diskTypes/pd-balanced
       scheduling: {preemptible: true, onHostMaintenance: TERMINATE}
   cpu:
     resources: {CPU: 16}

@@ -17,9 +17,12 @@ spec:
     - from:
         - podSelector:
             matchLabels: {app: univ-ray}
+    - from:
         - namespaceSelector: {}
-          podSelector:
-            matchLabels: {app.kubernetes.io/name: kuberay-operator}
+          podSelector:  # The one label that its Helm and kustomize installs share.
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+      ports:
+        - {protocol: TCP, port: 8265}  # It only submits and watches the job.
 ---
 apiVersion: ray.io/v1
 kind: RayJob

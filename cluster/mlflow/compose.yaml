@@ -19,9 +19,11 @@ services:
       PGPASSWORD: ${DATABASE_PASSWORD}
       MLFLOW_DISABLE_TELEMETRY: "true"
     ports: ["${PRIVATE_ADDRESS:-127.0.0.1}:5000:5000"]
+    # MLflow takes its own UI for a foreign page unless it is on localhost, as through a tunnel.
     command: >-
       mlflow server --host 0.0.0.0 --port 5000
-      --allowed-hosts ${PRIVATE_ADDRESS:-127.0.0.1}:5000,localhost:5000
+      --allowed-hosts ${PRIVATE_ADDRESS:-127.0.0.1}:5000,localhost:*,127.0.0.1:*
+      --cors-allowed-origins http://${PRIVATE_ADDRESS:-127.0.0.1}:5000
       --backend-store-uri postgresql+psycopg2://mlflow@database/mlflow
       --artifacts-destination ${ARTIFACTS:?such as s3://BUCKET/mlflow}
 volumes:
