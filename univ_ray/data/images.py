@@ -39,15 +39,25 @@ class View:
         return self.cut(decode(content, at_least=2 * self.resize))
 
     def cut(self, image: Image.Image) -> np.ndarray:
-        """uint8 pixels, size x size x 3, with torchvision's rounding of sizes and offsets."""
-        corners = []
+        """uint8 pixels, size x size x 3, with torchvision's rounding of sizes and offsets.
+
+        As there, a side that is resized to less than `size` is padded with black.
+        """
+        corners, lengths = [], []
         for side in image.size:
             resized = self.resize if self.squash else self.resize * side // min(image.size)
-            start = round((resized - self.size) / 2)
-            corners.append((start * side / resized, (start + self.size) * side / resized))
+            kept = min(self.size, resized)
+            start = round((resized - kept) / 2)
+            corners.append((start * side / resized, (start + kept) * side / resized))
+            lengths.append(kept)
         (left, right), (top, bottom) = corners
+        width, height = lengths
         resample = Image.Resampling[self.interpolation.upper()]
-        return np.array(image.resize((self.size, self.size), resample, (left, top, right, bottom)))
+        image = image.resize((width, height), resample, (left, top, right, bottom))
+        if image.size != (self.size, self.size):
+            x, y = (-((self.size - length) // 2) for length in lengths)
+            image = image.crop((x, y, x + self.size, y + self.size))
+        return np.array(image)
 
 
 def central(images: ArrayT, size: int) -> ArrayT:

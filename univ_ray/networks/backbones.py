@@ -111,31 +111,44 @@ def drop_last_hidden_layer(backbone: nn.Module) -> None:
 
 
 class TransformersBackbone(nn.Module):
-    """A Hugging Face image encoder: its pooled output, or its first token if it pools nothing."""
+    """A Hugging Face image encoder: its pooled output, else its class token, else its mean."""
 
-    def __init__(self, encoder: nn.Module) -> None:
+    def __init__(self, encoder: Any, config: dict[str, Any]) -> None:
+        """`config` is the spec's, whose `univ_ray_` keys say how to feed and read the encoder."""
         super().__init__()
-        self.encoder = encoder
+        self.encoder = encoder.float()
+        self.channels = config.get("univ_ray_channels")
+        self.averages = config.get("univ_ray_mean_of_tokens", False)
+        self.unmasked = config["model_type"] == "vit_mae" and not config["mask_ratio"]
+        if self.unmasked:
+            encoder.config.mask_ratio = 0.0
+        if not config.get("univ_ray_pooler", True):
+            encoder.pooler = None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> TransformersBackbone:
         transformers = import_transformers()
-        options = json.loads(json.dumps(config))
-        pooler = options.pop("univ_ray_pooler", True)
+        theirs = {key: value for key, value in config.items() if not key.startswith("univ_ray_")}
+        options = json.loads(json.dumps(theirs))
         encoder = transformers.AutoModel.from_config(
             transformers.AutoConfig.for_model(**options), trust_remote_code=False
         )
-        if not pooler:
-            encoder.pooler = None
-        return cls(encoder.float())
+        return cls(encoder, config)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        output = self.encoder(pixel_values=images)
+        inputs = {"pixel_values": images[:, self.channels] if self.channels else images}
+        if self.unmasked:  # ViT-MAE sorts its patches by this noise; read-outs need them in place.
+            patches = self.encoder.embeddings.patch_embeddings.num_patches
+            ranks = torch.arange(patches, dtype=torch.float32, device=images.device)
+            inputs["noise"] = ranks.expand(images.shape[0], -1)
+        output = self.encoder(**inputs)
         pooled = getattr(output, "pooler_output", None)
         if pooled is not None:
             return pooled.flatten(1)
         hidden = output.last_hidden_state
-        return hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0]
+        if hidden.ndim == 4:
+            return hidden.mean((2, 3))
+        return hidden.mean(1) if self.averages else hidden[:, 0]
 
 
 def import_transformers() -> Any:

@@ -2,57 +2,105 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from PIL import Image
+import torch
 from torch import nn
 
 from univ_ray.data.images import View
 from univ_ray.data.samples import Samples
 from univ_ray.descriptors.options import DescriptorOptions, descriptor_named, vocabulary_images
 from univ_ray.errors import InputError
-from univ_ray.networks import backbones
+from univ_ray.networks import backbones, huggingface
+from univ_ray.networks.devices import as_input
+from univ_ray.networks.layers import tapped
 from univ_ray.networks.network import Network
+from univ_ray.networks.preprocessing import Unsupported, matching_view, picture
 from univ_ray.networks.spec import NetworkSpec, raw_input_spec
 
 
-def fetch(name: str, images: Samples | None = None) -> Network:
-    """The model without its classifier, downloaded by its own library if need be.
+def describe(name: str) -> NetworkSpec:
+    """The spec of a library's model, from its settings and without its weights.
 
     `NAME@SIZE` gives it images of another size, cropped in the same proportion.
     """
+    bare, size = _sized(name)
+    qualified = backbones.qualified_name(bare)
+    library, _, model = qualified.partition("/")
+    readers = {"timm": _timm, "torchvision": _torchvision, "transformers": huggingface.details}
+    if library not in readers:
+        raise InputError(f"{name!r} has no pretrained weights. Try timm/resnet18.a1_in1k.")
+    with _explained(name, library):
+        details = readers[library](model)
+    if size:
+        view = details["view"]
+        details["view"] = replace(view, size=size, resize=round(view.resize * size / view.size))
+    return NetworkSpec(backbone=qualified, **details)
+
+
+def fetch(name: str, images: Samples | None = None) -> Network:
+    """The model without its classifier, downloaded by its own library if need be."""
     if options := descriptor_named(name):
         return _descriptor(options, vocabulary_images(name, options, images))
+    spec = describe(name)
+    library, _, model = spec.backbone.partition("/")
+    with _explained(name, library):
+        if library == "timm":
+            backbone = backbones.timm_backbone(model, _sized(name)[1], pretrained=True)
+        elif library == "torchvision":
+            backbone = backbones.torchvision_backbone(model, spec.view.size, _weights(model))
+        else:
+            backbone = huggingface.load(model, spec.config or {})
+        return _checked(spec, backbone)
+
+
+def _sized(name: str) -> tuple[str, int | None]:
     sized = re.fullmatch(r"(.+)@([1-9]\d{0,3})", name)
-    size = int(sized[2]) if sized else None
-    qualified = backbones.qualified_name(sized[1] if sized else name)
-    library, _, model = qualified.partition("/")
-    fetchers: dict[str, Callable[[str], tuple[nn.Module, dict[str, Any]]]] = {
-        "timm": functools.partial(_timm, size=size),
-        "torchvision": _torchvision,
-        "transformers": _transformers,
-    }
-    if library not in fetchers:
-        raise InputError(f"{name!r} has no pretrained weights. Try timm/resnet18.a1_in1k.")
+    return (sized[1], int(sized[2])) if sized else (name, None)
+
+
+@contextlib.contextmanager
+def _explained(name: str, library: str) -> Iterator[None]:
     try:
-        backbone, details = fetchers[library](model)
+        yield
     except InputError:
         raise
+    except Unsupported as reason:
+        raise InputError(
+            f"{name}: {reason}. Choose another model, or compute its features with {library} "
+            "and give them to `univ-ray linear`."
+        ) from None
     except Exception as error:  # Three libraries and their HTTP clients, each with its own types.
         cause = str(error).strip().partition("\n")[0][:300]
         raise InputError(
             f"{name}: not a folder with a model, and it cannot be loaded from {library} ({cause}). "
             "Check the name and the network."
         ) from error
-    if size:
-        view = details["view"]
-        details["view"] = replace(view, size=size, resize=round(view.resize * size / view.size))
-    return Network(NetworkSpec(backbone=qualified, **details), backbone).eval()
+
+
+@torch.no_grad()
+def _checked(spec: NetworkSpec, backbone: nn.Module) -> Network:
+    """The network, if its features stand for the whole image and are the same each time.
+
+    Building it runs it once. Only one that drew random numbers then is run again.
+    """
+    encoders = ["encoder"] if isinstance(backbone, backbones.TransformersBackbone) else []
+    before = torch.get_rng_state()
+    with tapped(backbone, encoders) as outputs:
+        network = Network(spec, backbone).eval()
+    if isinstance(backbone, backbones.TransformersBackbone):
+        huggingface.check_output(backbone, outputs["encoder"])
+    if not torch.equal(before, torch.get_rng_state()):
+        images = as_input(torch.from_numpy(spec.view.cut(picture()))[None])
+        first, second = network(images), network(images)
+        if (first - second).norm() > 1e-4 * first.norm():
+            raise Unsupported("its features of one image differ from run to run")
+    return network
 
 
 def _descriptor(options: DescriptorOptions, images: Samples) -> Network:
@@ -62,64 +110,39 @@ def _descriptor(options: DescriptorOptions, images: Samples) -> Network:
     return Network(spec, learn_descriptor(options, images)).eval()
 
 
-def _timm(name: str, size: int | None) -> tuple[nn.Module, dict[str, Any]]:
+def _timm(name: str) -> dict[str, Any]:
     import timm
 
-    backbone = backbones.timm_backbone(name, size, pretrained=True)
-    config = timm.data.resolve_model_data_config(backbone)
-    side = config["input_size"][-1]
+    registered = timm.get_pretrained_cfg(name)
+    if registered is None or not registered.has_weights:
+        raise ValueError("it has no pretrained weights")
+    settings = registered.to_dict()
+    if name.startswith("vitamin_xlarge_336"):  # timm gives it another entry's weights and settings.
+        with torch.device("meta"):
+            settings = backbones.timm_backbone(name).pretrained_cfg
+    config = timm.data.resolve_data_config(pretrained_cfg=settings)
+    side, mean, std = config["input_size"][-1], config["mean"], config["std"]
     resize = math.floor(side / config["crop_pct"])
     view = View(side, resize, config["interpolation"], squash=config["crop_mode"] == "squash")
-    return backbone, {"view": view, "mean": config["mean"], "std": config["std"]}
+    view = matching_view(timm.data.create_transform(**config), [view], mean, std)
+    return {"view": view, "mean": mean, "std": std}
 
 
-def _torchvision(name: str) -> tuple[nn.Module, dict[str, Any]]:
+def _weights(name: str) -> Any:
     import torchvision
 
     model, _, tag = name.partition(".")
-    weights = torchvision.models.get_model_weights(model)[tag.upper() or "DEFAULT"]
-    transform = weights.transforms()
+    return torchvision.models.get_model_weights(model)[tag.upper() or "DEFAULT"]
+
+
+def _torchvision(name: str) -> dict[str, Any]:
+    transform = _weights(name).transforms()
     view = View(transform.crop_size[0], transform.resize_size[0], transform.interpolation.value)
     mean, std = transform.mean, transform.std
-    if model in ("googlenet", "inception_v3"):
+    view = matching_view(transform, [view], mean, std)
+    if name.partition(".")[0] in ("googlenet", "inception_v3"):
         mean = std = [0.5] * 3
-    backbone = backbones.torchvision_backbone(model, view.size, weights)
-    return backbone, {"view": view, "mean": mean, "std": std}
-
-
-def _transformers(name: str) -> tuple[nn.Module, dict[str, Any]]:
-    transformers = backbones.import_transformers()
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    encoder, loading = transformers.AutoModel.from_pretrained(
-        name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-    )
-    if hasattr(encoder.config, "vision_config"):  # CLIP and its kin: the image tower alone
-        tower = encoder.vision_model.state_dict()
-        encoder = transformers.AutoModel.from_config(encoder.config.vision_config)
-        getattr(encoder, "vision_model", encoder).load_state_dict(tower)
-    config = encoder.config.to_dict()
-    # A classifier's checkpoint has no pooler, and transformers would fill in a random one.
-    if any(key.startswith("pooler.") for key in loading["missing_keys"]):
-        encoder.pooler, config["univ_ray_pooler"] = None, False
-    details = {"view": _processor_view(processor), "config": config}
-    normalizes = getattr(processor, "do_normalize", False)
-    details["mean"] = processor.image_mean if normalizes else [0] * 3
-    details["std"] = processor.image_std if normalizes else [1] * 3
-    return backbones.TransformersBackbone(encoder.float()), details
-
-
-def _processor_view(processor: Any) -> View:
-    settings = processor.to_dict()
-    size, interpolation = settings["size"], Image.Resampling(settings["resample"]).name.lower()
-    if size.get("longest_edge") or size.get("height") != size.get("width"):
-        raise ValueError(f"its input is not square: {size}")
-    side = size.get("shortest_edge") or size["height"]
-    if settings.get("crop_pct") and size.get("shortest_edge"):  # ConvNeXt's and ResNet's rule
-        crops = side < 384
-        resize = int(side / settings["crop_pct"]) if crops else side
-        return View(side, resize, interpolation, squash=not crops)
-    crop = settings["crop_size"]["height"] if settings.get("do_center_crop") else side
-    return View(crop, side, interpolation, squash=not size.get("shortest_edge"))
+    return {"view": view, "mean": mean, "std": std}
 
 
 def output_layer(name: str) -> tuple[nn.Linear, list[str], list[str]]:
@@ -134,12 +157,9 @@ def output_layer(name: str) -> tuple[nn.Linear, list[str], list[str]]:
     elif library == "torchvision":
         import torchvision
 
-        model, _, tag = model.partition(".")
-        weights = torchvision.models.get_model_weights(model)[tag.upper() or "DEFAULT"]
-        whole, names = (
-            torchvision.models.get_model(model, weights=weights),
-            weights.meta["categories"],
-        )
+        weights = _weights(model)
+        whole = torchvision.models.get_model(model.partition(".")[0], weights=weights)
+        names = weights.meta["categories"]
         layer = [None, *(m for m in whole.modules() if isinstance(m, nn.Linear))][-1]
     else:
         layer = None

@@ -54,6 +54,31 @@ class NetworkSpec(BaseModel):
         return self.backbone == "signature" and (self.config or {})["rule"] != "dense"
 
 
+def gives_only_patches(config: dict[str, Any]) -> bool:
+    """Whether a transformers model's output is tokens, with no class token among them."""
+    return config.get("model_type") == "ijepa" or config.get("reshape_last_stage") is False
+
+
+def may_be_misread(spec: NetworkSpec) -> bool:
+    """Whether it is of a kind of pretrained model that 0.1.0 read wrongly, and is not corrected.
+
+    A spec does not hold the processor's settings, so the rare EfficientNet, LeViT or MobileViT
+    that needs no correction is suspected too.
+    """
+    config = spec.config or {}
+    kind = config.get("model_type")
+    if kind == "vit_mae":
+        return bool(config["mask_ratio"])
+    if gives_only_patches(config):
+        return "univ_ray_mean_of_tokens" not in config
+    if kind == "poolformer":
+        return spec.view.squash
+    if kind in ("efficientnet", "levit", "mobilevit", "mobilevitv2"):
+        return not config.keys() & {"univ_ray_probed", "univ_ray_channels"}
+    # These take a letterboxed or an oblong image.
+    return bool(re.match(r"timm/(deepseek_vit|\w+_sapiens2)", spec.backbone))
+
+
 def raw_input_spec(backbone: str, view: View, **details: Any) -> NetworkSpec:
     """For a backbone that takes pixels in [0, 1] as they are."""
     return NetworkSpec(backbone=backbone, view=view, mean=(0, 0, 0), std=(1, 1, 1), **details)
