@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCH ?= job scale feeding extraction device linear linear_scale signatures
 
-.PHONY: install run test test-cluster lint bench
+.PHONY: install run test test-cluster test-gpu lint bench
 
 install: .venv/installed
 
@@ -16,10 +16,13 @@ run: install
 	$(BIN)/python jobs/muldip.py --config configs/demo.yaml
 
 test: install
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest -m "not slow and not gpu"
 
 test-cluster: install
 	$(BIN)/python -m pytest -m slow
+
+test-gpu: install
+	$(BIN)/python -m pytest -m gpu
 
 bench: install
 	set -e; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name; done

@@ -39,12 +39,12 @@ class Classifying(Loop):
     ) -> None:
         backbone = timm.create_model(name, num_classes=0)
         head = nn.Linear(backbone.num_features, CLASSES)
-        super().__init__(nn.Sequential(backbone, head), steps, device, compiled)
+        super().__init__(nn.Sequential(backbone, head), steps, device, compiled, "auto")
         self.prepare, self.optimizers = prepare, build_optimizers("adamw", [(backbone, 1)], head)
 
     def loss(self, *batch: torch.Tensor) -> torch.Tensor:
         inputs = self.prepare(batch[0])
-        with autocast(self.device):
+        with autocast(self.device, self.precision):
             return nn.functional.cross_entropy(self.parallel(inputs), batch[1])
 
 

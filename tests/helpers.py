@@ -2,10 +2,12 @@ import contextlib
 import csv
 import io
 import json
+import os
 import socket
 import subprocess
 import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -54,6 +56,30 @@ def class_folders(root, classes, count, noise=30):
             key = (root.name, name, index)
             write(root / name / f"{index}.png", picture(key, name, noise=noise))
     return root
+
+
+WEAVES = {"rows": (0, 1), "columns": (1, 0), "checks": (1, 1), "plain": (0, 0)}
+
+
+def weave_folders(root, classes, count):
+    """A faint weave under strong blotches of colour: only a trained network tells the classes."""
+    x, y = np.meshgrid(np.arange(16), np.arange(16))
+    for name in classes:
+        for index in range(count):
+            rng = np.random.default_rng(zlib.crc32(f"{root.name} {name} {index}".encode()))
+            blotches = Image.fromarray(rng.integers(40, 216, (3, 3, 3), dtype=np.uint8))
+            across, down = WEAVES[name]
+            weave = 12 * (-1) ** (across * x + down * y + rng.integers(2))
+            pixels = np.asarray(blotches.resize((16, 16), Image.Resampling.BILINEAR))
+            image = Image.fromarray((pixels + weave[:, :, None]).astype(np.uint8))
+            write(root / name / f"{index}.png", image)
+    return root
+
+
+def pretend_gpus():
+    """The environment in which a Ray's workers compute on a pretend device."""
+    folder = Path(__file__).parent / "gpu/pretend"
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
 def contents(samples):

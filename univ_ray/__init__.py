@@ -9,11 +9,11 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from univ_ray.errors import InputError, StageError, suggest
+from univ_ray.versions import __version__
 
 if TYPE_CHECKING:
     from univ_ray.networks.representation import Preprocess, Representation
 
-__version__ = "0.1.0"
 __all__ = ["InputError", "StageError", "__version__", "load", "run"]
 
 

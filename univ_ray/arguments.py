@@ -130,6 +130,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     sub = command(
+        "doctor", "check that a job can run on this machine or cluster", "--out s3://BUCKET/runs/a"
+    )
+    sub.add_argument("--out", metavar="PATH", help="a folder or bucket that every node must reach")
+    about = "resources.*, tracking.*"
+    sub.add_argument("settings", metavar="KEY=VALUE", nargs="*", default=[], help=about)
+
+    sub = command(
         "score",
         "print universality scores for a table of results",
         "results.csv --reference resnet",

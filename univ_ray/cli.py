@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"{args.command} takes no settings, and was given {overrides[0]}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
+    if threading.current_thread() is threading.main_thread():
+        # `ray job stop`, Kubernetes and spot machines send it.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _COMMANDS.get(args.command, _job)(args)
     except InputError as error:
@@ -72,6 +77,14 @@ def _tune(args: argparse.Namespace) -> None:
     from univ_ray.pipelines.tune import tune
 
     tune(_values(args), args.dry_run)
+
+
+def _doctor(args: argparse.Namespace) -> None:
+    from univ_ray.config import load_settings
+    from univ_ray.pipelines.doctor import doctor
+    from univ_ray.settings import DoctorSettings
+
+    doctor(load_settings(DoctorSettings, flags={"out": args.out}, overrides=args.settings))
 
 
 def _score(args: argparse.Namespace) -> None:
@@ -144,6 +157,7 @@ def _export(args: argparse.Namespace) -> None:
 
 _COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
     "tune": _tune,
+    "doctor": _doctor,
     "score": _score,
     "inspect": _inspect,
     "embed": _embed,

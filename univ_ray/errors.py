@@ -1,6 +1,7 @@
 """The errors that the command line shows as a message, without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -30,6 +31,11 @@ def cause_of(error: BaseException) -> str:
     """What went wrong, without the remote traceback that Ray puts into an error's text."""
     text = str(error).strip() or type(error).__name__
     return text.splitlines()[-1] if "Traceback (most" in text or "ray::" in text else text
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """By its text, as Ray wraps the error, and cuBLAS and cuDNN raise plain ones."""
+    return bool(re.search(r"(CUDA|HIP)( error:)? out of memory|CU\w+_ALLOC_FAILED", str(error)))
 
 
 def check_format(found: object, supported: int, file: object) -> None:

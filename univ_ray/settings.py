@@ -50,6 +50,8 @@ Objective = Literal["u-ovr", "w-ovr", "mul", "rnk", "war"]
 Precision = Literal["auto", "fp32", "bf16"]
 Texts = Annotated[list[str], BeforeValidator(_as_list)]
 Several = Annotated[int, Field(ge=2)]
+# Of a batch, for batch normalisation to go by one worker's own (Goyal et al., 2017).
+IMAGES_PER_WORKER = 32
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -82,7 +84,7 @@ class TrainSettings(Section):
     weight_decay: NonNegativeFloat | None = None
     label_smoothing: Share = 0.1
     flip: bool = True
-    precision: Precision = "auto"
+    precision: Literal[Precision, "fp16"] = "auto"
 
 
 class FsftSettings(Section):
@@ -184,6 +186,12 @@ class RunSettings(Section):
     max_unreadable: Share = 0.1
     precision: Precision = "auto"
     resources: ResourceSettings = ResourceSettings()
+
+
+class DoctorSettings(Section):
+    out: PathText | None = None
+    resources: ResourceSettings = ResourceSettings()
+    tracking: TrackingSettings = TrackingSettings()
 
 
 class JobSettings(RunSettings):

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 from ray.job_submission import JobSubmissionClient
 
-from tests.helpers import Server, free_port, processes_named, read_csv, until, write
+from tests.helpers import Server, free_port, pretend_gpus, processes_named, read_csv, until, write
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -36,9 +36,9 @@ def head(port, *flags, **options):
         yield f"http://127.0.0.1:{dashboard}"
 
 
-@pytest.fixture(scope="module")
-def address(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("head"), free_port()
+@contextlib.contextmanager
+def autoscaled(folder, version):
+    port = free_port()
     config = {
         "cluster_name": "test",
         "max_workers": 4,
@@ -64,14 +64,21 @@ def address(tmp_path_factory):
         },
     }
     environment = os.environ | {
+        **pretend_gpus(),
         **dict.fromkeys(("RAY_FAKE_CLUSTER", "AUTOSCALER_UPDATE_INTERVAL_S"), "1"),
         **dict.fromkeys(
             ("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID
         ),
-        "RAY_enable_autoscaler_v2": "1",
+        "RAY_enable_autoscaler_v2": str(version - 1),
     }
     scaling = f"--autoscaling-config={write(folder / 'config.yaml', yaml.safe_dump(config))}"
     with head(port, "--num-cpus=0", scaling, cwd=ROOT, env=environment) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    with autoscaled(tmp_path_factory.mktemp("head"), version=2) as address:
         yield address
 
 
@@ -89,6 +96,29 @@ def muldip(images, out):
 
 def workers():
     return sum("/raylet/raylet" in p.cmdline()[0] for p in processes_named("/")) - 1
+
+
+def planned(address, lanes):
+    code = (
+        "from univ_ray.runtime.session import *\n"
+        f"with session(ResourceSettings(), Demand({lanes}, 8)) as plan: print('plan:', plan)"
+    )
+    return submit(address, "python", "-c", code)[1]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_fixed_kuberay_node_lends_all_of_its_gpus(version):
+    """KubeRay gives every pod an instance id, with an autoscaler or without."""
+    pod = {"RAY_CLOUD_INSTANCE_ID": "head", "RAY_NODE_TYPE_NAME": "headgroup"}
+    environment = os.environ | pod | {"RAY_enable_autoscaler_v2": str(version - 1)}
+    environment["AUTOSCALER_UPDATE_INTERVAL_S"] = "1"
+    with head(free_port(), "--num-cpus=8", "--num-gpus=8", env=environment) as address:
+        assert "plan: 2 at a time, each on 4 workers with a GPU" in planned(address, 2)
+
+
+def test_version_1_of_the_autoscaler_is_asked_for_gpus_too(tmp_path):
+    with autoscaled(tmp_path, version=1) as address:
+        assert "plan: 2 at a time, each on 1 worker with a GPU" in planned(address, 5)
 
 
 def test_a_working_directory_uploads_only_code(images, tmp_path):
@@ -120,19 +150,14 @@ def test_a_request_that_can_never_be_met_is_refused(address, images, tmp_path):
 
 
 def test_with_no_workers_up_the_plan_chooses_gpus_and_as_many_as_can_come(address):
-    code = (
-        "from univ_ray.runtime.session import *\n"
-        "with session(ResourceSettings(), 5) as plan: print('plan:', plan)"
-    )
-    assert (
-        "plan: 2 at a time, each on 1 worker with a GPU" in submit(address, "python", "-c", code)[1]
-    )
+    assert "plan: 2 at a time, each on 1 worker with a GPU" in planned(address, 5)
     until(lambda: workers() == 0)
 
 
-def test_a_job_goes_from_no_workers_and_back(address, images, tmp_path):
-    status, text = submit(address, *muldip(images, tmp_path), "resources.gpu=false")
+def test_a_job_goes_from_no_gpu_node_and_back(address, images, tmp_path):
+    status, text = submit(address, *muldip(images, tmp_path))
     assert status == 0, text
+    assert "on 1 worker with a GPU" in text
     assert "trained original" in text
     assert "\x1b[?25" not in text  # no live display
     assert float(read_csv(tmp_path / "scores.csv")[0]["score"]) > 50

@@ -29,6 +29,7 @@ from tests.helpers import (
     scores,
     stages,
     stop,
+    until,
     write,
 )
 from tests.pretrained import RESNET, needs
@@ -218,6 +219,25 @@ def test_a_killed_job_resumes_from_its_checkpoint_and_ends_the_same(job, tmp_pat
     assert (tmp_path / weights).read_bytes() == (job.out / weights).read_bytes()
     runs = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_runs(["1"])
     assert [run.info.status for run in runs] == ["FINISHED"] * 3
+
+
+@pytest.mark.slow
+def test_sigterm_ends_a_job_as_ctrl_c_does(job, tmp_path):
+    arguments = [*job.common, "--target", job.manifest, "--out", tmp_path, "train.epochs=10000"]
+    command = [sys.executable, "-m", "univ_ray", *arguments, "methods=[reference]"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    try:
+        until(lambda: list(tmp_path.glob("stages/train/*/progress.json")))
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        errors = process.communicate(timeout=120)[1]
+        until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    finally:
+        stop(process)
+    assert process.returncode == 130, errors
+    assert errors.endswith("interrupted. Finished work is kept.\n")
+    assert "SIGTERM" not in errors
+    assert "Traceback" not in errors
 
 
 def test_transfer_scores_saved_models_as_the_job_did(job, tmp_path):

@@ -93,3 +93,18 @@ def test_the_demo_says_what_is_generated():
 def test_two_halves_of_the_classes_cost_one_network(here):
     write(here / "data/pink/0.png", picture(0))
     assert len(networks("mine", "recipes.mine.control_of=splitting")) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [
+        ([], 1),
+        (["train.batch_size=256"], 8),
+        (["train.batch_size=100"], 3),
+        (["resources.workers=16"], 4),
+    ],
+)
+def test_a_batch_is_not_spread_thin_however_many_gpus_there_are(settings, most):
+    (network,) = networks("reference", *settings)
+    network.source.size = 500
+    assert network.max_workers == most

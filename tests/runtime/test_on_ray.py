@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ from univ_ray.storage import Location
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 VIEW = View(16, 16)
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +93,8 @@ def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, ho
     problem = GivenProblem(source.store, "original", Problem.from_keys(source.samples.classes))
     settings = TrainSettings(epochs=4, batch_size=16)
     recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
-    network = Train("ddp", source, [problem], recipe, resources=ResourceSettings(hold_gb=hold_gb))
+    resources = ResourceSettings(hold_gb=hold_gb, workers=2)
+    network = Train("ddp", source, [problem], recipe, resources=resources)
     features = run(Features(network, source, "fp32"), workers=2)
 
     curve = network.result["curve"]
@@ -101,6 +104,36 @@ def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, ho
     assert network.result["val_images"] == 11
     ids = features.shards.read_all()[0]["id"].to_pylist()
     assert len(ids) == len(set(ids)) == 186 + 11
+
+
+def test_two_workers_normalise_and_learn_as_one_does_on_the_whole_batch(tmp_path):
+    import ray
+
+    def step(rank, workers):
+        from univ_ray.networks.parallel import WholeBatchNorm
+
+        torch.manual_seed(0)
+        layers = [torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU()]
+        model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.BatchNorm1d(16))
+        images, truth = (
+            t.chunk(workers)[rank] for t in (torch.rand(4, 3, 4, 4), torch.rand(4, 16))
+        )
+        if workers == 1:
+            (model(images) - truth).square().mean().backward()
+        else:
+            meeting = f"file://{tmp_path}/meeting"
+            torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=workers)
+            parallel = torch.nn.parallel.DistributedDataParallel(model)
+            with WholeBatchNorm():
+                loss = (parallel(images) - truth).square().mean()
+            loss.backward()
+            torch.distributed.destroy_process_group()
+        values = [*(weight.grad for weight in model.parameters()), *model.buffers()]
+        return torch.cat([value.flatten() for value in values]).numpy()
+
+    on_loopback = ray.remote(runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": LOOPBACK}})(step)
+    for found in ray.get([on_loopback.remote(rank, 2) for rank in range(2)]):
+        assert np.allclose(found, step(0, 1), atol=1e-4)
 
 
 def test_streaming_gives_each_row_once_and_in_order_across_windows(tmp_path, monkeypatch):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from univ_ray.errors import InputError, StageError
 from univ_ray.runtime.claims import Claims, Ledger
-from univ_ray.runtime.plan import FEED_CPUS, Plan, make_plan
+from univ_ray.runtime.cluster import usable
+from univ_ray.runtime.plan import FEED_CPUS, Demand, Plan, make_plan
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.settings import ResourceSettings
@@ -31,13 +32,35 @@ GPU_NODE = {"CPU": 32, "GPU": 4}
     ],
 )
 def test_plans(nodes, wanted, asked, expected):
-    assert make_plan(nodes, wanted, ResourceSettings(**asked)) == expected
+    assert make_plan(nodes, Demand(wanted, 8), ResourceSettings(**asked)) == expected
+
+
+@pytest.mark.parametrize(
+    ("demand", "expected"),
+    [
+        (Demand(3, workers=8), Plan(3, 2, 4, True, spare=2)),
+        (Demand(5, workers=8), Plan(5, 1, 4, True, spare=3)),
+        (Demand(1, workers=1), Plan(8, 1, 4, True)),
+        (Demand(1, workers=4), Plan(2, 4, 4, True)),
+        (Demand(4, gpu=False), Plan(4, 1, 16, False)),
+    ],
+)
+def test_eight_gpus_are_all_used_and_no_network_gets_more_than_it_can_use(demand, expected):
+    assert make_plan([GPU_NODE] * 2, demand, ResourceSettings()) == expected
+
+
+@pytest.mark.parametrize(
+    "kind", ["M2", "M3-Max", "Apple-Silicon", "Intel-GPU-Max-1550", "M60", "T4"]
+)
+def test_only_gpus_that_cuda_reaches_are_planned_for(kind):
+    node = usable({"CPU": 8, "GPU": 1, f"accelerator_type:{kind}": 1})
+    assert make_plan([node], Demand(), ResourceSettings()).gpu == (kind in ("M60", "T4"))
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 64), min_size=1, max_size=5), st.integers(0, 40))
 def test_a_plan_always_leaves_ray_data_room(cpus, wanted):
-    plan = make_plan([{"CPU": count} for count in cpus], wanted, ResourceSettings())
+    plan = make_plan([{"CPU": count} for count in cpus], Demand(wanted), ResourceSettings())
     assert plan.lanes * plan.workers * plan.threads <= sum(cpus)
     assert sum(cpus) - plan.lanes * plan.workers * plan.booked_cpus >= FEED_CPUS * plan.lanes
 
@@ -45,7 +68,7 @@ def test_a_plan_always_leaves_ray_data_room(cpus, wanted):
 @pytest.mark.parametrize("asked", [{"gpu": True}, {"workers": 3}])
 def test_what_can_never_fit_is_refused(asked):
     with pytest.raises(InputError, match="Ray has"):
-        make_plan([{"CPU": 2}], 1, ResourceSettings(**asked))
+        make_plan([{"CPU": 2}], Demand(), ResourceSettings(**asked))
 
 
 class Step(Stage):
@@ -90,6 +113,24 @@ def test_a_new_format_changes_the_key(tmp_path, monkeypatch):
 def test_stages_fill_the_lanes_and_the_rest_queue(tmp_path):
     pair = threading.Barrier(2)
     assert run(*(Step(tmp_path, name, work=lambda _: pair.wait(30)) for name in "abcdef")) == 2
+
+
+def test_spare_gpus_go_to_stages_that_can_use_them(tmp_path):
+    together, lanes = threading.Barrier(4), {}
+
+    class Wide(Step):
+        uses_gpu = True
+        max_workers = 8
+
+        def run(self, plan):
+            lanes[self.label] = plan.workers, plan.gpu
+            together.wait(30)
+            return {}
+
+    stages = [Wide(tmp_path, name) for name in "abcd"]
+    stages[0].max_workers, stages[0].uses_gpu = 1, False
+    list(run_stages(stages, Plan(4, 2, 1, True, spare=2)))
+    assert lanes == {"a": (1, False), "b": (3, True), "c": (3, True), "d": (2, True)}
 
 
 def test_a_failed_or_half_committed_stage_is_not_done_and_starts_clean(tmp_path):

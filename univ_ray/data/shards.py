@@ -43,11 +43,7 @@ class Codec:
 
     def encode(self, content: bytes) -> bytes:
         pixels = self.view.read(content)
-        if not self.jpeg:
-            return pixels.tobytes()
-        buffer = io.BytesIO()
-        Image.fromarray(pixels).save(buffer, "JPEG", quality=90)
-        return buffer.getvalue()
+        return as_jpeg(pixels) if self.jpeg else pixels.tobytes()
 
     def decode(self, column: pa.ChunkedArray) -> np.ndarray:
         if self.jpeg:
@@ -57,6 +53,12 @@ class Codec:
         start = np.frombuffer(offsets, np.int64)[cells.offset]
         pixels = np.frombuffer(values, np.uint8, len(cells) * self.row_bytes, start)
         return pixels.reshape(len(cells), self.view.size, self.view.size, 3)
+
+
+def as_jpeg(pixels: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=90)
+    return buffer.getvalue()
 
 
 class JpegFiles(Codec):

@@ -16,6 +16,7 @@ from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.metrics import Answers, Measured
 from univ_ray.linear import LinearProbe, SGDLinear
 from univ_ray.linear.descent import DEFAULT_STEPS
+from univ_ray.neighbours import cosine_search
 from univ_ray.settings import ProbeSettings
 from univ_ray.storage import Location
 
@@ -152,7 +153,8 @@ def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, devi
     """Votes weighted by cosine similarity (Wu et al., 2018); k is chosen on validation rows."""
 
     def votes(known: np.ndarray, asked: np.ndarray, counts: tuple[int, ...]) -> list[np.ndarray]:
-        similarity, index = _search(target.features[known], target.features[asked], max(counts))
+        rows = target.features
+        similarity, index = cosine_search(rows[known], rows[asked], max(counts))
         weights, positives = np.exp((similarity - 1) / _VOTE_TEMPERATURE), target.positives(known)
         sums, tallies = np.zeros((len(index), len(target.classes)), np.float32), {}
         for rank in range(index.shape[1]):
@@ -175,7 +177,7 @@ def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, devi
 def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
     """Test images query all the others; a hit is relevant if it shares a class."""
     test = target.splits == "test"
-    _, index = _search(target.features[~test], target.features[test], settings.retrieved)
+    _, index = cosine_search(target.features[~test], target.features[test], settings.retrieved)
     gallery = target.positives(~test).T.astype(bool)
     relevant, available = [], []
     for classes, hits in zip(target.positives(test), index, strict=True):
@@ -191,15 +193,6 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
         metrics.measure(lambda n: {name: metrics.weighted_mean(precisions, n)}, len(precisions)),
         {shallower: 100 * float(values.mean()) for shallower, values in by_depth.items()},
     )
-
-
-def _search(known: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    import faiss  # Here only: on macOS its OpenMP runtime can clash with torch's.
-
-    known, asked = np.array(known, np.float32, order="C"), np.array(asked, np.float32, order="C")
-    faiss.normalize_L2(known)
-    faiss.normalize_L2(asked)
-    return faiss.knn(asked, known, min(count, len(known)), faiss.METRIC_INNER_PRODUCT)
 
 
 _PROTOCOLS: dict[str, Callable[[Target, ProbeSettings, int, str], Outcome]] = {

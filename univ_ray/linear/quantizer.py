@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from univ_ray.neighbours import quantize, train_codebooks
+
 _CENTROIDS = 256
 _ITERATIONS = 10
 
@@ -17,27 +19,15 @@ class ProductQuantizer:
 
     @classmethod
     def fit(cls, features: np.ndarray, run: int, seed: int = 0) -> ProductQuantizer:
-        import faiss  # Here only: on macOS its OpenMP runtime can clash with torch's.
-
         points = _padded(features, run)
         runs = points.shape[1] // run
         if len(points) <= _CENTROIDS:  # Each row can be a centroid of its own.
             every = np.resize(points, (_CENTROIDS, runs, run))
             return cls(np.ascontiguousarray(every.swapaxes(0, 1)), features.shape[1])
-        quantizer = faiss.ProductQuantizer(points.shape[1], runs, 8)
-        quantizer.cp.seed, quantizer.cp.niter = seed % 2**31, _ITERATIONS
-        quantizer.cp.min_points_per_centroid = 1
-        quantizer.train(points)
-        centroids = faiss.vector_to_array(quantizer.centroids).reshape(runs, _CENTROIDS, run)
-        return cls(centroids, features.shape[1])
+        return cls(train_codebooks(points, runs, _ITERATIONS, seed), features.shape[1])
 
     def encode(self, features: np.ndarray) -> np.ndarray:
-        import faiss
-
-        runs, _, run = self.centroids.shape
-        quantizer = faiss.ProductQuantizer(runs * run, runs, 8)
-        faiss.copy_array_to_vector(self.centroids.ravel(), quantizer.centroids)
-        return quantizer.compute_codes(_padded(features, run))
+        return quantize(_padded(features, self.centroids.shape[2]), self.centroids)
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         runs, _, run = self.centroids.shape

@@ -79,15 +79,19 @@ def standardized(images: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) ->
     return (images - mean).div_(std)
 
 
-def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
-    """bf16 only where the hardware computes in it; emulated, it is slower than fp32."""
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in bf16. Emulated, it is slower than fp32."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        capabilities = torch.cpu.get_capabilities()
-        native = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-    enabled = precision == "bf16" or (precision == "auto" and native)
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
+    """Compute in fp32, fp16 or bf16; `auto` is bf16 where the hardware has it, else fp32."""
+    enabled = has_bf16(device) if precision == "auto" else precision != "fp32"
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=enabled)
 
 
 def to_safetensors(tensors: dict[str, torch.Tensor]) -> bytes:

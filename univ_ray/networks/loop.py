@@ -8,11 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import safetensors.torch
 import torch
-from torch import distributed, nn
+from torch import nn
 
 from univ_ray.errors import StageError
-from univ_ray.networks.devices import on_device, to_safetensors, uploaded
+from univ_ray.networks.devices import has_bf16, on_device, to_safetensors, uploaded
 from univ_ray.networks.optimizers import schedule
+from univ_ray.networks.parallel import gathered, world_size
+
+# torch's own 65,536 overflows at first, and a short training cannot spare the skipped steps.
+_FIRST_LOSS_SCALE = 1024.0
 
 
 class Loop:
@@ -21,11 +25,22 @@ class Loop:
     optimizers: list[torch.optim.Optimizer]
 
     def __init__(
-        self, model: nn.Module, steps: int, device: torch.device, compiled: bool = False
+        self,
+        model: nn.Module,
+        steps: int,
+        device: torch.device,
+        compiled: bool = False,
+        precision: str = "fp32",
     ) -> None:
+        # On all workers or none: their gradients are averaged, so their scales must be equal.
+        lacks_bf16 = device.type == "cuda" and not all(gathered(has_bf16(device)))
+        self.precision = "fp16" if precision == "auto" and lacks_bf16 else precision
+        self.scaler = torch.amp.GradScaler(
+            device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16"
+        )
         self.steps, self.device, self.step = steps, device, 0
         self.model = self.parallel = on_device(model, device)
-        if distributed.is_initialized() and distributed.get_world_size() > 1:
+        if world_size() > 1:
             # static_graph copes with parameters that a backbone never uses.
             self.parallel = nn.parallel.DistributedDataParallel(self.model, static_graph=True)
         if compiled:
@@ -46,19 +61,20 @@ class Loop:
         losses, every = [], min(100, max(1, self.steps // 100))
         for batch in uploaded(batches, self.device):
             loss = self.loss(*batch)
-            loss.backward()
+            self.scaler.scale(loss).backward()
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = group["peak_lr"] * schedule(self.step, self.steps)
-                optimizer.step()
+                self.scaler.step(optimizer)
+            self.scaler.update()
             self.model.zero_grad()
             losses.append(loss.detach())
             self.step += 1
             if len(losses) == every:
-                log(_finite_mean(losses))
+                log(self._finite_mean(losses))
                 losses = []
         if losses:
-            log(_finite_mean(losses))
+            log(self._finite_mean(losses))
 
     def random_state(self) -> torch.Tensor:
         on_gpu = self.device.type == "cuda"
@@ -73,6 +89,11 @@ class Loop:
     def checkpoint(self, random_states: Sequence[torch.Tensor] = ()) -> bytes:
         tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
         tensors |= {f"random/{rank}": state for rank, state in enumerate(random_states)}
+        tensors |= {
+            f"scaler/{name}": torch.tensor(value, dtype=torch.float64)
+            for name, value in self.scaler.state_dict().items()
+            if name in ("scale", "_growth_tracker")
+        }
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"{number}/{index}/{name}": value for name, value in state.items()}
@@ -85,6 +106,9 @@ class Loop:
         states = [optimizer.state_dict() for optimizer in self.optimizers]
         for key, value in tensors.items():
             owner, name = key.split("/", 1)
+            if owner == "scaler":
+                self.scaler.load_state_dict(self.scaler.state_dict() | {name: value.item()})
+                continue
             if owner in ("model", "random"):
                 (weights if owner == "model" else self._random)[name] = value
                 continue
@@ -96,9 +120,9 @@ class Loop:
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)
 
-
-def _finite_mean(losses: list[torch.Tensor]) -> float:
-    mean = torch.stack(losses).mean().item()
-    if not math.isfinite(mean):
-        raise StageError(f"the loss became {mean}. Lower the learning rate.")
-    return mean
+    def _finite_mean(self, losses: list[torch.Tensor]) -> float:
+        mean = torch.stack(losses).mean().item()
+        if not math.isfinite(mean):
+            overflow = ", or set train.precision=fp32" * (self.precision == "fp16")
+            raise StageError(f"the loss became {mean}. Lower the learning rate{overflow}.")
+        return mean

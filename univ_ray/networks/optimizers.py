@@ -47,7 +47,11 @@ def build_optimizers(
             (matrices if is_matrix and module is not head else others).append(group)
 
     if name == "sgd":
-        return [torch.optim.SGD(matrices + others, momentum=0.9, nesterov=True, fused=True)]
+        sgd = torch.optim.SGD(matrices + others, momentum=0.9, nesterov=True, fused=True)
+        # Fused SGD leaves its momentum uninitialised if the gradient scaler skips the first step.
+        for weight in (weight for group in sgd.param_groups for weight in group["params"]):
+            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return [sgd]
     if name == "adamw":
         return [torch.optim.AdamW(matrices + others, fused=True)]
     for group in others:

@@ -82,11 +82,16 @@ class Representation(nn.Module):
         """The features of uint8 images, n x size x size x 3, given once for each view."""
         device = next(self.buffers()).device
         step = max(1, _BATCH_PIXELS[device.type] // max(view.size for view in self.views) ** 2)
-        with autocast(device, precision):
-            features = [
-                self([as_input(upload(view[start : start + step], device)) for view in images])
-                for start in range(0, len(images[0]), step)
-            ]
+        features, start = [], 0
+        while start < len(images[0]):
+            try:
+                with autocast(device, precision):
+                    batch = [upload(view[start : start + step], device) for view in images]
+                    features.append(self([as_input(view) for view in batch]))
+                start += step
+            except torch.OutOfMemoryError:  # No setting holds this batch size, so it adapts.
+                if not (step := min(step, len(images[0]) - start) // 2):
+                    raise
         return torch.cat(features).cpu().numpy()
 
 

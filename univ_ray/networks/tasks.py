@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from univ_ray.networks import variations
 from univ_ray.networks.network import Network
+from univ_ray.networks.parallel import batch_moments
 from univ_ray.networks.spec import VARIATIONS
 
 _LABEL_WEIGHT = 0.02
@@ -81,7 +82,7 @@ class Distillation(Task):
             with torch.no_grad():
                 features = teacher(inputs).float()
                 # By the batch's statistics. The floor keeps nearly dead units from becoming noise.
-                variance, mean = torch.var_mean(features, dim=0)
+                variance, mean = batch_moments(features, [0])
                 features = (features - mean) / (variance + 0.1 * variance.mean() + 1e-12).sqrt()
             errors.append(functional.mse_loss(head.float(), features))
         return torch.stack(errors).mean() + _LABEL_WEIGHT * super().loss(own, labels, inputs)

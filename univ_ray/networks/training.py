@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -16,8 +17,9 @@ from univ_ray.networks.devices import as_input, autocast, upload
 from univ_ray.networks.loop import Loop
 from univ_ray.networks.network import Network
 from univ_ray.networks.optimizers import build_optimizers
+from univ_ray.networks.parallel import WholeBatchNorm, world_size
 from univ_ray.networks.tasks import Task
-from univ_ray.settings import TrainSettings
+from univ_ray.settings import IMAGES_PER_WORKER, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Learner(Loop):
         self.kept = nn.ModuleList([network.backbone, *([network.neck] if network.grown else [])])
         self.kept.requires_grad_(not self.frozen)
         head = nn.Linear(network.width, task.outputs)
-        super().__init__(nn.Sequential(network, head), steps, device, compiled)
+        super().__init__(nn.Sequential(network, head), steps, device, compiled, settings.precision)
         body = [(self.kept, kept_rate), (network.grown or network.neck, 1.0)]
         name = settings.optimizer or ("muon" if settings.backbone == "small" else "adamw")
         self.optimizers = build_optimizers(
@@ -62,7 +64,9 @@ class Learner(Loop):
     def loss(self, *batch: torch.Tensor) -> torch.Tensor:
         images, labels = batch
         inputs, truth = self.task.pose(augment(images, self.size, self.settings.flip), labels)
-        with autocast(self.device, self.settings.precision):
+        too_few = world_size() > 1 and len(images) < IMAGES_PER_WORKER
+        statistics = WholeBatchNorm() if too_few else contextlib.nullcontext()
+        with autocast(self.device, self.precision), statistics:
             return self.task.loss(self.parallel(inputs), truth, inputs)
 
     @torch.no_grad()
@@ -70,7 +74,7 @@ class Learner(Loop):
         self.model.eval()
         correct = seen = 0
         for images, labels in batches:
-            with autocast(self.device, self.settings.precision):
+            with autocast(self.device, self.precision):
                 scores = self.model(as_input(central(upload(images, self.device), self.size)))
             correct += int(np.sum(self.task.guess(scores).cpu().numpy() == labels[:, 0]))
             seen += len(labels)

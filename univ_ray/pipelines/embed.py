@@ -12,8 +12,9 @@ from univ_ray.data.shards import vector_codec
 from univ_ray.descriptors.options import descriptor_named
 from univ_ray.networks.names import is_saved_model, members
 from univ_ray.pipelines.outputs import replacing
-from univ_ray.runtime.cluster import check_shared
 from univ_ray.runtime.features import IMAGES_PER_TASK, stream_features
+from univ_ray.runtime.plan import Demand
+from univ_ray.runtime.preflight import check_cluster
 from univ_ray.runtime.session import session
 from univ_ray.settings import RunSettings
 from univ_ray.storage import Location, digest, stamps
@@ -30,11 +31,11 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
     written, skipped = 0, []
     with (
         replacing(out) as partial,
-        session(settings.resources, -(-len(samples) // IMAGES_PER_TASK)) as plan,
+        session(settings.resources, Demand(-(-len(samples) // IMAGES_PER_TASK))) as plan,
         writing(partial, codec, origin(model, path)) as write,
         Progress() as progress,
     ):
-        check_shared(None, [samples.root], plan, progress.note)
+        check_cluster(None, [samples.root], plan, progress.note)
         if any(options and not options.on for options in map(descriptor_named, members(model))):
             progress.note(
                 f"{model} has learnt its vocabulary from these images, so its features compare "

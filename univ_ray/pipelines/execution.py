@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from univ_ray.pipelines import facts
 from univ_ray.pipelines.comparison import stage_store
-from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, check_shared, shortfall
+from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, shortfall
 from univ_ray.runtime.ingest import Ingest
-from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.plan import Demand, Plan
+from univ_ray.runtime.preflight import check_cluster
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import intended, session
 from univ_ray.runtime.stages import Stage
@@ -35,10 +36,10 @@ def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) ->
             if isinstance(stage, TrainingStage) and stage.done:
                 watcher.log_curve(stage)
         if pending:
-            plan = stack.enter_context(session(settings.resources, _lanes_wanted(pending)))
+            plan = stack.enter_context(session(settings.resources, demand_of(pending)))
             progress.note(f"Ray is up; stages run {plan}")
             read = [where for stage in pending for where in stage.reads]
-            check_shared(stage_store(settings), read, plan, progress.note)
+            check_cluster(stage_store(settings), read, plan, progress.note)
         for batch in (ingests, stages):
             pa.default_memory_pool().release_unused()  # Long listings leave much behind.
             for running in run_stages(batch, plan) if pending else ():
@@ -55,15 +56,18 @@ def preview(stages: Sequence[Stage], settings: JobSettings) -> None:
     print_table(["state", "stage", "of", "key"], rows, text_columns=4)
     say(f"{len(pending)} to run and {len(stages) - len(pending)} cached in {stage_store(settings)}")
     if pending:
-        say(f"Resources: {intended(settings.resources, _lanes_wanted(pending))}")
+        say(f"Resources: {intended(settings.resources, demand_of(pending))}")
 
 
-def _lanes_wanted(pending: Sequence[Stage]) -> int:
-    """One for each network, with its FSFT counted in; if none is trained, one for each stage."""
+def demand_of(pending: Sequence[Stage]) -> Demand:
+    """Want a lane for each network, with its FSFT counted in; if none trains, for each stage."""
     keys = {stage.key for stage in pending}
     later = {s.key for s in pending if isinstance(s, Train) and s.start and s.start.key in keys}
     chains = [s for s in pending if isinstance(s, TrainingStage) and s.key not in later]
-    return len(chains) or sum(not isinstance(stage, Ingest) for stage in pending)
+    leading: Sequence[Stage] = chains
+    leading = leading or [stage for stage in pending if not isinstance(stage, Ingest)]
+    workers = max((stage.max_workers for stage in leading), default=1)
+    return Demand(len(leading), workers, any(stage.uses_gpu for stage in pending))
 
 
 class _Watcher:

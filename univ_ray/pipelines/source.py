@@ -73,7 +73,7 @@ class Source:
     def _ingest(self, name: str, samples: Samples) -> Ingest:
         view = self.spec.view
         # Crops are drawn from the whole resized image; where there is room for them, it is large.
-        stored = View(view.resize, view.resize, view.interpolation, view.squash)
+        stored = View(max(view.size, view.resize), view.resize, view.interpolation, view.squash)
         codec = Codec(stored, jpeg=view.resize > 96)
         return Ingest(self.store, name, samples, codec, self.settings.split_seed)
 

@@ -15,7 +15,7 @@ from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError, StageError, check_format, suggest
 from univ_ray.pipelines import jobs
 from univ_ray.pipelines.comparison import Comparison, Method, stage_store
-from univ_ray.pipelines.execution import execute, preview
+from univ_ray.pipelines.execution import demand_of, execute, preview
 from univ_ray.pipelines.facts import main_score
 from univ_ray.runtime.search import Runner, Trial, search
 from univ_ray.runtime.session import session
@@ -91,7 +91,8 @@ def tune(values: Mapping[str, Any], dry_run: bool = False) -> None:
         trials = _read_trials(folder)[: options.trials]
         if len(trials) < options.trials:
             lanes = options.concurrent or options.trials - len(trials)
-            plan = stack.enter_context(session(settings.resources, lanes))
+            demand = replace(demand_of(baseline), lanes=lanes)
+            plan = stack.enter_context(session(settings.resources, demand))
         # First and alone: it is the baseline, and it makes the stages that all trials share.
         execute(baseline, settings, tracker)
         for number, trial in enumerate(trials, start=1):

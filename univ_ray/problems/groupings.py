@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from univ_ray.errors import InputError
+from univ_ray.neighbours import kmeans
 from univ_ray.problems.hierarchy import Hierarchy
 
 LEFT_OUT = -1
@@ -62,22 +63,10 @@ def by_level(classes: Sequence[str], hierarchy: Hierarchy, level: int | None = N
 
 def by_clustering(class_vectors: np.ndarray, clusters: int, seed: int) -> Problem:
     """k-means on a vector for each class: its mean features, or its name's."""
-    import faiss  # Here only: on macOS its OpenMP runtime can clash with torch's.
-
     check_cluster_count(clusters, len(class_vectors))
-    points = np.ascontiguousarray(class_vectors, dtype=np.float32)
-    kmeans = faiss.Kmeans(
-        points.shape[1],
-        clusters,
-        niter=50,
-        nredo=10,
-        seed=seed % 2**31,
-        # A few classes to a cluster is the purpose; and no class is to be sampled away.
-        min_points_per_centroid=1,
-        max_points_per_centroid=len(points),
-    )
-    kmeans.train(points)
-    return Problem.from_keys([f"cluster {index}" for index in kmeans.assign(points)[1]])
+    every = {"max_points_per_centroid": len(class_vectors)}  # No class is to be sampled away.
+    found = kmeans(class_vectors, clusters, seed, niter=50, nredo=10, **every)
+    return Problem.from_keys([f"cluster {index}" for index in found[:, 0]])
 
 
 def at_random(classes: int, groups: int, seed: int) -> Problem:

@@ -12,7 +12,7 @@ from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Shards
 from univ_ray.runtime.ingest import DataStage
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.storage import Location
 
@@ -22,6 +22,7 @@ _PATCHES, _MATRIX_SIDE = 4, 64
 
 class Analysis(Stage):
     kind = "analysis"
+    uses_gpu = True
 
     def __init__(
         self, network: NetworkStage, reference: NetworkStage, source: DataStage, images: int

@@ -18,7 +18,7 @@ from univ_ray.errors import InputError
 from univ_ray.runtime.features import FeatureStage
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import NetworkStage
 from univ_ray.storage import Location, digest
 
@@ -27,6 +27,7 @@ class BoxFeatures(FeatureStage):
     """Of each image and its boxes, cut from the original file; then NaNs, up to one length."""
 
     kind = "boxes"
+    uses_gpu = True
 
     def __init__(
         self, network: NetworkStage, data: Ingest, boxes: dict[str, list[Box]], precision: str

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import ray.train
 import ray.train.torch
@@ -16,8 +16,6 @@ import torch
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.trainer import PROGRESS_FILE
 from univ_ray.storage import Location
-
-T = TypeVar("T")
 
 _STATE_FILE = "state.safetensors"
 _PUBLISH_SECONDS = 2.0  # Google Cloud Storage takes one write a second to an object.
@@ -49,13 +47,6 @@ class Crew:
 
     def checkpoint(self, state: Callable[[], bytes]) -> None:
         """All workers call it together."""
-
-    def gathered(self, own: T) -> list[T]:
-        """Every worker's value, by rank. All workers call it together."""
-        values = [own] * self.size
-        if self.size > 1:
-            torch.distributed.all_gather_object(values, own)
-        return values
 
 
 class _TrainerCrew(Crew):

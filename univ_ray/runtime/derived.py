@@ -12,7 +12,7 @@ from univ_ray.data.shards import Shards
 from univ_ray.networks.spec import ModelSpec, NetworkSpec, raw_input_spec
 from univ_ray.runtime.ingest import DataStage
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.settings import ReadOut
 from univ_ray.storage import Location, digest
@@ -70,6 +70,7 @@ class Reduced(NetworkStage):
     """Networks fused and projected on the principal components of the source's features."""
 
     kind = "reduce"
+    uses_gpu = True
 
     def __init__(self, networks: Sequence[NetworkStage], source: DataStage, width: int) -> None:
         self.view, self.passes = networks[0].view, sum(network.passes for network in networks)

@@ -15,7 +15,7 @@ from univ_ray.runtime.datasets import for_each_piece
 from univ_ray.runtime.feed import Feed
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.probe import Vectors
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.trainer import TrainingStage
 from univ_ray.settings import ProbeSettings, ResourceSettings
@@ -79,17 +79,17 @@ class Descend(TrainingStage):
         pq: int | None,
         resources: ResourceSettings,
     ) -> None:
-        self.vectors, self.settings, self.seed, self.hold_gb = (
-            vectors,
-            settings,
-            seed,
-            resources.hold_gb,
-        )
+        self.vectors, self.settings, self.seed, self.resources = vectors, settings, seed, resources
         self.codes, self.epochs = Compress(vectors, pq) if pq else None, settings.epochs
         data, needs = vectors.data, [*vectors.needs, *filter(None, [self.codes])]
         inputs = {**vectors.inputs, "seed": seed, **settings.in_effect()}
         inputs["workers"] = resources.workers  # Averaging their weights is another algorithm.
         super().__init__(data.store, f"{method} on {data.label}", inputs, needs, len(data.samples))
+
+    @property
+    def max_workers(self) -> int:
+        """Only as many as the key says, whatever the machine has."""
+        return self.resources.workers or 1
 
     def parameters(self) -> dict[str, Any]:
         return self.settings.in_effect() | {"pq": self.codes and self.codes.run_length}
@@ -104,7 +104,8 @@ class Descend(TrainingStage):
             training, exact = training.without_test(), exact.without_test()
         training = training.of("train")
         sizes = [shards.rows * shards.row_bytes for shards in (training, exact.of("val"))]
-        room, held = self.hold_gb * 2**30, sizes[0] <= self.hold_gb * 2**30
+        room = self.resources.hold_gb * 2**30
+        held = sizes[0] <= room
         work = training.rows * exact.row_bytes // 4 * len(samples.classes)
         brief = held and plan.workers == 1 and work < _BRIEF
 

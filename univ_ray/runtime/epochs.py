@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from univ_ray.networks.loop import Loop
+from univ_ray.networks.parallel import gathered
 from univ_ray.runtime.crew import Crew
 
 
@@ -29,14 +30,14 @@ def run_epochs(
     def checkpoint(ended: float) -> None:
         nonlocal started
         crew.progress["epochs"].append([started, ended])
-        states = crew.gathered(loop.random_state())
+        states = gathered(loop.random_state())
         crew.checkpoint(lambda: loop.checkpoint(states))
         started = time.time()
 
     def log(loss: float) -> None:
         crew.log(step=loop.step, epoch=loop.step / per_epoch, loss=loss)
         due = time.time() - started > 60 * checkpoint_minutes
-        if loop.step % per_epoch and crew.gathered(due)[0]:
+        if loop.step % per_epoch and gathered(due)[0]:
             checkpoint(time.time())
 
     for epoch in range(loop.step // per_epoch, epochs):

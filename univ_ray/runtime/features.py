@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,11 @@ import pyarrow as pa
 from univ_ray.data.images import central
 from univ_ray.data.reading import Part, in_storage_order, read_views
 from univ_ray.data.samples import Samples, Skipped
-from univ_ray.data.shards import FusedShards, Shards, VectorCodec, vector_codec, write_shard
+from univ_ray.data.shards import FusedShards, Piece, Shards, VectorCodec, vector_codec, write_shard
 from univ_ray.runtime.datasets import piece_dataset, pieces_in
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.remote import release_gpus, run_remotely
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.storage import Location
 
@@ -45,6 +46,7 @@ class Features(FeatureStage):
     """One network's raw features of one data set, shared by every method that uses the network."""
 
     kind = "features"
+    uses_gpu = True
 
     def __init__(self, network: NetworkStage, data: Ingest, precision: str) -> None:
         label = f"{data.label} by {network.label}"
@@ -56,14 +58,22 @@ class Features(FeatureStage):
     def codec(self) -> VectorCodec:
         return vector_codec(self.network.result["width"], self.network.result.get("sparse", False))
 
+    @property
+    def max_workers(self) -> int:
+        return -(-len(self.data.samples) // self.data.codec.rows_per_shard)
+
     def run(self, plan: Plan) -> dict[str, Any]:
         shards = self.data.shards
         source = replace(shards, pieces=())
         arguments = (self.network.folder, source, self.folder, self.precision, plan)
-        count = min(plan.workers, len(shards.pieces))
-        written = _mapped(piece_dataset(shards), _Extractor, arguments, count, plan)
+        written: Iterable[dict[str, Any]]
+        if plan.workers > 1:
+            pieces = piece_dataset(shards)
+            written = _mapped(pieces, _Extractor, arguments, plan.workers, plan, 1).iter_rows()
+        else:  # The lane's own process is warm, and a pool's actor would import torch anew.
+            written = (run_remotely(plan, _extract, piece, *arguments) for piece in shards.pieces)
         rows = 0
-        for row in written.iter_rows():
+        for row in written:
             rows += int(row["rows"])
             self.fraction = rows / shards.rows
         return {"rows": rows}
@@ -83,7 +93,9 @@ def stream_features(
     parts = in_storage_order(samples.table, IMAGES_PER_TASK)
     arguments = (ray.put(model), samples.root, precision, plan)
     count = min(len(parts), plan.lanes * plan.workers)
-    embedded = _mapped(ray.data.from_arrow(parts), _Embedder, arguments, count, plan, "pyarrow")
+    embedded = _mapped(
+        ray.data.from_arrow(parts), _Embedder, arguments, count, plan, IMAGES_PER_TASK, "pyarrow"
+    )
     for batch in embedded.iter_batches(batch_size=None, batch_format="pyarrow"):
         for part in batch.to_pylist():
             features = np.frombuffer(part["features"], np.float32).reshape(-1, model.width)
@@ -92,22 +104,28 @@ def stream_features(
 
 
 def _mapped(
-    dataset: Any, worker: type, arguments: tuple, count: int, plan: Plan, batches: str = "numpy"
+    dataset: Any,
+    worker: type,
+    arguments: tuple,
+    count: int,
+    plan: Plan,
+    rows: int,
+    batches: str = "numpy",
 ) -> Any:
-    """Each block through one of `count` instances of `worker`."""
+    """Pass each batch of `rows` through one of `count` instances of `worker`."""
     import ray
 
     options: dict[str, Any]
     if plan.gpu:
         # Only an actor keeps its GPU between batches.
+        release_gpus()
         pool = ray.data.ActorPoolStrategy(size=count)
         options = {"fn": worker, "fn_constructor_args": arguments, "compute": pool}
     else:
         # Tasks reuse Ray's workers; an actor would import torch anew for each stage.
         pool = ray.data.TaskPoolStrategy(size=count)
         options = {"fn": _in_a_task, "fn_args": (worker, *arguments), "compute": pool}
-    needs = {"num_cpus": plan.booked_cpus, "num_gpus": int(plan.gpu)}
-    return dataset.map_batches(**options, **needs, batch_size=None, batch_format=batches)
+    return dataset.map_batches(**options, **plan.booking, batch_size=rows, batch_format=batches)
 
 
 def _in_a_task(block: Any, *recipe: Any) -> Iterator[Any]:
@@ -140,13 +158,18 @@ class _Extractor:
         self.shards, self.out, self.precision = shards, out, precision
 
     def __call__(self, block: dict[str, np.ndarray]) -> Iterator[dict[str, list[int]]]:
-        size = self.model.views[0].size
-        for piece in pieces_in(block):
-            rows, images = self.shards.read(piece)
-            features = self.model.embed([central(images, size)], self.precision)
-            rows = rows.append_column("features", self.codec.encode(features))
-            write_shard(self.out / piece.file, rows)
-            yield {"rows": [len(rows)]}
+        yield {"rows": [self.extract(piece) for piece in pieces_in(block)]}
+
+    def extract(self, piece: Piece) -> int:
+        rows, images = self.shards.read(piece)
+        features = self.model.embed([central(images, self.model.views[0].size)], self.precision)
+        rows = rows.append_column("features", self.codec.encode(features))
+        write_shard(self.out / piece.file, rows)
+        return len(rows)
+
+
+def _extract(piece: Piece, *arguments: Any) -> dict[str, int]:
+    return {"rows": _instance(_Extractor, *arguments).extract(piece)}
 
 
 class _Embedder:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from univ_ray.networks.spec import space_file
 from univ_ray.runtime.derived import Composed
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.probe import Vectors
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.runtime.trainer import TrainingStage
 from univ_ray.settings import AlignmentSettings, ResourceSettings, TextSettings
@@ -154,14 +154,21 @@ class Align(TrainingStage):
         needs = [*vectors.needs, texts, *self.namecons]
         super().__init__(texts.store, label, inputs, needs, 3 * vectors.data.size * self.epochs)
 
+    @property
+    def max_workers(self) -> int:
+        """A worker draws negatives from its own share of a batch, so their number is a setting."""
+        return self.resources.workers or 1
+
+    @property
+    def memory_remedy(self) -> str:
+        return f"Lower alignment.batch_size from {self.settings.batch_size}, or alignment.hidden."
+
     def parameters(self) -> dict[str, Any]:
         return self.settings.in_effect() | {"network_seed": self.seed}
 
     def run(self, plan: Plan) -> dict[str, Any]:
         from univ_ray.runtime.multimodal_worker import align
 
-        # A worker draws negatives from its own share of a batch, so their number is a setting.
-        plan = replace(plan, workers=self.resources.workers or 1)
         pairs = self.texts.paired_with(self.vectors)
         if min(self.settings.batch_size, pairs.images.of("train").rows) < 2 * plan.workers:
             raise InputError("Each worker needs two images a batch. Lower resources.workers.")

@@ -12,7 +12,7 @@ from univ_ray.networks.spec import probe_file
 from univ_ray.runtime.features import FeatureStage, fused
 from univ_ray.runtime.ingest import Ingest
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.settings import ProbeSettings
 from univ_ray.storage import Location
@@ -50,6 +50,7 @@ class Probe(Stage):
     def __init__(self, method: str, vectors: Vectors, settings: ProbeSettings, seed: int) -> None:
         self.vectors, self.settings, data = vectors, settings, vectors.data
         self.seed = 0 if settings.protocol in _DRAW_NOTHING else seed
+        self.uses_gpu = settings.protocol not in ("knn", "retrieval")  # faiss searches on the CPU.
         inputs = {**vectors.inputs, "seed": self.seed, **settings.in_effect()}
         cost = len(data.samples) * len(vectors.needs)
         super().__init__(data.store, f"{method} on {data.label}", inputs, vectors.needs, cost)

@@ -21,7 +21,7 @@ from univ_ray.runtime.datasets import for_each_piece, read_batches
 from univ_ray.runtime.features import Features, fused
 from univ_ray.runtime.ingest import DataStage
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.settings import FtdgSettings
 from univ_ray.storage import Location, digest, stamps

@@ -6,8 +6,9 @@ import contextlib
 import queue
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from univ_ray.errors import InputError, StageError, cause_of
+from univ_ray.errors import InputError, StageError, cause_of, is_out_of_gpu_memory
 from univ_ray.runtime.claims import Claims
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import Stage
@@ -25,13 +26,13 @@ def run_stages(
     """
     waiting = _most_urgent_first([stage for stage in stages if not stage.done])
     unfinished = {stage.key for stage in waiting}
-    running: list[Stage] = []
+    running: dict[Stage, Plan] = {}
     ended: queue.Queue[tuple[Stage, BaseException | None]] = queue.Queue()
 
-    def execute(stage: Stage) -> None:
+    def execute(stage: Stage, lane: Plan) -> None:
         try:
             if not stage.done:  # Another holder of the claim may have finished it meanwhile.
-                stage.execute(plan)
+                stage.execute(lane)
             ended.put((stage, None))
         except BaseException as error:
             ended.put((stage, error))
@@ -43,9 +44,9 @@ def run_stages(
             ready = [stage for stage in ready if stage.key in held]
         for stage in ready[: plan.lanes - len(running)]:
             waiting.remove(stage)
-            running.append(stage)
+            running[stage] = lane = _lane_for(stage, plan, list(running.values()))
             # A daemon, so that Ctrl-C does not wait for a trainer.
-            threading.Thread(target=execute, args=(stage,), daemon=True).start()
+            threading.Thread(target=execute, args=(stage, lane), daemon=True).start()
         for stage in running:
             with contextlib.suppress(OSError):  # A failed look at progress must not end the work.
                 stage.refresh()
@@ -56,11 +57,21 @@ def run_stages(
             continue
         if isinstance(error, InputError):
             raise error
+        if error and is_out_of_gpu_memory(error):
+            text = f"{stage.kind} {stage.label} ran out of GPU memory. {stage.memory_remedy}"
+            raise StageError(text) from error
         if error:
             raise StageError(f"{stage.kind} {stage.label} failed: {cause_of(error)}") from error
-        running.remove(stage)
+        del running[stage]
         unfinished.remove(stage.key)
     yield []
+
+
+def _lane_for(stage: Stage, plan: Plan, in_use: Sequence[Plan]) -> Plan:
+    """Give a stage what it can use of a lane, and a spare GPU if one is left."""
+    has_spare = sum(lane.workers > plan.workers for lane in in_use) < plan.spare
+    workers = min(stage.max_workers, plan.workers + has_spare)
+    return replace(plan, lanes=1, workers=workers, gpu=plan.gpu and stage.uses_gpu, spare=0)
 
 
 def _most_urgent_first(stages: list[Stage]) -> list[Stage]:

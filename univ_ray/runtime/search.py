@@ -10,6 +10,7 @@ from typing import Any
 
 from univ_ray.runtime.claims import Claims
 from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.remote import release_gpus
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import configure_data
 from univ_ray.runtime.stages import Stage, with_needs
@@ -74,8 +75,9 @@ def search(
             cause = getattr(trial.get_error(), "cause", None) or trial.get_error()
             ended(Trial(dict(trial.config), error=str(cause).strip()[-500:] or "it was lost"))
 
+    release_gpus()
     run = tune.with_parameters(
-        _trial, objective=objective, plan=replace(plan, lanes=1), claims=Claims()
+        _trial, objective=objective, plan=replace(plan, lanes=1, spare=0), claims=Claims()
     )
     # A trial only waits for its stages. If it booked a CPU, they might never get one. It stays
     # on the driver's node, which has Tune's folder and is not preempted.

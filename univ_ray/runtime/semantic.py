@@ -19,7 +19,7 @@ from univ_ray.runtime.derived import Composed
 from univ_ray.runtime.features import Features, FeatureStage
 from univ_ray.runtime.imports import Import
 from univ_ray.runtime.plan import ON_THE_DRIVER, Plan
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.settings import DetectorSettings
 from univ_ray.storage import Location, digest
@@ -62,6 +62,7 @@ class Detectors(Stage):
     """For one block of concepts. Blocks train side by side, and no later one changes them."""
 
     kind = "detectors"
+    uses_gpu = True
 
     def __init__(
         self, features: Features, concepts: Sequence[Concept], settings: DetectorSettings, seed: int
@@ -90,6 +91,7 @@ class Signatures(FeatureStage):
     """What a `SignatureNetwork` would extract, with no further pass through its backbone."""
 
     kind = "signatures"
+    uses_gpu = True
 
     def __init__(
         self, name: str, features: FeatureStage, bank: Sequence[Stage], spec: dict[str, Any]

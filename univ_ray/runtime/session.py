@@ -9,15 +9,15 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
 
-from univ_ray.errors import InputError
 from univ_ray.runtime import cluster
-from univ_ray.runtime.plan import Plan, make_plan, wishes
+from univ_ray.runtime.plan import Demand, Plan, make_plan, wishes
+from univ_ray.runtime.remote import release_gpus
 from univ_ray.settings import ResourceSettings
-
-T = TypeVar("T")
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -36,32 +36,34 @@ _LOCAL = {
 
 
 @contextlib.contextmanager
-def session(settings: ResourceSettings, wanted_lanes: int = 1) -> Iterator[Plan]:
-    with _connected(settings):
-        yield cluster.plan_on_cluster(wanted_lanes, settings)
+def session(settings: ResourceSettings, demand: Demand = Demand()) -> Iterator[Plan]:  # noqa: B008
+    """Connect to Ray, and plan for the demand."""
+    with connected(settings):
+        yield cluster.plan_on_cluster(demand, settings)
 
 
-def intended(settings: ResourceSettings, wanted_lanes: int) -> str:
-    """The plan in words. It starts no Ray and no node."""
-    if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
-        import torch
-
-        own = {"CPU": settings.cpus or os.cpu_count() or 1, "GPU": torch.cuda.device_count()}
-        return f"on this machine, {make_plan([dict(own)], wanted_lanes, settings)}"
-    with _connected(settings):
-        if cluster.autoscales():
-            best, *others = wishes(wanted_lanes, settings)
-            return f"asked of the autoscaler, {best}" + "; or less, if it refuses" * bool(others)
-        return f"on the cluster, {cluster.plan_on_cluster(wanted_lanes, settings)}"
+def intended(settings: ResourceSettings, demand: Demand) -> str:
+    """Describe the plan. It starts no Ray and no node."""
+    if _address() == "local":
+        own = {"CPU": settings.cpus or os.cpu_count() or 1, "GPU": _own_gpus()}
+        return f"on this machine, {make_plan([dict(own)], demand, settings)}"
+    with connected(settings):
+        if not cluster.may_grow():
+            return f"on the cluster, {cluster.plan_on_cluster(demand, settings)}"
+        best, *others = wishes(demand, settings)
+        for plan in cluster.plan_at_hand(best, demand, settings):
+            if plan.capacity >= best.capacity:
+                return f"on the cluster, {plan}"
+        return f"asked of the autoscaler, {best}" + "; or less, if it refuses" * bool(others)
 
 
 @contextlib.contextmanager
-def _connected(settings: ResourceSettings) -> Iterator[None]:
+def connected(settings: ResourceSettings) -> Iterator[None]:
     """Join the cluster at RAY_ADDRESS, which `ray job submit` sets, or start a private Ray.
 
     A session that the caller has already opened is used, and left open.
     """
-    address = os.environ.get("RAY_ADDRESS") or "local"
+    address = _address()
     for name, value in (_ALWAYS | (_LOCAL if address == "local" else {})).items():
         os.environ.setdefault(name, value)
 
@@ -71,16 +73,11 @@ def _connected(settings: ResourceSettings) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
-            local = {"num_cpus": settings.cpus, "include_dashboard": False}
-            if settings.object_store_gb:
-                local["object_store_memory"] = int(settings.object_store_gb * 2**30)
             stack.callback(ray.shutdown)
-            ray.init(
-                address,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-                **(local if address == "local" else {}),
-            )
+            stack.callback(release_gpus)
+            with _keeping_sigterm():
+                own = _own_ray(settings) if address == "local" else {}
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
             logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
             for name in ("ray.data", "ray.train"):
                 for handler in logging.getLogger(name).handlers:
@@ -90,6 +87,43 @@ def _connected(settings: ResourceSettings) -> Iterator[None]:
         yield
 
 
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS") or "local"
+
+
+def _own_gpus() -> int:
+    """Count them as torch does. Ray would also count those that this torch cannot use."""
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _own_ray(settings: ResourceSettings) -> dict[str, Any]:
+    store = settings.object_store_gb
+    return {
+        "num_cpus": settings.cpus,
+        "num_gpus": _own_gpus(),
+        "object_store_memory": int(store * 2**30) if store else None,
+        "include_dashboard": False,
+        "labels": {cluster.OWN_RAY_LABEL: "true"},
+    }
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Put the handler back that `ray.init` replaces with a native stack dump and an exit."""
+    handler, came = signal.getsignal(signal.SIGTERM), False
+    try:
+        yield
+    except SystemExit:
+        came = True
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+    if came:
+        signal.raise_signal(signal.SIGTERM)
+
+
 def configure_data() -> None:
     import ray.data
 
@@ -97,29 +131,3 @@ def configure_data() -> None:
     context.execution_options.preserve_order = True
     context.shuffle_input_batch_bytes = 2**27  # A sorting task needs three times this in memory.
     context.enable_progress_bars = context.print_on_execution_start = False
-
-
-def is_private() -> bool:
-    """Whether Ray is one node that only this machine can reach."""
-    addresses = [node["NodeManagerAddress"] for node in cluster.nodes_up()]
-    return addresses in (["127.0.0.1"], ["::1"]) and not cluster.autoscales()
-
-
-def run_remotely(plan: Plan, function: Callable[..., T], *arguments: Any) -> T:
-    """Run one function in the lane, on a GPU if the plan has them."""
-    import ray
-
-    needs = {"num_cpus": plan.booked_cpus, "num_gpus": int(plan.gpu)}
-    # In a trial of a search, the task would otherwise wait for room in the trial's own booking.
-    task = ray.remote(**needs, scheduling_strategy="DEFAULT")(_with_threads)
-    try:
-        return ray.get(task.remote(plan.threads, function, *arguments))
-    except InputError as error:  # Ray's copy of it has the remote traceback in its text.
-        raise getattr(error, "cause", error) from None
-
-
-def _with_threads(threads: int, function: Callable[..., T], *arguments: Any) -> T:
-    import torch
-
-    torch.set_num_threads(threads)
-    return function(*arguments)

@@ -19,6 +19,7 @@ class Stage:
     format: ClassVar[int] = 1
     # Whether `run` continues from what an interrupted attempt left in the folder.
     resumes: ClassVar[bool] = False
+    uses_gpu = False
 
     def __init__(
         self,
@@ -66,6 +67,16 @@ class Stage:
     def reads(self) -> Sequence[Location]:
         """What its workers must reach outside the store."""
         return ()
+
+    @property
+    def max_workers(self) -> int:
+        """The most workers that it gains from."""
+        return 1
+
+    @property
+    def memory_remedy(self) -> str:
+        """What to do when it runs out of GPU memory."""
+        return "Use a GPU with more memory, or set resources.gpu=false."
 
     def run(self, plan: Plan) -> dict[str, Any]:
         """Fill the folder, and return a JSON summary."""

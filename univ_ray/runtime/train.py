@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from univ_ray.data.samples import single_labels
-from univ_ray.errors import InputError
 from univ_ray.networks.spec import NetworkSpec
 from univ_ray.runtime.feed import Feed
 from univ_ray.runtime.ingest import DataStage
@@ -19,10 +18,11 @@ from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.problems import ProblemStage
 from univ_ray.runtime.stages import NetworkStage
 from univ_ray.runtime.trainer import TrainingStage
-from univ_ray.settings import ResourceSettings, TrainSettings
+from univ_ray.settings import IMAGES_PER_WORKER, ResourceSettings, TrainSettings
 from univ_ray.storage import Location
 
 _SHUFFLE_BYTES = 2**29
+_FEWEST_IMAGES = 4  # of a batch for a worker: `turned` needs one for each quarter turn
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,12 @@ class Train(TrainingStage, NetworkStage):
     def run(self, plan: Plan) -> dict[str, Any]:
         from univ_ray.runtime.worker import train_network
 
-        shards, size = self.source.shards.undecoded(), self._batch_size(plan.workers)
+        shards, size = self.source.shards.undecoded(), self.batch_size
+        if plan.workers < (self.resources.workers or 1):
+            self.notes.append(
+                f"a batch of {size} images has room for only {plan.workers} worker(s). "
+                "Raise train.batch_size to use more."
+            )
         held = shards.rows * shards.row_bytes <= self.resources.hold_gb * 2**30
         assignment = Assignment(
             recipe=self.recipe,
@@ -108,19 +113,27 @@ class Train(TrainingStage, NetworkStage):
         )
         return self.fit(plan, partial(train_network, assignment))
 
-    def _batch_size(self, workers: int) -> int:
+    @property
+    def batch_size(self) -> int:
         """For all workers together. A small source gets smaller batches, and so enough steps.
 
-        It does not depend on the workers, whose number may differ when a run resumes.
+        It does not depend on the workers, whose number may differ when a run resumes. Until the
+        source is ingested, it is an estimate.
         """
-        rows = self.source.rows("train")
-        size = min(rows, self.recipe.settings.batch_size or min(256, max(16, rows // 32)))
-        if size < 2 * workers:
-            raise InputError(
-                f"A batch of {size} images is too small for {workers} workers, which need two "
-                "each. Raise train.batch_size, or lower resources.workers."
-            )
-        return size
+        rows = self.source.rows("train") if self.source.done else int(self.source.size)
+        return min(rows, self.recipe.settings.batch_size or min(256, max(16, rows // 32)))
+
+    @property
+    def max_workers(self) -> int:
+        share = _FEWEST_IMAGES if self.resources.workers else IMAGES_PER_WORKER
+        return max(1, self.batch_size // share)
+
+    @property
+    def memory_remedy(self) -> str:
+        return (
+            f"Lower train.batch_size from {self.batch_size}, or raise resources.workers to share "
+            "each batch among more GPUs."
+        )
 
 
 def _class_and_row(rows: pa.Table) -> np.ndarray:

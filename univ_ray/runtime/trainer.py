@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from univ_ray.errors import InputError, StageError, cause_of
+from univ_ray.errors import InputError, StageError, cause_of, is_out_of_gpu_memory
+from univ_ray.runtime.cluster import is_private
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.session import is_private, run_remotely
+from univ_ray.runtime.remote import release_gpus, run_remotely
 from univ_ray.runtime.stages import Stage
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 PROGRESS_FILE = "progress.json"
 _RAY_RUN = "checkpoints"
-_ATTEMPTS = 4  # in a row that reach no new checkpoint
 # glibc otherwise returns each step's activations to the kernel and faults them in again.
 KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(2**28),
@@ -30,6 +30,9 @@ class TrainingStage(Stage):
     """Its result is the first worker's last `Crew.progress`."""
 
     resumes = True
+    uses_gpu = True
+    attempts = 4  # in a row that reach no new checkpoint
+    placement: dict[str, str] | None = None  # a selector of nodes, by their labels
     epochs: int
     curve: tuple[dict[str, float], ...] = ()
 
@@ -65,12 +68,15 @@ class TrainingStage(Stage):
                     raise cause from None
                 before, reached = reached, self._checkpoints()
                 failures = 1 if reached != before else failures + 1
-                if failures == _ATTEMPTS:
-                    raise StageError(f"{failures} attempts: {cause_of(causes[0])}") from error
-                self.notes.append("a worker was lost; resuming from the last checkpoint")
+                if failures == self.attempts:
+                    raise StageError(f"{cause_of(causes[0])} ({failures} attempt(s))") from error
+                self.notes.append(f"{_what_happened(causes)}; resuming from the last checkpoint")
 
-    def _checkpoints(self) -> Any:
-        return (self.folder / _RAY_RUN / "checkpoint_manager_snapshot.json").read_json()
+    def _checkpoints(self) -> list[Any]:
+        """Read Ray's records of the run, whatever it calls them. One that is cut short is None."""
+        run = self.folder / _RAY_RUN
+        files = run.children() if run.is_dir() else []
+        return [file.read_json() for file in files if file.name.endswith(".json")]
 
     def _fit_once(self, plan: Plan, work: Callable[[Crew], None]) -> None:
         from ray import train
@@ -80,8 +86,9 @@ class TrainingStage(Stage):
         from univ_ray.runtime.crew import work_in_trainer
 
         # Ray cannot resume from a list of checkpoints that a kill cut short.
-        if self._checkpoints() is None:
+        if None in self._checkpoints():
             self.tidy()
+        release_gpus()
         private = is_private()
         with tempfile.TemporaryDirectory() as scratch:
             rendezvous = f"file://{scratch}/rendezvous" if private else None
@@ -91,6 +98,7 @@ class TrainingStage(Stage):
                 scaling_config=train.ScalingConfig(
                     num_workers=plan.workers,
                     use_gpu=plan.gpu,
+                    label_selector=self.placement,
                     resources_per_worker={"CPU": plan.booked_cpus}
                     | ({"GPU": 1} if plan.gpu else {}),
                 ),
@@ -112,4 +120,12 @@ class TrainingStage(Stage):
 
 
 def _must_recur(error: BaseException) -> bool:
-    return isinstance(error, InputError | StageError) or "No space left" in str(error)
+    is_full = is_out_of_gpu_memory(error) or "No space left" in str(error)
+    return is_full or isinstance(error, InputError | StageError)
+
+
+def _what_happened(causes: list[BaseException]) -> str:
+    """Ray's own error stands for a worker that could not give one."""
+    if any(type(cause).__module__.startswith("ray.") for cause in causes[:-1] or causes):
+        return "a worker was lost"
+    return f"a worker failed ({cause_of(causes[0])})"

@@ -32,7 +32,9 @@ def train_network(job: Assignment, crew: Crew) -> None:
         return _relabelled(feed.training(epoch, crew.rank, crew.size), job)
 
     def validate() -> dict[str, float]:
-        validation = learner.validate(_relabelled(feed.every_row("val", _VALIDATION_BATCH), job))
+        # It follows the training batch, so that one setting cures a lack of memory.
+        size = min(_VALIDATION_BATCH, 4 * feed.batch_size // crew.size)
+        validation = learner.validate(_relabelled(feed.every_row("val", size), job))
         crew.progress["val_images"] = validation.images
         return {"val_top1": validation.top1}
 

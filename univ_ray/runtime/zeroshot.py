@@ -13,7 +13,7 @@ from univ_ray.data.shards import Shards
 from univ_ray.networks.spec import probe_file
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.probe import Vectors
-from univ_ray.runtime.session import run_remotely
+from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.settings import EmbeddingSettings
 from univ_ray.storage import Location
@@ -39,6 +39,7 @@ class Approach:
 
 class Recognition(Stage):
     kind = "zeroshot"
+    uses_gpu = True
 
     def __init__(
         self, label: str, vectors: Vectors, scenario: Scenario, approach: Approach

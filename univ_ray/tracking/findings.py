@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from statistics import fmean
 from typing import Any, Literal
 
-from univ_ray import __version__
 from univ_ray.data.samples import Skipped
 from univ_ray.evaluation.intervals import Evidence
 from univ_ray.evaluation.universality import ScoreTable
@@ -22,7 +19,6 @@ AGGREGATE_TITLES = {
     "borda": "Borda",
     "vdc": "VDC",
 }
-_LIBRARIES = ("torch", "torchvision", "timm", "ray", "mlflow", "pyarrow", "scikit-learn", "pillow")
 
 
 @dataclass(frozen=True)
@@ -155,11 +151,6 @@ class Findings:
             return f"Means of {len(self.seeds)} seeds; ± is a 95% interval over seeds and {images}."
         repeat = " Another seed trains other networks: add seeds=[0,1,2]." * bool(self.networks)
         return f"± is a 95% interval over {images}, for one seed.{repeat}"
-
-
-def versions() -> dict[str, str]:
-    own = {"univ-ray": __version__, "python": platform.python_version()}
-    return own | {name: metadata.version(name) for name in _LIBRARIES}
 
 
 def aggregate_text(name: str, value: float) -> str:

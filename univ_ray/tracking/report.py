@@ -14,9 +14,9 @@ from univ_ray.tracking.findings import (
     aggregate_text,
     duration,
     margin_text,
-    versions,
 )
 from univ_ray.tracking.plots import plots
+from univ_ray.versions import versions
 
 
 def write_report(findings: Findings, file: Location) -> Location:

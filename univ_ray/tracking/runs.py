@@ -15,9 +15,10 @@ from univ_ray.errors import StageError
 from univ_ray.settings import TrackingSettings
 from univ_ray.storage import Location, digest
 from univ_ray.tracking import mlflow_model
-from univ_ray.tracking.findings import Findings, MethodFacts, versions
+from univ_ray.tracking.findings import Findings, MethodFacts
 from univ_ray.tracking.store import Store
 from univ_ray.tracking.terminal import say
+from univ_ray.versions import versions
 
 _KEY_TAG = "univ_ray.key"
 _MAX_PARAMETER, _MAX_NAME = 6000, 200

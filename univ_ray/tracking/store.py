@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import re
 import shlex
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from univ_ray.errors import InputError
 from univ_ray.settings import TrackingSettings
@@ -25,13 +28,7 @@ _ENVIRONMENT = {
 
 class Store:
     def __init__(self, settings: TrackingSettings, out: Location) -> None:
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
-        from mlflow import MlflowClient
-
-        for logger in ("mlflow", "alembic", "urllib3"):
-            logging.getLogger(logger).setLevel(logging.ERROR)
-        given = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
+        given = _given_uri(settings)
         self.out, self.is_embedded = out, not given
         self._kept = self._working = out / "mlflow.db"
         if out.scheme and not given:  # SQLite needs a disk.
@@ -41,17 +38,11 @@ class Store:
                 self._kept.copy_to(self._working)
         escaped = self._working.path.replace("%", "%25").replace("?", "%3F")
         self._uri = given or f"sqlite:///{escaped}"
-        try:
-            self.client = MlflowClient(self._uri)
+        with _connecting(self._uri) as self.client:
             self.experiment = self._open_experiment(settings.experiment)
-        except Exception as error:  # Database drivers raise their own types.
-            raise InputError(
-                f"{self.describe(error)}. Check tracking.uri, or leave it unset for a local store."
-            ) from None
 
     def describe(self, error: Exception) -> str:
-        cause = _without_password(str(error).partition("\n")[0])[:300]
-        return f"{_without_password(self._uri)}: MLflow cannot use it ({cause})"
+        return _described(self._uri, error)
 
     def keep(self) -> None:
         """Put the working copy of the database, if there is one, into the output folder."""
@@ -91,6 +82,41 @@ class Store:
             # Without this, the UI opens the experiment on its pages for language models.
             tags={"mlflow.experimentKind": "custom_model_development"},
         )
+
+
+def reach_server(settings: TrackingSettings) -> str:
+    """Ask the tracking server for the experiment, changing nothing, and say where runs will go."""
+    if not (uri := _given_uri(settings)):
+        return "no server is set, so a job keeps its runs in OUT/mlflow.db"
+    with _connecting(uri) as client:
+        client.get_experiment_by_name(settings.experiment)
+    return f"{_without_password(uri)} answers"
+
+
+def _given_uri(settings: TrackingSettings) -> str | None:
+    return settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
+
+
+@contextlib.contextmanager
+def _connecting(uri: str) -> Iterator[Any]:
+    """Give a client, and turn a failure of its first calls into a message."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient
+
+    for logger in ("mlflow", "alembic", "urllib3"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    try:
+        yield MlflowClient(uri)
+    except Exception as error:  # Database drivers raise their own types.
+        raise InputError(
+            f"{_described(uri, error)}. Check tracking.uri, or leave it unset for a local store."
+        ) from None
+
+
+def _described(uri: str, error: Exception) -> str:
+    cause = _without_password(str(error).partition("\n")[0])[:300]
+    return f"{_without_password(uri)}: MLflow cannot use it ({cause})"
 
 
 def _without_password(text: str) -> str:

@@ -1,0 +1,93 @@
+"""Nearest neighbours, k-means and product quantisation, by faiss in a process of its own.
+
+faiss and torch each bring an OpenMP runtime, and on macOS a process that loads both crashes. So
+this file runs as a script for each call, and must import nothing else of the package.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _in_own_process(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        command, pipe = [sys.executable, "-P", __file__, function.__name__], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as process:
+            assert process.stdin
+            with contextlib.suppress(BrokenPipeError):  # Its own error says more.
+                pickle.dump((args, kwargs), process.stdin, protocol=5)  # which copies no array
+            answer, errors = process.communicate()
+        if process.returncode:
+            cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+            raise RuntimeError(f"faiss ended with status {process.returncode}. {cause}")
+        return pickle.loads(answer)
+
+    return call
+
+
+@_in_own_process
+def cosine_search(known: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """Find each asked row's `count` most similar known rows: their cosines and their indices."""
+    import faiss
+
+    known, asked = _rows(known), _rows(asked)
+    faiss.normalize_L2(known)
+    faiss.normalize_L2(asked)
+    return faiss.knn(asked, known, min(count, len(known)), faiss.METRIC_INNER_PRODUCT)
+
+
+@_in_own_process
+def kmeans(
+    points: np.ndarray, clusters: int, seed: int, nearest: int = 1, **options: int
+) -> np.ndarray:
+    """Cluster the points, and give each one's `nearest` clusters. `options` are faiss's."""
+    import faiss
+
+    points = _rows(points)
+    options |= {"seed": seed % 2**31, "min_points_per_centroid": 1}
+    model = faiss.Kmeans(points.shape[1], clusters, **options)
+    model.train(points)
+    return model.index.search(points, nearest)[1]
+
+
+@_in_own_process
+def train_codebooks(points: np.ndarray, runs: int, iterations: int, seed: int) -> np.ndarray:
+    """Learn a product quantiser's centroids: runs x 256 x dimensions in a run."""
+    import faiss
+
+    quantizer = faiss.ProductQuantizer(points.shape[1], runs, 8)
+    quantizer.cp.seed, quantizer.cp.niter = seed % 2**31, iterations
+    quantizer.cp.min_points_per_centroid = 1
+    quantizer.train(_rows(points))
+    return faiss.vector_to_array(quantizer.centroids).reshape(runs, 256, -1)
+
+
+@_in_own_process
+def quantize(points: np.ndarray, centroids: np.ndarray) -> np.ndarray:
+    """Give the number of the nearest centroid for each run of each point."""
+    import faiss
+
+    quantizer = faiss.ProductQuantizer(points.shape[1], len(centroids), 8)
+    faiss.copy_array_to_vector(centroids.ravel(), quantizer.centroids)
+    return quantizer.compute_codes(_rows(points))
+
+
+def _rows(points: np.ndarray) -> np.ndarray:
+    return np.require(points, np.float32, ["C", "W"])
+
+
+if __name__ == "__main__":
+    args, kwargs = pickle.load(sys.stdin.buffer)
+    pickle.dump(globals()[sys.argv[1]].__wrapped__(*args, **kwargs), sys.stdout.buffer)
