@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -57,6 +57,7 @@ SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    always_keyed: ClassVar[str] = ""  # see `keyed`
 
 
 class HierarchySettings(Section):
@@ -85,6 +86,10 @@ class TrainSettings(Section):
     label_smoothing: Share = 0.1
     flip: bool = True
     precision: Literal[Precision, "fp16"] = "auto"
+    always_keyed = (
+        "backbone pretrained width epochs batch_size optimizer learning_rate weight_decay "
+        "label_smoothing flip precision"
+    )
 
 
 class FsftSettings(Section):
@@ -97,6 +102,7 @@ class FtdgSettings(Section):
     min_images: PositiveInt | None = None
     accuracy: Share = 0.75
     classes: Several | None = None
+    always_keyed = "min_images accuracy classes"
 
 
 class MethodRecipe(Section):
@@ -119,6 +125,7 @@ class ReadOut(Section):
     layers: NonNegativeInt = 4
     grid: Annotated[int, Field(ge=1, le=8)] = 2
     flip: bool = True
+    always_keyed = "layers grid flip"
 
 
 class ProbeSettings(Section):
@@ -136,6 +143,9 @@ class ProbeSettings(Section):
     shots: PositiveInt = 5
     draws: Annotated[int, Field(ge=2)] = 10
     retrieved: PositiveInt = 10
+    always_keyed = (
+        "protocol metric lam rho step decay average epochs patience shots draws retrieved"
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> ProbeSettings:
@@ -273,6 +283,7 @@ class EmbeddingSettings(Section):
     normalize: bool = True
     dimensions: PositiveInt | None = None
     shorten: Literal["svd", "sample"] = "svd"
+    always_keyed = "objective lam step epochs mu values centre normalize dimensions shorten"
 
     def in_effect(self, few_shot: bool) -> dict[str, Any]:
         if self.objective == "dap":
@@ -315,6 +326,7 @@ class DetectorSettings(Section):
     lam: PositiveFloat | None = None
     positives: PositiveInt = 1000
     negatives: PositiveInt = 100
+    always_keyed = "lam positives negatives"
 
 
 class SemanticSettings(TargetSettings):
@@ -360,6 +372,11 @@ class AlignmentSettings(Section):
     epochs: PositiveInt = 12
     batch_size: Several = 128
     learning_rate: PositiveFloat = 0.003
+    always_keyed = (
+        "loss lam_pairs lam_reverse lam_visual lam_textual schedule shared visual_clusters "
+        "textual_clusters nearest margin temperature ridge directions hidden width dropout "
+        "input_dropout epochs batch_size learning_rate"
+    )
 
     @property
     def uses_namecons(self) -> bool:

@@ -13,7 +13,7 @@ import univ_ray
 from tests.helpers import COLOURS, class_folders, read_csv, scores, small_model, stages, write
 from tests.pretrained import RESNET, needs
 from univ_ray.cli import main
-from univ_ray.networks.pretrained import output_layer
+from univ_ray.networks.pretrained import output_classes, output_layer
 
 IS_A = "any,warm\nany,cold\nwarm,hot\nhot,red\nhot,pink\nwarm,yellow\ncold,blue\ncold,green\n"
 
@@ -135,7 +135,7 @@ def test_the_backbone_gives_the_features_that_the_given_model_does(job):
 def test_a_pretrained_output_layer_is_a_bank_of_named_concepts():
     import timm
 
-    layer, names, nodes = output_layer(RESNET)
+    layer, (names, nodes) = output_layer(RESNET), output_classes(RESNET)
     images, whole = torch.rand(1, 3, 64, 64), timm.create_model(RESNET.removeprefix("timm/"), True)
     (network,) = univ_ray.load(RESNET)[0].networks
     expected = whole.eval()((images - network.mean) / network.std)

@@ -33,6 +33,7 @@ class View:
     resize: int
     interpolation: str = "bicubic"
     squash: bool = False
+    always_keyed = "interpolation squash"
 
     def read(self, content: bytes) -> np.ndarray:
         # Twice the needed size keeps JPEG's fast scaled decoding from changing the result visibly.

@@ -32,6 +32,7 @@ class Codec:
     column: ClassVar[str] = "image"
     view: View
     jpeg: bool = False
+    always_keyed = "jpeg"
 
     @property
     def row_bytes(self) -> int:
@@ -79,6 +80,7 @@ class VectorCodec:
     column: ClassVar[str] = "features"
     width: int
     item_bytes: int = 4
+    always_keyed = "item_bytes"
 
     @property
     def row_bytes(self) -> int:

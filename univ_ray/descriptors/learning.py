@@ -12,7 +12,6 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.mixture import GaussianMixture
 
-from univ_ray.data.images import View
 from univ_ray.data.reading import in_storage_order, read_views
 from univ_ray.data.samples import Samples
 from univ_ray.descriptors.encoding import Descriptor, Vocabulary
@@ -22,10 +21,6 @@ from univ_ray.errors import InputError
 _IMAGES, _PATCHES, _PATCHES_PER_WORD = 1000, 50_000, 100
 _ITERATIONS = 25
 _IMAGES_AT_ONCE = 32
-
-
-def view_of(options: DescriptorOptions) -> View:
-    return View(options.size, options.size)
 
 
 def learn_descriptor(options: DescriptorOptions, samples: Samples) -> Descriptor:
@@ -49,7 +44,7 @@ def _patches(
     descriptor: Descriptor, samples: Samples, table: pa.Table, each: int, rng: np.random.Generator
 ) -> Iterator[list[np.ndarray]]:
     for rows in in_storage_order(table, _IMAGES_AT_ONCE):
-        for images in read_views(samples.root, rows, [view_of(descriptor.options)])[1]:
+        for images in read_views(samples.root, rows, [descriptor.options.view])[1]:
             kinds = descriptor.local_descriptors(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
             chosen = rng.permutation(len(images) * kinds[0].shape[1])[: len(images) * each]
             yield [found.flatten(0, 1).numpy()[chosen] for found in kinds]

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from pydantic import Field, PositiveInt
 
 from univ_ray.config import validated, with_options
+from univ_ray.data.images import View
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.samples import UNSPLIT, Samples
 from univ_ray.errors import InputError
@@ -26,6 +27,11 @@ class DescriptorOptions(Section):
     colour: bool = True
     stripes: Annotated[int, Field(ge=0, le=3)] = 3  # of the pyramid, beside the whole image
     on: PathText | None = None  # the data set that the vocabulary is learnt from
+    always_keyed = "size dimensions colour stripes"
+
+    @property
+    def view(self) -> View:
+        return View(self.size, self.size)
 
     @property
     def width(self) -> int:

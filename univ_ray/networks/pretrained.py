@@ -14,7 +14,7 @@ from torch import nn
 
 from univ_ray.data.images import View
 from univ_ray.data.samples import Samples
-from univ_ray.descriptors.options import DescriptorOptions, descriptor_named, vocabulary_images
+from univ_ray.descriptors.options import descriptor_named, vocabulary_images
 from univ_ray.errors import InputError
 from univ_ray.networks import backbones, huggingface
 from univ_ray.networks.devices import as_input
@@ -25,10 +25,12 @@ from univ_ray.networks.spec import NetworkSpec, raw_input_spec
 
 
 def describe(name: str) -> NetworkSpec:
-    """The spec of a library's model, from its settings and without its weights.
+    """Give the spec of a library's model or a descriptor, without fetching its weights.
 
     `NAME@SIZE` gives it images of another size, cropped in the same proportion.
     """
+    if options := descriptor_named(name):
+        return raw_input_spec("descriptor", options.view, config=options.model_dump(exclude={"on"}))
     bare, size = _sized(name)
     qualified = backbones.qualified_name(bare)
     library, _, model = qualified.partition("/")
@@ -45,9 +47,12 @@ def describe(name: str) -> NetworkSpec:
 
 def fetch(name: str, images: Samples | None = None) -> Network:
     """The model without its classifier, downloaded by its own library if need be."""
-    if options := descriptor_named(name):
-        return _descriptor(options, vocabulary_images(name, options, images))
     spec = describe(name)
+    if options := descriptor_named(name):
+        from univ_ray.descriptors.learning import learn_descriptor
+
+        learnt = learn_descriptor(options, vocabulary_images(name, options, images))
+        return Network(spec, learnt).eval()
     library, _, model = spec.backbone.partition("/")
     with _explained(name, library):
         if library == "timm":
@@ -103,13 +108,6 @@ def _checked(spec: NetworkSpec, backbone: nn.Module) -> Network:
     return network
 
 
-def _descriptor(options: DescriptorOptions, images: Samples) -> Network:
-    from univ_ray.descriptors.learning import learn_descriptor, view_of
-
-    spec = raw_input_spec("descriptor", view_of(options), config=options.model_dump(exclude={"on"}))
-    return Network(spec, learn_descriptor(options, images)).eval()
-
-
 def _timm(name: str) -> dict[str, Any]:
     import timm
 
@@ -145,31 +143,29 @@ def _torchvision(name: str) -> dict[str, Any]:
     return {"view": view, "mean": mean, "std": std}
 
 
-def output_layer(name: str) -> tuple[nn.Linear, list[str], list[str]]:
-    """A pretrained classifier's last layer, and its classes' names and nodes."""
-    library, _, model = backbones.qualified_name(name.partition("@")[0]).partition("/")
-    names: list[str] = []
+def output_classes(name: str) -> tuple[list[str], list[str]]:
+    """List the names and the nodes of a pretrained classifier's classes."""
+    import timm
+
+    library, _, model = describe(name).backbone.partition("/")
+    names = _weights(model).meta["categories"] if library == "torchvision" else []
     if library == "timm":
-        import timm
-
-        whole = timm.create_model(model, pretrained=True)
-        layer = whole.get_classifier()
-    elif library == "torchvision":
-        import torchvision
-
-        weights = _weights(model)
-        whole = torchvision.models.get_model(model.partition(".")[0], weights=weights)
-        names = weights.meta["categories"]
-        layer = [None, *(m for m in whole.modules() if isinstance(m, nn.Linear))][-1]
-    else:
-        layer = None
-    if not isinstance(layer, nn.Linear):
+        names = [f"class {number}" for number in range(timm.get_pretrained_cfg(model).num_classes)]
+    if not names:
         raise InputError(f"{name}: a ready bank is a timm or torchvision model with a classifier.")
+    if subset := timm.data.infer_imagenet_subset({"num_classes": len(names)}):
+        info = timm.data.ImageNetInfo(subset)
+        return info.label_descriptions(), list(info.label_names())
+    return names, names
 
-    from timm.data import ImageNetInfo, infer_imagenet_subset
 
-    if subset := infer_imagenet_subset({"num_classes": layer.out_features}):
-        info = ImageNetInfo(subset)
-        return layer, info.label_descriptions(), list(info.label_names())
-    names = names or [f"class {number}" for number in range(layer.out_features)]
-    return layer, names, names
+def output_layer(name: str) -> nn.Module:
+    """Fetch a timm or torchvision classifier's last layer."""
+    import timm
+    import torchvision
+
+    library, _, model = describe(name).backbone.partition("/")
+    if library == "timm":
+        return timm.create_model(model, pretrained=True).get_classifier()
+    whole = torchvision.models.get_model(model.partition(".")[0], weights=_weights(model))
+    return [whole, *(m for m in whole.modules() if isinstance(m, nn.Linear))][-1]

@@ -15,9 +15,8 @@ from univ_ray.data.images import View, upright_rgb
 from univ_ray.data.samples import Samples
 from univ_ray.networks.devices import as_input, autocast, on_device, upload
 from univ_ray.networks.folding import folded
-from univ_ray.networks.names import is_saved_model, members
+from univ_ray.networks.names import resolve
 from univ_ray.networks.network import Network, fuse
-from univ_ray.networks.pretrained import fetch
 from univ_ray.networks.spec import ModelSpec
 from univ_ray.networks.winograd import with_winograd
 from univ_ray.storage import Location
@@ -100,13 +99,5 @@ def open_model(name: str, images: Samples | None = None) -> Representation:
 
     A descriptor that names no data set of its own learns its vocabulary from `images`.
     """
-    names = members(name)
-    parts = [
-        Representation.load(Location.of(one))
-        if is_saved_model(one)
-        else Representation([fetch(one, images)], normalize=False)
-        for one in names
-    ]
-    if len(parts) == 1:
-        return parts[0]
-    return Representation([n for part in parts for n in part.networks], normalize=True)  # type: ignore[misc]
+    networks, normalize = resolve(name, images)
+    return Representation([network.load() for network in networks], normalize)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -29,6 +29,7 @@ class Growth(BaseModel):
 
     neck: int
     hidden: int = 0
+    always_keyed: ClassVar[str] = "hidden"
 
 
 class NetworkSpec(BaseModel):
@@ -48,6 +49,7 @@ class NetworkSpec(BaseModel):
     readout: ReadOut | None = None
     members: list[NetworkSpec] = []
     projection: int | None = None  # the width of a last, linear layer
+    always_keyed: ClassVar[str] = "mean std neck config growth readout members projection"
 
     @property
     def is_sparse(self) -> bool:

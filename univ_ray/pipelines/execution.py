@@ -12,7 +12,7 @@ from univ_ray.pipelines import facts
 from univ_ray.pipelines.comparison import stage_store
 from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, shortfall
 from univ_ray.runtime.ingest import Ingest
-from univ_ray.runtime.plan import Demand, Plan
+from univ_ray.runtime.plan import ON_THE_DRIVER, Demand, Plan
 from univ_ray.runtime.preflight import check_cluster
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import intended, session
@@ -35,7 +35,10 @@ def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) ->
         for stage in stages:
             if isinstance(stage, TrainingStage) and stage.done:
                 watcher.log_curve(stage)
-        if pending:
+        for stage in pending:
+            if stage.on_driver:
+                stage.execute(ON_THE_DRIVER)
+        if pending := [stage for stage in pending if not stage.on_driver]:
             plan = stack.enter_context(session(settings.resources, demand_of(pending)))
             progress.note(f"Ray is up; stages run {plan}")
             read = [where for stage in pending for where in stage.reads]
@@ -65,7 +68,7 @@ def demand_of(pending: Sequence[Stage]) -> Demand:
     later = {s.key for s in pending if isinstance(s, Train) and s.start and s.start.key in keys}
     chains = [s for s in pending if isinstance(s, TrainingStage) and s.key not in later]
     leading: Sequence[Stage] = chains
-    leading = leading or [stage for stage in pending if not isinstance(stage, Ingest)]
+    leading = leading or [s for s in pending if not (isinstance(s, Ingest) or s.on_driver)]
     workers = max((stage.max_workers for stage in leading), default=1)
     return Demand(len(leading), workers, any(stage.uses_gpu for stage in pending))
 

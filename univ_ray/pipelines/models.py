@@ -8,8 +8,7 @@ from pathlib import Path
 from univ_ray.data.named import short_names
 from univ_ray.data.samples import Samples
 from univ_ray.errors import InputError
-from univ_ray.networks.names import is_saved_model, members
-from univ_ray.networks.spec import ModelSpec
+from univ_ray.networks.names import is_saved_model, members, resolve
 from univ_ray.pipelines.comparison import Model, stage_store
 from univ_ray.runtime.derived import Composed
 from univ_ray.runtime.imports import Import
@@ -44,14 +43,8 @@ def _resolved(where: Location) -> Path:
 
 def imported(name: str, settings: JobSettings, images: Samples) -> Model:
     """A descriptor that names no data set of its own learns its vocabulary from `images`."""
-    parts, networks = members(name), []
-    normalize = len(parts) > 1
-    for part in parts:
-        spec = ModelSpec.of_networks(Location.of(part)) if is_saved_model(part) else None
-        count = len(spec.networks) if spec else 1
-        networks += [Import(stage_store(settings), part, index, images) for index in range(count)]
-        normalize |= bool(spec and spec.normalize)
-    return Model(networks, normalize)
+    networks, normalize = resolve(name, images)
+    return Model([Import(stage_store(settings), network) for network in networks], normalize)
 
 
 def as_one_network(model: Model) -> NetworkStage:
@@ -62,5 +55,5 @@ def as_one_network(model: Model) -> NetworkStage:
 
 
 def described(model: Model) -> str:
-    specs = (ModelSpec.read(network.folder).networks[0] for network in model.networks)
+    specs = (network.spec for network in model.networks if isinstance(network, Import))
     return "; ".join(dict.fromkeys(f"{spec.backbone} at {spec.view.size} pixels" for spec in specs))

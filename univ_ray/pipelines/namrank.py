@@ -17,6 +17,7 @@ from univ_ray.networks.spec import space_file
 from univ_ray.pipelines import facts
 from univ_ray.pipelines.comparison import Comparison, Method, Model, stage_store, vectors
 from univ_ray.pipelines.models import as_one_network, imported, model_names
+from univ_ray.runtime.imports import Import
 from univ_ray.runtime.multimodal import Align, Correlate, ImageBranch, Texts
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.settings import NamrankSettings
@@ -103,7 +104,7 @@ def _base(settings: NamrankSettings, data: Captioned) -> NetworkStage | None:
     for name in model_names(settings.models or [*filter(None, [settings.made_by])], settings):
         model = imported(name, settings, data.samples)
         if settings.made_by:
-            width = sum(network.result["width"] for network in model.networks)
+            width = sum(network.width for network in model.networks if isinstance(network, Import))
             if width != (found := feature_width(data.samples)):
                 raise InputError(
                     f"made_by={name}: it gives {width:,} features, and the file has {found:,}."

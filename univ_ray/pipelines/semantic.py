@@ -15,7 +15,7 @@ from univ_ray.data.samples import Samples
 from univ_ray.data.splits import as_examples
 from univ_ray.errors import InputError, some
 from univ_ray.networks.heads import REGIONS
-from univ_ray.networks.names import is_saved_model
+from univ_ray.networks.names import NamedNetwork, is_saved_model
 from univ_ray.networks.spec import ModelSpec
 from univ_ray.pipelines.comparison import (
     PROTOCOLS,
@@ -140,7 +140,7 @@ def _bank(settings: SemanticSettings, source: Samples | None, hierarchy: Hierarc
             "Give --model and --source to train a bank; or bank=NAME_OR_DIR for a ready one, "
             "with --source to add concepts to it."
         )
-    ready: list[Stage] = []
+    ready: list[ReadyBank] = []
     base: NetworkStage
     if settings.bank:
         model_names([settings.bank], settings)
@@ -151,12 +151,14 @@ def _bank(settings: SemanticSettings, source: Samples | None, hierarchy: Hierarc
             != "signature"
         ):
             raise InputError(f"{settings.bank}: it has no bank. Give one such as OUT/models/dense.")
-        base = Import(stage_store(settings), settings.bank, headless=saved)
+        base = Import(stage_store(settings), NamedNetwork(settings.bank, headless=saved))
         ready = [ReadyBank(base)]
     elif source:
         (name,) = model_names(settings.models, settings)
         base = as_one_network(imported(name, settings, source))
-    old: dict[str, Any] = ready[0].result if ready else {"names": [], "nodes": [], "exclusive": 0}
+    old: dict[str, Any] = (
+        ready[0].concepts() if ready else {"names": [], "nodes": [], "exclusive": 0}
+    )
     if not (source and settings.source):
         return Bank(base, [ready] * len(settings.every_seed), **old, sources=[])
 

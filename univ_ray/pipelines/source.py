@@ -10,7 +10,7 @@ from univ_ray.data.named import locate, short_names
 from univ_ray.data.samples import Samples, merged
 from univ_ray.data.shards import Codec
 from univ_ray.errors import InputError
-from univ_ray.networks.names import is_saved_model
+from univ_ray.networks.names import NamedNetwork, is_saved_model
 from univ_ray.networks.spec import SMALL_WIDTH, ModelSpec, NetworkSpec, default_view
 from univ_ray.pipelines.comparison import stage_store
 from univ_ray.problems import groupings
@@ -85,7 +85,7 @@ class Source:
             first, *others = ModelSpec.of_networks(Location.of(name)).networks
             if others or first.members:
                 raise InputError(f"{name}: it is a fusion. Start from a model of one network.")
-        return Import(self.store, name)
+        return Import(self.store, NamedNetwork(name))
 
     def _network(self) -> tuple[NetworkSpec, int]:
         """Its description, and its usual width."""
@@ -107,6 +107,11 @@ class Source:
 
         # Building it refuses a size that it cannot take, before Ray starts.
         network = Network(spec)
-        if self.pretrained:
-            network.load_weights(self.pretrained.folder)
+        if self.pretrained and spec != self.pretrained.spec:
+            given, needed = Network(self.pretrained.spec).state_dict(), network.state_dict()
+            if any(given[name].shape != weight.shape for name, weight in needed.items()):
+                raise InputError(
+                    f"image_size={size}: the weights of {backbone} are for another size. Leave "
+                    f"image_size out; for a timm model, write train.backbone=NAME@{size}."
+                )
         return spec, network.default_width

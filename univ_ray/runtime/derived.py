@@ -9,6 +9,7 @@ import numpy as np
 
 from univ_ray.data.images import central
 from univ_ray.data.shards import Shards
+from univ_ray.keys import keyed
 from univ_ray.networks.spec import ModelSpec, NetworkSpec, raw_input_spec
 from univ_ray.runtime.ingest import DataStage
 from univ_ray.runtime.plan import Plan
@@ -27,7 +28,7 @@ class Tapped(NetworkStage):
 
     def __init__(self, network: NetworkStage, readout: ReadOut) -> None:
         label = f"{network.label}, read out"
-        super().__init__(network.store, label, readout.model_dump(), [network])
+        super().__init__(network.store, label, keyed(readout), [network])
         self.network, self.readout = network, readout
         self.view, self.passes = network.view, network.passes * (1 + readout.flip)
 

@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from univ_ray.data.samples import Task, truth_of
 from univ_ray.data.shards import Piece, Shards, VectorCodec, write_shard
+from univ_ray.keys import keyed
 from univ_ray.runtime.datasets import for_each_piece
 from univ_ray.runtime.feed import Feed
 from univ_ray.runtime.plan import Plan
@@ -82,7 +83,7 @@ class Descend(TrainingStage):
         self.vectors, self.settings, self.seed, self.resources = vectors, settings, seed, resources
         self.codes, self.epochs = Compress(vectors, pq) if pq else None, settings.epochs
         data, needs = vectors.data, [*vectors.needs, *filter(None, [self.codes])]
-        inputs = {**vectors.inputs, "seed": seed, **settings.in_effect()}
+        inputs = {**vectors.inputs, "seed": seed, **keyed(settings, settings.in_effect())}
         inputs["workers"] = resources.workers  # Averaging their weights is another algorithm.
         super().__init__(data.store, f"{method} on {data.label}", inputs, needs, len(data.samples))
 

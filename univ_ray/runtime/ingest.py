@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -56,7 +55,7 @@ class Ingest(DataStage):
         self, store: Location, name: str, samples: Samples, codec: Codec | None, seed: int
     ):
         stored = codec or VectorCodec(feature_width(samples))
-        inputs = {"data": samples.fingerprint, "codec": asdict(stored), "seed": seed}
+        inputs = {"data": samples.fingerprint, "codec": stored, "seed": seed}
         super().__init__(store, name, samples, stored, inputs)
         self.seed = seed
 

@@ -13,6 +13,7 @@ import safetensors.numpy
 from univ_ray.data.captions import Captioned
 from univ_ray.data.shards import Shards
 from univ_ray.errors import InputError
+from univ_ray.keys import keyed
 from univ_ray.networks.spec import space_file
 from univ_ray.runtime.derived import Composed
 from univ_ray.runtime.plan import Plan
@@ -117,7 +118,7 @@ class Correlate(Stage):
         self, label: str, vectors: Vectors, texts: Texts, settings: AlignmentSettings
     ) -> None:
         self.vectors, self.texts, self.settings = vectors, texts, settings
-        inputs = vectors.inputs | settings.in_effect()
+        inputs = vectors.inputs | keyed(settings, settings.in_effect())
         super().__init__(texts.store, label, inputs, [*vectors.needs, texts], vectors.data.size)
 
     def run(self, plan: Plan) -> dict[str, Any]:
@@ -149,7 +150,7 @@ class Align(TrainingStage):
             for visual, count in counts.items()
             if settings.uses_namecons
         ]
-        inputs = {**vectors.inputs, **settings.in_effect(), "seed": seed}
+        inputs = {**vectors.inputs, **keyed(settings, settings.in_effect()), "seed": seed}
         inputs["workers"] = resources.workers or 1
         needs = [*vectors.needs, texts, *self.namecons]
         super().__init__(texts.store, label, inputs, needs, 3 * vectors.data.size * self.epochs)

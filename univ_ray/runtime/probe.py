@@ -8,6 +8,7 @@ from typing import Any
 
 from univ_ray.data.samples import Task
 from univ_ray.data.shards import Shards
+from univ_ray.keys import keyed
 from univ_ray.networks.spec import probe_file
 from univ_ray.runtime.features import FeatureStage, fused
 from univ_ray.runtime.ingest import Ingest
@@ -51,7 +52,7 @@ class Probe(Stage):
         self.vectors, self.settings, data = vectors, settings, vectors.data
         self.seed = 0 if settings.protocol in _DRAW_NOTHING else seed
         self.uses_gpu = settings.protocol not in ("knn", "retrieval")  # faiss searches on the CPU.
-        inputs = {**vectors.inputs, "seed": self.seed, **settings.in_effect()}
+        inputs = {**vectors.inputs, "seed": self.seed, **keyed(settings, settings.in_effect())}
         cost = len(data.samples) * len(vectors.needs)
         super().__init__(data.store, f"{method} on {data.label}", inputs, vectors.needs, cost)
 

@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Piece, Shards, write_shard
+from univ_ray.keys import keyed
 from univ_ray.problems import finer
 from univ_ray.problems.groupings import LEFT_OUT, Problem, by_clustering
 from univ_ray.problems.selection import select_classes
@@ -44,7 +45,7 @@ class ProblemStage(Stage):
 
 class GivenProblem(ProblemStage):
     def __init__(self, store: Location, name: str, problem: Problem) -> None:
-        super().__init__(store, name, {"table": digest(asdict(problem))})
+        super().__init__(store, name, {"table": digest(keyed(problem))})
         self._problem = problem
 
     def run(self, plan: Plan) -> dict[str, Any]:
@@ -115,7 +116,7 @@ class FinerProblem(_SeenProblem):
 
 class SelectedProblem(_SeenProblem):
     def __init__(self, features: Features, settings: FtdgSettings, seed: int) -> None:
-        super().__init__("selected", features, seed=seed, **settings.model_dump())
+        super().__init__("selected", features, seed=seed, **keyed(settings))
         self.settings, self.seed = settings, seed
 
     def run(self, plan: Plan) -> dict[str, Any]:

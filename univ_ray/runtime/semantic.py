@@ -12,13 +12,14 @@ import safetensors.numpy
 
 from univ_ray.data.shards import Shards, VectorCodec, vector_codec, write_shard
 from univ_ray.errors import InputError
+from univ_ray.keys import keyed
 from univ_ray.networks.names import is_saved_model
 from univ_ray.networks.spec import ModelSpec, weights_file
 from univ_ray.problems.concepts import Concept
 from univ_ray.runtime.derived import Composed
 from univ_ray.runtime.features import Features, FeatureStage
 from univ_ray.runtime.imports import Import
-from univ_ray.runtime.plan import ON_THE_DRIVER, Plan
+from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import NetworkStage, Stage
 from univ_ray.settings import DetectorSettings
@@ -28,34 +29,42 @@ _BANK_FILE = "bank.safetensors"
 
 
 class ReadyBank(Stage):
-    """A saved model's bank, or a classifier's output layer. Like `Import`, it runs at once."""
+    """Copies a saved model's bank, or a pretrained classifier's output layer."""
 
     kind = "bank"
-    resumes = True
+    on_driver = True
 
     def __init__(self, model: Import) -> None:
         super().__init__(model.store, model.label, {"of": model.key})
-        self.model = model
-        if not self.done:
-            self.execute(ON_THE_DRIVER)
+        self.model, self.name = model, model.network.name
+
+    def concepts(self) -> dict[str, Any]:
+        """List them, which needs no weights."""
+        if self.done:
+            return self.result
+        if is_saved_model(self.name):
+            config = ModelSpec.read(Location.of(self.name)).networks[0].config or {}
+            return {key: config[key] for key in ("names", "nodes", "exclusive")}
+        from univ_ray.networks.pretrained import output_classes
+
+        names, nodes = output_classes(self.name)
+        return {"names": names, "nodes": nodes, "exclusive": len(names)}
 
     def run(self, plan: Plan) -> dict[str, Any]:
-        name = self.model.name
-        if is_saved_model(name):
-            config = ModelSpec.read(Location.of(name)).networks[0].config or {}
-            tensors = safetensors.numpy.load(weights_file(Location.of(name)).read_bytes())
-            write_bank(
-                self.folder, *(tensors[f"backbone.head.bank.{p}"] for p in ("weight", "bias"))
-            )
-            return {key: config[key] for key in ("names", "nodes", "exclusive")}
+        if is_saved_model(self.name):
+            tensors = safetensors.numpy.load(weights_file(Location.of(self.name)).read_bytes())
+            weights = [tensors[f"backbone.head.bank.{part}"] for part in ("weight", "bias")]
+        else:
+            from univ_ray.networks.pretrained import output_layer
 
-        from univ_ray.networks.pretrained import output_layer
-
-        layer, names, nodes = output_layer(name)
-        if layer.in_features != self.model.result["width"]:
-            raise InputError(f"{name}: its classifier does not read its features. Choose another.")
-        write_bank(self.folder, layer.weight.detach().numpy(), layer.bias.detach().numpy())
-        return {"names": names, "nodes": nodes, "exclusive": len(names)}
+            layer = output_layer(self.name)
+            if getattr(layer, "in_features", None) != self.model.width:
+                raise InputError(
+                    f"{self.name}: its classifier does not read its features. Choose another."
+                )
+            weights = [weight.detach().numpy() for weight in layer.parameters()]
+        write_bank(self.folder, *weights)
+        return self.concepts()
 
 
 class Detectors(Stage):
@@ -69,7 +78,7 @@ class Detectors(Stage):
     ) -> None:
         self.features, self.settings, self.seed = features, settings, seed
         self.classes = [concept.classes for concept in concepts]
-        inputs = {"concepts": digest(self.classes), "seed": seed, **settings.model_dump()}
+        inputs = {"concepts": digest(self.classes), "seed": seed, **keyed(settings)}
         label = f"for {concepts[0].name.partition(',')[0]} and {len(concepts) - 1} more"
         super().__init__(features.store, label, inputs, [features], 2 * len(features.data.samples))
 

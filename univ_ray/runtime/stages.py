@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from univ_ray.data.images import View
+from univ_ray.keys import keyed
 from univ_ray.runtime.plan import Plan
 from univ_ray.storage import Location, digest
 
@@ -20,6 +21,7 @@ class Stage:
     # Whether `run` continues from what an interrupted attempt left in the folder.
     resumes: ClassVar[bool] = False
     uses_gpu = False
+    on_driver = False  # Whether it needs no Ray, and so runs before Ray starts.
 
     def __init__(
         self,
@@ -38,7 +40,7 @@ class Stage:
         self._identity = {
             "kind": self.kind,
             "format": self.format,
-            "inputs": dict(inputs),
+            "inputs": keyed(inputs),
             "needs": [stage.key for stage in needs],
         }
         self.key: str = digest(self._identity)

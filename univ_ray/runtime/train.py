@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from univ_ray.data.samples import single_labels
+from univ_ray.keys import keyed
 from univ_ray.networks.spec import NetworkSpec
 from univ_ray.runtime.feed import Feed
 from univ_ray.runtime.ingest import DataStage
@@ -37,6 +38,7 @@ class Recipe:
     loss: Literal["softmax", "sigmoid"] = "softmax"
     variation: str | None = None  # of the images: a key of `networks.spec.VARIATIONS`
     grow: int = 0  # how many of the last layers are widened; the neck is then kept too
+    always_keyed = "kept_rate loss variation grow"
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,8 @@ class Train(TrainingStage, NetworkStage):
         teachers: Sequence[NetworkStage] = (),
         resources: ResourceSettings | None = None,
     ) -> None:
-        inputs = asdict(recipe) | {
+        inputs = keyed(recipe) | {
             "spec": recipe.spec.model_dump(mode="json", exclude_defaults=True),
-            "settings": recipe.settings.model_dump(),
             "teachers": len(teachers),
         }
         needs = [source, *problems, *([start] if start else []), *teachers]

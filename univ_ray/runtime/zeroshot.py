@@ -10,6 +10,7 @@ import numpy as np
 
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Shards
+from univ_ray.keys import keyed
 from univ_ray.networks.spec import probe_file
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.probe import Vectors
@@ -27,6 +28,7 @@ class Scenario:
     generalised: bool = False
     shots: int = 0
     draws: int = 1
+    always_keyed = "generalised shots draws"
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Recognition(Stage):
     ) -> None:
         inputs = {
             **vectors.inputs,
-            **vars(scenario),
-            **approach.settings.in_effect(few_shot=bool(scenario.shots)),
+            **keyed(scenario),
+            **keyed(approach.settings, approach.settings.in_effect(few_shot=bool(scenario.shots))),
             "sides": [side.key for side in approach.sides],
             "early": approach.early,
             "seed": approach.seed,

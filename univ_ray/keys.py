@@ -1,0 +1,33 @@
+"""What of a stage's settings goes into its key, so that a new option leaves old keys alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+
+def keyed(value: Any, only: Container[str] | None = None) -> Any:
+    """Turn settings into JSON values, without the fields that are at their defaults.
+
+    So a new option's default must mean what the code did before it. Version 0.1.0 hashed its
+    defaults too: a class of that time lists those fields in `always_keyed`, which never changes.
+    """
+    if isinstance(value, Mapping):
+        return {name: keyed(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [keyed(inner) for inner in value]
+    if isinstance(value, BaseModel):
+        defaults = {name: field.default for name, field in type(value).model_fields.items()}
+    elif dataclasses.is_dataclass(value):
+        defaults = {field.name: field.default for field in dataclasses.fields(value)}
+    else:
+        return value
+    always = getattr(value, "always_keyed", "").split()
+    return {
+        name: keyed(getattr(value, name))
+        for name, default in defaults.items()
+        if (name in always or getattr(value, name) != default) and (only is None or name in only)
+    }
