@@ -132,7 +132,9 @@ def test_an_unusual_model_gives_its_own_features(make, read, tmp_path):
         assert seen["encoder"].ids_restore.tolist() == [list(range(16))]
 
     network.save(Location.of(tmp_path))
-    assert torch.equal(Network.load(Location.of(tmp_path))(pixels(network)), found)
+    loaded = Network.load(Location.of(tmp_path))
+    torch.testing.assert_close(loaded.state_dict(), network.state_dict(), rtol=0, atol=0)
+    assert (loaded(pixels(network)) - found).norm() < 1e-4 * found.norm()
 
 
 @pytest.mark.parametrize(
