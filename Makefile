@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCH ?= job scale feeding extraction device linear linear_scale signatures
 
-.PHONY: install run test test-cluster test-gpu lint bench
+.PHONY: install run test test-fast test-cluster test-gpu lint bench
 
 install: .venv/installed
 
@@ -17,6 +17,9 @@ run: install
 
 test: install
 	$(BIN)/python -m pytest -m "not slow and not gpu"
+
+test-fast: install
+	$(BIN)/python -m pytest -m "not ray and not slow and not gpu"
 
 test-cluster: install
 	$(BIN)/python -m pytest -m slow

@@ -18,15 +18,15 @@ from torch import nn
 
 from univ_ray.data.images import View
 from univ_ray.data.shards import Codec
-from univ_ray.networks.augment import augment
-from univ_ray.networks.devices import autocast
-from univ_ray.networks.loop import Loop
-from univ_ray.networks.optimizers import build_optimizers
+from univ_ray.models.devices import autocast
+from univ_ray.training.augment import augment
+from univ_ray.training.optimizers import build_optimizers
+from univ_ray.training.trainer import Trainer
 
 CLASSES = 8
 
 
-class Classifying(Loop):
+class Classifying(Trainer):
     """`prepare` turns a batch's images into the network's input."""
 
     def __init__(
@@ -61,10 +61,10 @@ def stored_images(count: int, side: int) -> tuple[np.ndarray, np.ndarray]:
     return np.array(files, object), labels
 
 
-def rate(loop: Loop, batch: tuple[np.ndarray, np.ndarray], steps: int) -> float:
-    loop.train_epoch([batch] * (steps // 4), lambda loss: None)
+def rate(trainer: Trainer, batch: tuple[np.ndarray, np.ndarray], steps: int) -> float:
+    list(trainer.train_on([batch] * (steps // 4)))
     started = time.perf_counter()
-    loop.train_epoch([batch] * steps, lambda loss: None)  # Its last loss waits for the device.
+    list(trainer.train_on([batch] * steps))  # Its last loss waits for the device.
     return steps * len(batch[1]) / (time.perf_counter() - started)
 
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from benchmarks.measure import shared_data, timed
-from univ_ray.networks.representation import Representation, open_model
+from univ_ray.models.representation import Representation, open_model
 
 MODEL, FILES = "resnet18.a1_in1k", sorted(shared_data("imagenet-full-size").glob("*.JPEG")) * 8
 BATCH = 64

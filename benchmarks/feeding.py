@@ -15,19 +15,19 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.measure import in_new_process, shared_data
 from univ_ray.data.images import View
+from univ_ray.data.ingest import Ingest
 from univ_ray.data.layouts import read_samples
+from univ_ray.data.loader import Loader
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Codec
 from univ_ray.data.splits import as_examples
-from univ_ray.networks.augment import augment
-from univ_ray.networks.devices import standardized, uploaded
-from univ_ray.networks.spec import IMAGENET_MEAN, IMAGENET_STD
-from univ_ray.runtime.feed import Feed
-from univ_ray.runtime.ingest import Ingest
+from univ_ray.models.devices import standardized, uploaded
+from univ_ray.models.spec import IMAGENET_MEAN, IMAGENET_STD
+from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.runtime.session import session
-from univ_ray.runtime.trainer import KEEP_FREED_MEMORY
-from univ_ray.settings import ResourceSettings
+from univ_ray.runtime.training import KEEP_FREED_MEMORY
 from univ_ray.storage import Location
+from univ_ray.training.augment import augment
 
 COPIES, BATCH = 60, 64
 
@@ -47,7 +47,7 @@ def rate(batches: Iterable[torch.Tensor]) -> float:
 
 
 def rates() -> tuple[float, float, float, float]:
-    """Of ImageFolder, our feed and our ingest; then the kB stored for an image."""
+    """Of ImageFolder, our loader and our ingest; then the kB stored for an image."""
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "data")
@@ -68,8 +68,8 @@ def rates() -> tuple[float, float, float, float]:
             )
             ingest.execute(plan)
             once = len(samples) / (core_seconds() - started)
-            feed = Feed(ingest.shards.undecoded(), single_labels, BATCH, False, 0, 2**29)
-            epochs = (batch for epoch in range(2) for batch in feed.training(epoch, 0, 1))
+            loader = Loader(ingest.shards.undecoded(), single_labels, BATCH, False, 0, 2**29)
+            epochs = (batch for epoch in range(2) for batch in loader.training(epoch, 0, 1))
             decoded = uploaded(epochs, torch.device("cpu"))
             mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
             ours = rate(

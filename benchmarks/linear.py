@@ -17,7 +17,7 @@ from univ_ray.data.layouts import read_samples
 from univ_ray.data.reading import read_views
 from univ_ray.data.samples import single_labels
 from univ_ray.linear import LinearProbe, SGDLinear
-from univ_ray.networks.representation import open_model
+from univ_ray.models.representation import open_model
 
 COSTS = [0.01, 0.1, 1, 10, 100, 1000]
 WIDER = "fisher:words=4:stripes=0"

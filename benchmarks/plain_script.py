@@ -20,11 +20,11 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from univ_ray.networks.backbones import small_cnn
-from univ_ray.networks.devices import autocast
-from univ_ray.networks.necks import dense
-from univ_ray.networks.optimizers import build_optimizers, schedule
-from univ_ray.networks.spec import IMAGENET_MEAN, IMAGENET_STD
+from univ_ray.models.backbones import small_cnn
+from univ_ray.models.devices import autocast
+from univ_ray.models.necks import dense
+from univ_ray.models.spec import IMAGENET_MEAN, IMAGENET_STD
+from univ_ray.training.optimizers import build_optimizers, schedule
 
 ROOT, EPOCHS, TUNED = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "tuned"
 LAYOUT = torch.channels_last if TUNED else torch.contiguous_format

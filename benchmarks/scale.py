@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from benchmarks.measure import in_new_process, run_job, shared_data, timed
-from univ_ray.networks.network import Network
-from univ_ray.networks.spec import SMALL_WIDTH, NetworkSpec, default_view
-from univ_ray.networks.tasks import Task
-from univ_ray.networks.training import Learner
-from univ_ray.runtime.trainer import KEEP_FREED_MEMORY
-from univ_ray.settings import TrainSettings
+from univ_ray.models.network import Network
+from univ_ray.models.spec import SMALL_WIDTH, NetworkSpec, default_view
+from univ_ray.runtime.training import KEEP_FREED_MEMORY
+from univ_ray.training.losses import Task
+from univ_ray.training.settings import TrainSettings
+from univ_ray.training.trainer import ImageTrainer
 
 # The object store is smaller than the decoded images, 123 MB at 1x.
 STREAMED = ("resources.hold_gb=0", "resources.object_store_gb=0.1")
@@ -41,14 +41,14 @@ def from_memory() -> float:
 
 def training_rate(steps: int = 100) -> float:
     network = Network(NetworkSpec(backbone="small", view=default_view(32), neck=SMALL_WIDTH))
-    learner = Learner(network, Task([200], 0.1), TrainSettings(), 10_000, torch.device("cpu"))
+    trainer = ImageTrainer(network, Task([200], 0.1), TrainSettings(), 10_000, torch.device("cpu"))
     rng = np.random.default_rng(0)
     batch = (
         rng.integers(256, size=(256, 32, 32, 3), dtype=np.uint8),
         rng.integers(200, size=(256, 1)),
     )
-    learner.train_epoch([batch] * 10, lambda loss: None)
-    return 256 * steps / timed(learner.train_epoch, [batch] * steps, lambda loss: None)[0]
+    list(trainer.train_on([batch] * 10))
+    return 256 * steps / timed(list, trainer.train_on([batch] * steps))[0]
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from benchmarks.measure import timed
 from univ_ray.data.shards import COLUMNS, Shards, SparseCodec, VectorCodec, write_shards
-from univ_ray.runtime.semantic import write_bank, write_signatures
-from univ_ray.semantic.signatures import SignatureSpec, largest_alpha
+from univ_ray.models.spec import SignatureSpec, largest_alpha
+from univ_ray.semantic.stages import write_bank, write_signatures
 from univ_ray.storage import Location
 
 CONCEPTS, WIDTH, ROWS = 17_462, 512, 1024
@@ -37,12 +37,12 @@ if __name__ == "__main__":
             shards = Shards(folder, VectorCodec(WIDTH), tuple(pieces * times))
             for rule, options in rules.items():
                 given = {"names": names, "nodes": names, "levels": levels, "rule": rule, **options}
-                spec = SignatureSpec.model_validate(given).model_dump()
+                spec = SignatureSpec.model_validate(given)
                 seconds, size = timed(
                     write_signatures, shards, [folder], spec, SparseCodec(CONCEPTS), "cpu", out
                 )
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
                 print(
                     f"{rule}, {shards.rows:,} images: {shards.rows / seconds:,.0f} a second, "
-                    f"{size['kept']:.0f} values in {size['bytes']:.0f} bytes, peak {peak:.2f} GB"
+                    f"{size.kept:.0f} values in {size.bytes:.0f} bytes, peak {peak:.2f} GB"
                 )

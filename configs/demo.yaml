@@ -1,1 +1,1 @@
-../univ_ray/demo.yaml
+../univ_ray/muldip/demo.yaml

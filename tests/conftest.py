@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import class_folders, write
+
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ |= {"RAY_kill_idle_workers_interval_ms": "0"}  # A new one imports torch for seconds.
@@ -13,8 +15,8 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
 @pytest.fixture(scope="session")
 def ray_session():
     """One real Ray with two CPUs, shared by the tests that run in this process."""
+    from univ_ray.runtime.plan import ResourceSettings
     from univ_ray.runtime.session import session
-    from univ_ray.settings import ResourceSettings
 
     with session(ResourceSettings(cpus=2, gpu=False)):
         yield
@@ -34,3 +36,22 @@ def real_data():
 @pytest.fixture(scope="session")
 def thesis_tables():
     return _folder_named_by("UNIV_RAY_TABLES")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A working directory with a little data, where Ray must not start."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for module in ("jobs.execution", "tuning.job"):
+        monkeypatch.setattr(f"univ_ray.{module}.session", lambda *_: pytest.fail("Ray was started"))
+    class_folders(tmp_path / "data", ["red", "green", "blue"], 6)
+    write(tmp_path / "one.csv", "red,all\ngreen,all\nblue,all\n")
+    return tmp_path
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ray_session" in item.fixturenames:
+            item.add_marker("ray")

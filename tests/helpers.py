@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from univ_ray.config import gather, validated
 from univ_ray.data.images import decode
 from univ_ray.data.reading import read_images
 
@@ -179,11 +180,15 @@ def small_model(folder):
     """An untrained network, which is enough to tell colours apart."""
     import torch
 
-    from univ_ray.networks.network import Network
-    from univ_ray.networks.spec import NetworkSpec, default_view
+    from univ_ray.models.network import Network
+    from univ_ray.models.spec import NetworkSpec, default_view
     from univ_ray.storage import Location
 
     torch.manual_seed(0)
     folder.mkdir()
     Network(NetworkSpec(backbone="small", view=default_view(16), neck=32)).save(Location.of(folder))
     return folder
+
+
+def load_settings(kind, config=None, flags=None, overrides=()):
+    return validated(kind, gather(config, flags, overrides))

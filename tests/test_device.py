@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from benchmarks.device import Classifying, stored_images
-from univ_ray.networks.augment import augment, crop_one_by_one, resized_crop
-from univ_ray.networks.devices import as_input, standardized, uploaded
+from univ_ray.models.devices import as_input, standardized, uploaded
+from univ_ray.training.augment import augment, crop_one_by_one, resized_crop
 
 DEVICES = [torch.device(name) for name in ("cpu", *["cuda"] * torch.cuda.is_available())]
 
@@ -33,8 +33,8 @@ def test_files_arrive_decoded_and_in_order(device, has_decoder, monkeypatch):
 @pytest.mark.parametrize("device", DEVICES, ids=str)
 def test_a_network_learns_from_files(device):
     torch.manual_seed(0)
-    loop, losses = Classifying("resnet10t", lambda x: augment(x, 32, True), 20, device), []
-    loop.train_epoch([stored_images(16, 40)] * 20, losses.append)
+    trainer = Classifying("resnet10t", lambda x: augment(x, 32, True), 20, device)
+    losses = list(trainer.train_on([stored_images(16, 40)] * 20))
     assert losses[-1] < losses[0] / 2
 
 

@@ -3,12 +3,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import write
-from univ_ray.config import gather, job_for, load_settings, setting_names
+from tests.helpers import load_settings, write
+from univ_ray.cli import job_named
+from univ_ray.cli.commands import COMMANDS
+from univ_ray.config import gather, setting_names
 from univ_ray.errors import InputError
-from univ_ray.settings import JOBS, MethodRecipe, MuldipSettings, TuneSettings
+from univ_ray.muldip.settings import MethodRecipe, MuldipSettings
+from univ_ray.tuning.job import job_for
+from univ_ray.tuning.spaces import TuneSettings
 
 ROOT = Path(__file__).parent.parent
+JOBS = [job_named(name) for name, command in COMMANDS.items() if command.is_job]
 BASE = "source: s\ntargets: [a, b]\ntrain:\n  epochs: 3\n  width: 64\n"
 
 
@@ -46,7 +51,7 @@ def test_shipped_configs_load(config, monkeypatch):
     monkeypatch.setenv("UNIV_RAY_DATA", "/data")
     values = {"targets": "/data/given-by-a-flag", **gather(config)}
     TuneSettings(search=values.pop("search", {}))
-    settings = JOBS[job_for(values)].model_validate(values)
+    settings = job_for(values, JOBS).settings.model_validate(values)
     assert all(path.startswith(("/data/", "demo:", "torchvision:")) for path in settings.targets)
 
 
@@ -54,5 +59,13 @@ def test_the_manual_lists_exactly_the_settings():
     page = (ROOT / "docs/configuration.md").read_text("utf-8")
     listed = set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE))
     assert listed == {
-        n for kind in (*JOBS.values(), TuneSettings, MethodRecipe) for n in setting_names(kind)
+        n
+        for kind in (*(job.settings for job in JOBS), TuneSettings, MethodRecipe)
+        for n in setting_names(kind)
     }
+
+
+def test_every_job_has_the_same_script():
+    scripts = {path.stem: path.read_text() for path in ROOT.glob("jobs/*.py")}
+    assert scripts.keys() == {"tune", *(job.name for job in JOBS)}
+    assert len(set(scripts.values())) == 1

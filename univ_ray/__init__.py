@@ -8,11 +8,11 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from univ_ray.errors import InputError, StageError, suggest
+from univ_ray.errors import InputError, StageError
 from univ_ray.versions import __version__
 
 if TYPE_CHECKING:
-    from univ_ray.networks.representation import Preprocess, Representation
+    from univ_ray.models.representation import Preprocess, Representation
 
 __all__ = ["InputError", "StageError", "__version__", "load", "run"]
 
@@ -23,7 +23,7 @@ def load(model: str | os.PathLike[str]) -> tuple[Representation, Preprocess]:
     Returns the torch module, in evaluation mode, and the function that turns an image into its
     input: `module(preprocess(image)[None])`.
     """
-    from univ_ray.networks.representation import open_model
+    from univ_ray.models.representation import open_model
 
     representation = open_model(os.fspath(model))
     return representation, representation.preprocess
@@ -34,12 +34,10 @@ def run(job: str, /, **settings: Any) -> dict[str, dict[str, float]]:
 
     A section is a dictionary: `run("muldip", source="a", targets=["b"], train={"epochs": 5})`.
     """
+    from univ_ray.cli import job_named
     from univ_ray.config import changed, validated
-    from univ_ray.pipelines.jobs import run_job
-    from univ_ray.settings import JOBS
 
-    if job not in JOBS:
-        raise InputError(f"There is no job {job!r}. {suggest(job, JOBS)}")
-    table = run_job(job, validated(JOBS[job], changed({}, settings))).table
+    found = job_named(job)
+    table = found.run(validated(found.settings, changed({}, settings))).table
     rows = zip(table.methods, table.values.tolist(), strict=True)
     return {method: dict(zip(table.targets, row, strict=True)) for method, row in rows}

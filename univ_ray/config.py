@@ -1,30 +1,19 @@
 """How a config file, flags and KEY=VALUE pairs combine into settings."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from univ_ray.errors import InputError, suggest
-from univ_ray.settings import JOBS, MethodRecipe, Section
+from univ_ray.settings import Section
 
-T = TypeVar("T")
 SettingsT = TypeVar("SettingsT", bound=Section)
-
-
-def load_settings(
-    kind: type[SettingsT],
-    config: Path | None = None,
-    flags: Mapping[str, Any] | None = None,
-    overrides: Sequence[str] = (),
-) -> SettingsT:
-    return validated(kind, gather(config, flags, overrides), f"{config}: " if config else "")
 
 
 def gather(
@@ -58,34 +47,27 @@ def validated(kind: type[SettingsT], values: Mapping[str, Any], origin: str = ""
         raise InputError("\n".join(origin + _explain(kind, e) for e in error.errors())) from None
 
 
-def job_for(values: Mapping[str, Any]) -> str:
-    """The job that these settings fit best."""
+@dataclass(frozen=True)
+class Preset:
+    """A named choice, such as a method: what it is, and the settings that it changes."""
 
-    def faults(job: str) -> int:
-        try:
-            JOBS[job].model_validate(values)
-        except ValidationError as error:
-            return error.error_count()
-        return 0
-
-    return min(JOBS, key=faults)
+    about: str
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def with_options(text: str) -> tuple[str, dict[str, Any]]:
-    """`fisher:words=64:size=96` as a name and its options."""
+PresetT = TypeVar("PresetT", bound=Preset)
+
+
+def variant(
+    text: str, presets: Mapping[str, PresetT], base: SettingsT
+) -> tuple[PresetT, SettingsT]:
+    """Parse `NAME:KEY=VALUE:...` into its preset, and `base` as both of them change it."""
     name, *options = re.split(r":(?=[a-z_]+=)", text)
-    return name, gather(overrides=options)
-
-
-def variant(method: str, recipes: Mapping[str, T], section: SettingsT) -> tuple[T, SettingsT]:
-    """`NAME:KEY=VALUE` is that recipe, with the section's settings changed by its `options` and
-    then by those in the name.
-    """
-    name, options = with_options(method)
-    if name not in recipes:
-        raise InputError(f"methods: there is no method {name!r}. {suggest(name, recipes)}")
-    values = {**section.model_dump(), **getattr(recipes[name], "options", {}), **options}
-    return recipes[name], validated(type(section), values, f"{method}: ")
+    if name not in presets:
+        remedy = "Write options as NAME:KEY=VALUE." if ":" in name else suggest(name, presets)
+        raise InputError(f"There is no method {name!r}. {remedy}")
+    values = {**base.model_dump(), **presets[name].options, **gather(overrides=options)}
+    return presets[name], validated(type(base), values, f"{text}: ")
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -103,7 +85,7 @@ class _StrictLoader(yaml.SafeLoader):
     Values stay text until a setting's type is known: `out=1.10` is not the number 1.1.
     """
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
         for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
@@ -154,9 +136,9 @@ def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
 
 def setting_names(kind: type[BaseModel]) -> list[str]:
     names = []
-    for name, field in kind.model_fields.items():
-        if isinstance(field.default, Section):
-            names += [f"{name}.{inner}" for inner in setting_names(type(field.default))]
+    for name, setting in kind.model_fields.items():
+        if isinstance(setting.default, Section):
+            names += [f"{name}.{inner}" for inner in setting_names(type(setting.default))]
         else:
             names.append(name)
     return names
@@ -167,13 +149,13 @@ def _explain(kind: type[Section], error: Mapping[str, Any]) -> str:
     if error["type"] == "extra_forbidden":
         key = next(iter(flatten({key: error["input"]})), key)
         known = setting_names(kind)
-        if key.startswith("recipes."):
-            known = [f"{key.rpartition('.')[0]}.{name}" for name in MethodRecipe.model_fields]
+        if (first := error["loc"][0]) in known:  # It holds sections that the user names.
+            inner = get_args(kind.model_fields[first].annotation)[-1]
+            known = [f"{key.rpartition('.')[0]}.{name}" for name in inner.model_fields]
         return f"unknown setting {key!r}. {suggest(key, known)}"
-    if error["type"] == "missing" and key == "captions":
-        return "'captions' is not set. Give captions=FILE."
     if error["type"] == "missing":
-        return f"{key!r} is not set. Give --{key.removesuffix('s')}, or set it in a config file."
+        how = kind.model_fields[key].description or f"--{key.removesuffix('s')}"
+        return f"{key!r} is not set. Give {how}, or set it in a config file."
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}.".removeprefix(": ")
     if error["type"] == "model_type":

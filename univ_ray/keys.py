@@ -1,7 +1,5 @@
 """What of a stage's settings goes into its key, so that a new option leaves old keys alone."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Container, Mapping
 from typing import Any
@@ -20,9 +18,15 @@ def keyed(value: Any, only: Container[str] | None = None) -> Any:
     if isinstance(value, list | tuple):
         return [keyed(inner) for inner in value]
     if isinstance(value, BaseModel):
-        defaults = {name: field.default for name, field in type(value).model_fields.items()}
+        fields = type(value).model_fields.items()
+        defaults = {n: f.get_default(call_default_factory=True) for n, f in fields}
     elif dataclasses.is_dataclass(value):
-        defaults = {field.name: field.default for field in dataclasses.fields(value)}
+        defaults = {
+            field.name: field.default_factory()
+            if callable(field.default_factory)
+            else field.default
+            for field in dataclasses.fields(value)
+        }
     else:
         return value
     always = getattr(value, "always_keyed", "").split()

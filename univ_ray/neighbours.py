@@ -4,8 +4,6 @@ faiss and torch each bring an OpenMP runtime, and on macOS a process that loads 
 this file runs as a script for each call, and must import nothing else of the package.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import pickle

@@ -8,6 +8,8 @@ import json
 import os
 import posixpath
 import re
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -146,3 +148,26 @@ def stamps(name: str) -> list[tuple[str, int, int]]:
 def user_cache() -> Path:
     """Where generated and downloaded data sets are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "univ-ray"
+
+
+@contextlib.contextmanager
+def replacing(where: str | Path) -> Iterator[Path]:
+    """A path to write to. It replaces `file` only on success, so a failure loses nothing."""
+    if (remote := Location.of(where)).scheme:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder) / remote.name
+            Location.of(folder).copy_to(remote.parent)
+        return
+    file = Path(where)
+    if file.is_dir():
+        raise InputError(f"{file}: this is a folder. Name a file to write.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=file.parent)
+    except OSError as error:
+        raise InputError(f"{file}: cannot be written ({error.strerror}). Choose another.") from None
+    with scratch as folder:
+        yield Path(folder) / file.name
+        # Also what was written beside it, such as a large ONNX model's weights.
+        for written in Path(folder).iterdir():
+            written.replace(file.parent / written.name)

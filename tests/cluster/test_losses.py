@@ -12,7 +12,7 @@ from ray.cluster_utils import Cluster
 
 import univ_ray
 from tests.helpers import Server, free_port, processes_named, stop, until
-from univ_ray.pipelines.locks import sole_use
+from univ_ray.runtime.locks import sole_use
 from univ_ray.storage import Location
 
 pytestmark = pytest.mark.slow

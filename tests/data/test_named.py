@@ -10,10 +10,10 @@ from torchvision import datasets
 
 from tests.helpers import class_folders, contents, labels_by_id, picture, write
 from univ_ray.data import downloads
+from univ_ray.data.hierarchy import read_groups
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate
 from univ_ray.errors import InputError
-from univ_ray.problems.hierarchy import read_groups
 
 
 @pytest.fixture

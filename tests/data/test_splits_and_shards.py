@@ -10,6 +10,7 @@ from tests.helpers import class_folders, encoded, picture
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.images import View
 from univ_ray.data.layouts import read_samples
+from univ_ray.data.resplit import without_test
 from univ_ray.data.samples import File, Sample, collect, single_labels
 from univ_ray.data.shards import (
     Codec,
@@ -155,9 +156,25 @@ def test_features_that_are_cut_into_other_shards_are_fused_row_by_row(tmp_path):
 
 
 def test_without_test_data_the_rows_that_choose_are_not_those_that_score(tmp_path):
-    shards = feature_shards(tmp_path / "a", np.zeros((10, 1), np.float32), 5).without_test()
-    ids = ["".join(shards.of(s).read_all()[0]["id"].to_pylist()) for s in ("train", "val", "test")]
-    assert ids == ["abcdf", "eg", "hij"]
+    splits = ["test"] * 4 + ["train"] * 40 + ["val"] * 6
+    labels = pa.array([[int(row >= 34)] for row in range(50)])
+    columns = {"row": range(50), "id": range(50), "split": splits, "labels": labels}
+    features = VectorCodec.encode(np.arange(50, dtype=np.float32)[:, None])
+    table = pa.table(columns | {"ignored": labels, "features": features})
+    folder = Location.of(tmp_path)
+    pieces = [p for n in (0, 25) for p in write_shards(folder, table.slice(n, 25), "features")]
+    shards = without_test(Shards(folder, VectorCodec(1), tuple(pieces)), 2, "single-label")
+    found = {}
+    for split in ("train", "val", "test"):
+        rows, values = shards.of(split).read_all()
+        found[split] = rows["row"].to_pylist()
+        assert values[:, 0].tolist() == found[split]
+        assert set(rows["split"].to_pylist()) == {split}
+    assert found["test"] == list(range(44, 50))
+    assert sorted(found["train"] + found["val"]) == list(range(4, 44))
+    assert [row >= 34 for row in found["val"]] == [False] * 6 + [True] * 2
+    share = shards.of("train").share(1, 10, np.random.default_rng(0)).read_all()[1]
+    assert len(set(share[:, 0]) & set(found["train"])) == 10
 
 
 def test_detectors_never_learn_from_what_a_target_holds_out(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from sklearn.neighbors import KNeighborsClassifier
 
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.protocols import Target, evaluate
-from univ_ray.settings import ProbeSettings
+from univ_ray.evaluation.protocols import ProbeSettings, evaluate
+from univ_ray.evaluation.target import Target
 from univ_ray.storage import Location
 
 PROTOCOLS = ["svm", "logistic", "knn", "kshot", "retrieval", "u-ovr", "w-ovr", "mul", "rnk", "war"]

@@ -9,8 +9,8 @@ import torch
 
 from tests.helpers import WEAVES, Server, free_port, pretend_gpus, weave_folders
 from univ_ray.runtime import remote
+from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.runtime.session import connected
-from univ_ray.settings import ResourceSettings
 
 
 @pytest.fixture(scope="package")

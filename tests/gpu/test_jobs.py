@@ -22,7 +22,7 @@ from tests.helpers import (
 )
 from univ_ray.cli import main
 from univ_ray.runtime import remote
-from univ_ray.runtime.trainer import TrainingStage
+from univ_ray.runtime.training import TrainingStage
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("two_gpus")]
 SMALL = ["image_size=16", "train.width=24", "train.epochs=10"]

@@ -8,22 +8,21 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.helpers import small_model
-from univ_ray.config import load_settings
+from tests.helpers import load_settings, small_model
+from univ_ray.cli import job_named
 from univ_ray.data import shards
 from univ_ray.data.catalogue import Catalogue
+from univ_ray.data.ingest import Ingest
 from univ_ray.errors import StageError
-from univ_ray.networks.representation import Representation
-from univ_ray.pipelines import jobs
-from univ_ray.runtime.features import Features
-from univ_ray.runtime.ingest import Ingest
+from univ_ray.models.features import Features
+from univ_ray.models.representation import Representation
+from univ_ray.muldip.settings import MuldipSettings
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import Stage, with_needs
-from univ_ray.runtime.train import Train
-from univ_ray.settings import MuldipSettings
 from univ_ray.storage import Location
+from univ_ray.training.stage import Train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("two_gpus")]
 pretend_only = pytest.mark.skipif(torch.cuda.device_count() > 1, reason="the GPUs are real")
@@ -33,8 +32,8 @@ ONE_GPU, BOTH_GPUS = Plan(1, 1, 1, gpu=True), Plan(1, 2, 1, gpu=True)
 def networks(weaves, out, *settings):
     flags = {"source": weaves / "source", "targets": weaves / "target", "out": out}
     small = ["image_size=16", "train.width=24", "train.epochs=3", "methods=[]"]
-    comparison = jobs.plan(
-        "muldip", load_settings(MuldipSettings, None, flags, [*small, *settings])
+    comparison = job_named("muldip").plan(
+        load_settings(MuldipSettings, None, flags, [*small, *settings])
     )
     return [network for method in comparison.methods for network in method.models[0].networks]
 
@@ -48,18 +47,16 @@ def test_two_gpus_end_with_the_same_network_and_share_its_extraction(weaves, tmp
     """Four images each: by its own statistics, every rank would keep other running means."""
 
     def keeping_every_rank(work):
-        def wrapped(crew):
-            from univ_ray.runtime import worker
+        def wrapped(worker):
+            from univ_ray.training.trainer import ImageTrainer, Trainer
 
-            run_epochs = worker.run_epochs
+            def and_save(trainer, *arguments):
+                Trainer.fit(trainer, *arguments)
+                assert trainer.device.type == "cuda"
+                Path(tmp_path, f"rank-{worker.rank}").write_bytes(trainer.checkpoint())
 
-            def and_save(loop, *arguments):
-                run_epochs(loop, *arguments)
-                assert loop.device.type == "cuda"
-                Path(tmp_path, f"rank-{crew.rank}").write_bytes(loop.checkpoint())
-
-            worker.run_epochs = and_save
-            work(crew)
+            ImageTrainer.fit = and_save
+            return work(worker)
 
         return wrapped
 
@@ -73,7 +70,7 @@ def test_two_gpus_end_with_the_same_network_and_share_its_extraction(weaves, tmp
     first, second = (safetensors.torch.load_file(tmp_path / f"rank-{rank}") for rank in (0, 1))
     assert any("running_mean" in name for name in first)
     assert all(torch.equal(first[name], second[name]) for name in first)
-    assert network.result["curve"][-1]["val_top1"] > 90
+    assert network.result.curve[-1]["val_top1"] > 90
     expected = Representation.load(network.folder)
     expected.normalize = False
     found = features.shards.read_all()[1]
@@ -88,8 +85,8 @@ def test_every_kind_of_training_learns_on_the_device(weaves, tmp_path, monkeypat
     run(wanted, ONE_GPU)
     trained = [stage for stage in with_needs(wanted) if isinstance(stage, Train)]
     assert len(trained) == 8
-    assert np.median([stage.result["curve"][-1]["val_top1"] for stage in trained]) > 90
-    assert all(s.result["curve"][-1]["loss"] < s.result["curve"][0]["loss"] for s in trained)
+    assert np.median([stage.result.curve[-1]["val_top1"] for stage in trained]) > 90
+    assert all(s.result.curve[-1]["loss"] < s.result.curve[0]["loss"] for s in trained)
 
 
 @pretend_only
@@ -117,25 +114,25 @@ def test_a_gpu_without_bf16_trains_in_fp16_and_outlives_an_overflow(optimizer):
     def train():
         from unittest import mock
 
-        from univ_ray.networks.network import Network
-        from univ_ray.networks.spec import NetworkSpec, default_view
-        from univ_ray.networks.tasks import Task
-        from univ_ray.networks.training import Learner
-        from univ_ray.settings import TrainSettings
+        from univ_ray.models.network import Network
+        from univ_ray.models.spec import NetworkSpec, default_view
+        from univ_ray.training.losses import Task
+        from univ_ray.training.settings import TrainSettings
+        from univ_ray.training.trainer import ImageTrainer
 
-        def learner():
+        def trainer():
             network = Network(NetworkSpec(backbone="small", view=default_view(8), neck=8))
             with mock.patch("torch.cuda.is_bf16_supported", return_value=False):
                 settings = TrainSettings(optimizer=optimizer)
-                return Learner(network, Task([2], 0), settings, 24, torch.device("cuda"))
+                return ImageTrainer(network, Task([2], 0), settings, 24, torch.device("cuda"))
 
         torch.manual_seed(0)
-        first, resumed, losses, kinds = learner(), learner(), [], set()
+        first, resumed, kinds = trainer(), trainer(), set()
         first.network.register_forward_hook(lambda *given: kinds.add(given[2].dtype))
         first.scaler.load_state_dict(first.scaler.state_dict() | {"scale": 2.0**21})
         labels = np.arange(8)[:, None] % 2
         images = np.broadcast_to(200 * labels[:, :, None, None], (8, 8, 8, 3)).astype(np.uint8)
-        first.train_epoch([(images, labels)] * 24, losses.append)
+        losses = list(first.train_on([(images, labels)] * 24))
         resumed.restore(first.checkpoint())
         return kinds, losses, first.scaler.get_scale(), resumed.scaler.get_scale()
 
@@ -153,7 +150,7 @@ class Where(Stage):
         super().__init__(Location.of(store), name, {"name": name})
         self.uses_gpu = uses_gpu
 
-    def run(self, plan):
+    def run(self, plan) -> dict:
         import ray
 
         return run_remotely(plan, lambda: {"process": os.getpid(), "gpus": len(ray.get_gpu_ids())})

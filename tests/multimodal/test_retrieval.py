@@ -13,15 +13,15 @@ from tests.helpers import write
 from tests.pretrained import ENCODER, needs
 from univ_ray.errors import InputError
 from univ_ray.evaluation.recall import recalls
+from univ_ray.models.heads import Branch
 from univ_ray.multimodal import losses
 from univ_ray.multimodal.alignment import Aligner, new_space
 from univ_ray.multimodal.cca import cca
+from univ_ray.multimodal.job import METHODS
 from univ_ray.multimodal.namecons import nearest_clusters
+from univ_ray.multimodal.settings import AlignmentSettings, TextSettings
 from univ_ray.multimodal.space import Space
 from univ_ray.multimodal.text import TextFeatures, dense
-from univ_ray.networks.heads import Branch
-from univ_ray.pipelines.namrank import METHODS
-from univ_ray.settings import AlignmentSettings, TextSettings
 from univ_ray.storage import Location
 
 TEXTS = ["A red dog.", "a blue Dog runs", "the red, red car"]
@@ -118,7 +118,7 @@ def test_each_method_learns_and_survives_saving(options, tmp_path):
     clusters = np.concatenate([visual, 30 + nearest_clusters(rows, 30, 1, 0).reshape(-1, 2, 1)], 2)
     whole = images, dense(rows).reshape(200, 2, -1), clusters
     aligner = Aligner(space, own, 60 * own.uses_namecons, 50, torch.device("cpu"))
-    aligner.train_epoch([[part[n % 5 : 160 : 5] for part in whole] for n in range(50)], print)
+    list(aligner.train_on([[part[n % 5 : 160 : 5] for part in whole] for n in range(50)]))
     space.save(Location.of(tmp_path / "space"))
     loaded = Space.load(Location.of(tmp_path / "space"))
     assert np.array_equal(loaded.of_texts(texts), space.of_texts(texts))

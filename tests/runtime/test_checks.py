@@ -76,7 +76,7 @@ def test_doctor_gives_a_remedy_for_each_failure(ray_session, tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU would work")
 def test_a_gpu_that_torch_cannot_use_is_refused_before_ingest(tmp_path):
-    """The caller's own Ray claims a GPU that is not there."""
+    """The caller's own Ray leases a GPU that is not there."""
     data, model = class_folders(tmp_path / "data", ["red", "blue"], 6), small_model(tmp_path / "m")
     code = (
         "import os, sys; os.environ['RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER'] = '0'; import ray;"

@@ -10,26 +10,26 @@ import torch
 from tests.helpers import COLOURS, class_folders, encoded, picture, write
 from univ_ray.data import shards as shards_module
 from univ_ray.data.images import View
+from univ_ray.data.ingest import Ingest
 from univ_ray.data.layouts import read_samples
+from univ_ray.data.loader import _WINDOW_PIECES, Loader, stream_batches
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Codec
 from univ_ray.data.splits import as_source
 from univ_ray.errors import InputError, StageError
-from univ_ray.networks.devices import upload
-from univ_ray.networks.spec import NetworkSpec
-from univ_ray.problems.groupings import Problem
-from univ_ray.runtime import datasets
-from univ_ray.runtime.features import Features
-from univ_ray.runtime.feed import Feed
-from univ_ray.runtime.ingest import Ingest
-from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.probe import Probe, Vectors
-from univ_ray.runtime.problems import GivenProblem
+from univ_ray.evaluation.protocols import ProbeSettings
+from univ_ray.evaluation.stage import Probe, Vectors
+from univ_ray.models.devices import upload
+from univ_ray.models.features import Features
+from univ_ray.models.spec import NetworkSpec
+from univ_ray.muldip.problem_stages import GivenProblem
+from univ_ray.runtime.plan import Plan, ResourceSettings
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import with_needs
-from univ_ray.runtime.train import Recipe, Train
-from univ_ray.settings import ProbeSettings, ResourceSettings, TrainSettings
 from univ_ray.storage import Location
+from univ_ray.training.problems import Problem
+from univ_ray.training.settings import TrainingSpec, TrainSettings
+from univ_ray.training.stage import Train
 
 pytestmark = pytest.mark.usefixtures("ray_session")
 VIEW = View(16, 16)
@@ -75,7 +75,7 @@ def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(layo
     assert sorted(found) == sorted((name, VIEW.read(file).tobytes()) for name, _, file in files)
     assert np.sum(labels[1:] != labels[:-1]) > 40
     assert max(len(rows) for rows, _ in stored) <= 25
-    assert [reason[:7] for _, reason in stage.unreadable()] == ["damaged", "the fil"]
+    assert [reason[:7] for _, reason in stage.result.unreadable] == ["damaged", "the fil"]
     stage.check(0.02)
     with pytest.raises(InputError, match="2 of 122 images are unreadable"):
         stage.check(0.01)
@@ -85,23 +85,22 @@ def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(layo
     ("hold_gb", "private"), [(0, True), (1, False)], ids=["streamed", "held, as on a cluster"]
 )
 def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, hold_gb, private):
-    monkeypatch.setattr("univ_ray.runtime.trainer.is_private", lambda: private)
+    monkeypatch.setattr("univ_ray.runtime.training.is_private", lambda: private)
     class_folders(tmp_path / "data/train", COLOURS, 31)
     class_folders(tmp_path / "data/val", ["red"], 5)
     class_folders(tmp_path / "data/val", ["blue", "green"], 3)
     source = ingest(tmp_path / "data", tmp_path / "store")
     problem = GivenProblem(source.store, "original", Problem.from_keys(source.samples.classes))
     settings = TrainSettings(epochs=4, batch_size=16)
-    recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
+    recipe = TrainingSpec(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
     resources = ResourceSettings(hold_gb=hold_gb, workers=2)
     network = Train("ddp", source, [problem], recipe, resources=resources)
     features = run(Features(network, source, "fp32"), workers=2)
 
-    curve = network.result["curve"]
-    assert (network.result["workers"], curve[-1]["step"]) == (2, 4 * (186 // 16))
+    curve = network.result.curve
+    assert (network.result.workers, curve[-1]["step"]) == (2, 4 * (186 // 16))
     assert curve[-1]["loss"] < curve[0]["loss"] / 2
     assert curve[-1]["val_top1"] > 90
-    assert network.result["val_images"] == 11
     ids = features.shards.read_all()[0]["id"].to_pylist()
     assert len(ids) == len(set(ids)) == 186 + 11
 
@@ -110,7 +109,7 @@ def test_two_workers_normalise_and_learn_as_one_does_on_the_whole_batch(tmp_path
     import ray
 
     def step(rank, workers):
-        from univ_ray.networks.parallel import WholeBatchNorm
+        from univ_ray.training.parallel import WholeBatchNorm
 
         torch.manual_seed(0)
         layers = [torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU()]
@@ -137,12 +136,10 @@ def test_two_workers_normalise_and_learn_as_one_does_on_the_whole_batch(tmp_path
 
 
 def test_streaming_gives_each_row_once_and_in_order_across_windows(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "_WINDOW_BYTES", 0)
+    monkeypatch.setattr("univ_ray.data.loader._WINDOW_BYTES", 0)
     shards = run(ingest(class_folders(tmp_path / "data", COLOURS, 25), tmp_path / "store")).shards
-    assert len(shards.pieces) > datasets._WINDOW_PIECES
-    images, labels = map(
-        np.concatenate, zip(*datasets.stream_batches(shards, single_labels), strict=True)
-    )
+    assert len(shards.pieces) > _WINDOW_PIECES
+    images, labels = map(np.concatenate, zip(*stream_batches(shards, single_labels), strict=True))
     rows, expected = shards.read_all()
     assert np.array_equal(images, expected)
     assert np.array_equal(labels, single_labels(rows))
@@ -156,7 +153,7 @@ def test_a_fault_that_must_recur_fails_at_once_and_marks_nothing_done(tmp_path, 
     settings = TrainSettings(
         epochs=2, optimizer="sgd", learning_rate=1e30 if "nan" in cause else 0.1
     )
-    recipe = Recipe(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
+    recipe = TrainingSpec(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
     network = Train("doomed", source, [problem], recipe)
     network.folder.mkdir()
     Path(network.folder.path, "network-0.safetensors").symlink_to("/dev/full")
@@ -182,8 +179,8 @@ def test_a_large_source_is_fed_as_its_jpeg_files(tmp_path):
     shards = run(Ingest(Location.of(tmp_path), "data", samples, Codec(VIEW, jpeg=True), 0)).shards
     rows, pixels = shards.of("train").read_all()
     for held in (True, False):
-        feed = Feed(shards.undecoded(), single_labels, 6, held, 0, 2**20)
-        files, labels = map(np.concatenate, zip(*feed.training(0, 0, 1), strict=True))
+        loader = Loader(shards.undecoded(), single_labels, 6, held, 0, 2**20)
+        files, labels = map(np.concatenate, zip(*loader.training(0, 0, 1), strict=True))
         found = upload(files, torch.device("cpu")).numpy().mean((1, 2))
         assert len(set(files)) == len(rows)
         for label in range(6):
@@ -194,11 +191,14 @@ def test_a_large_source_is_fed_as_its_jpeg_files(tmp_path):
 @pytest.mark.parametrize("held", [True, False])
 def test_workers_share_an_epoch_out_and_each_epoch_has_its_own_order(held, tmp_path):
     shards = run(ingest(class_folders(tmp_path / "data", COLOURS, 10), tmp_path)).shards
-    feed = Feed(shards, single_labels, 6, held, 0, 2**20, read_here=True)
+    loader = Loader(shards, single_labels, 6, held, 0, 2**20, read_here=True)
 
     def seen(epoch, rank):
-        return [image.tobytes() for images, _ in feed.training(epoch, rank, 2) for image in images]
+        return [
+            image.tobytes() for images, _ in loader.training(epoch, rank, 2) for image in images
+        ]
 
     every = [image.tobytes() for image in shards.of("train").read_all()[1]]
     assert sorted(seen(0, 0) + seen(0, 1)) == sorted(every)
     assert seen(0, 0) == seen(0, 0) != seen(1, 0)
+    assert [len(labels) for _, labels in loader.every_row("val", 4)] == [4, 2]

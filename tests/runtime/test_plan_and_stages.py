@@ -6,13 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from univ_ray.data.ingest import Written
+from univ_ray.data.shards import Piece
 from univ_ray.errors import InputError, StageError
-from univ_ray.runtime.claims import Claims, Ledger
 from univ_ray.runtime.cluster import usable
-from univ_ray.runtime.plan import FEED_CPUS, Demand, Plan, make_plan
+from univ_ray.runtime.leases import Leases, LeaseTable
+from univ_ray.runtime.plan import LOADER_CPUS, Demand, Plan, ResourceSettings, make_plan
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import Stage, with_needs
-from univ_ray.settings import ResourceSettings
 from univ_ray.storage import Location
 
 GPU_NODE = {"CPU": 32, "GPU": 4}
@@ -62,7 +63,7 @@ def test_only_gpus_that_cuda_reaches_are_planned_for(kind):
 def test_a_plan_always_leaves_ray_data_room(cpus, wanted):
     plan = make_plan([{"CPU": count} for count in cpus], Demand(wanted), ResourceSettings())
     assert plan.lanes * plan.workers * plan.threads <= sum(cpus)
-    assert sum(cpus) - plan.lanes * plan.workers * plan.booked_cpus >= FEED_CPUS * plan.lanes
+    assert sum(cpus) - plan.lanes * plan.workers * plan.booked_cpus >= LOADER_CPUS * plan.lanes
 
 
 @pytest.mark.parametrize("asked", [{"gpu": True}, {"workers": 3}])
@@ -78,7 +79,7 @@ class Step(Stage):
         super().__init__(Location.of(store), name, {"name": name}, needs)
         self.work = work
 
-    def run(self, plan):
+    def run(self, plan) -> dict:
         self.work(self)
         return {"trail": "".join(need.result["trail"] for need in self.needs) + self.label}
 
@@ -122,7 +123,7 @@ def test_spare_gpus_go_to_stages_that_can_use_them(tmp_path):
         uses_gpu = True
         max_workers = 8
 
-        def run(self, plan):
+        def run(self, plan) -> dict:
             lanes[self.label] = plan.workers, plan.gpu
             together.wait(30)
             return {}
@@ -149,20 +150,30 @@ def test_a_failed_or_half_committed_stage_is_not_done_and_starts_clean(tmp_path)
 
 
 def test_two_schedulers_compute_a_shared_stage_once(ray_session, tmp_path):
-    claims, calls = Claims(), []
+    leases, calls = Leases(), []
 
     def schedule(name):
         shared = Step(tmp_path, "a", work=lambda stage: (calls.append(stage), time.sleep(1.5)))
         stage = Step(tmp_path, name, [shared])
-        list(run_stages(with_needs([stage]), Plan(1, 1, 1, False), claims.for_another()))
+        list(run_stages(with_needs([stage]), Plan(1, 1, 1, False), leases.for_another()))
         return stage.result["trail"]
 
     assert list(ThreadPoolExecutor().map(schedule, "bc")) == ["ab", "ac"]
     assert len(calls) == 1
 
 
-def test_the_claim_of_a_dead_scheduler_lapses():
-    ledger = Ledger()
-    assert ledger.hold("dead", ["a", "b"], 1, now=0) == ["a"]
-    assert ledger.hold("live", ["a", "b"], 2, now=30) == ["b"]
-    assert ledger.hold("live", ["b", "a"], 2, now=90) == ["b", "a"]
+def test_the_lease_of_a_dead_scheduler_lapses():
+    table = LeaseTable()
+    assert table.hold("dead", ["a", "b"], 1, now=0) == ["a"]
+    assert table.hold("live", ["a", "b"], 2, now=30) == ["b"]
+    assert table.hold("live", ["b", "a"], 2, now=90) == ["b", "a"]
+
+
+def test_a_result_is_read_back_as_the_type_that_run_returns(tmp_path):
+    class Listing(Step):
+        def run(self, plan) -> Written:
+            return Written([Piece("a", "train", 0, 3)])
+
+    run(Listing(tmp_path, "a"))
+    (piece,) = Listing(tmp_path, "a").result.shards
+    assert (piece.file, piece.stop) == ("a", 3)

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from sklearn.linear_model import LogisticRegression
 
+from univ_ray.data.hierarchy import Hierarchy
 from univ_ray.data.shards import SparseCodec
-from univ_ray.networks.heads import regions
-from univ_ray.problems.concepts import concepts_of, levels_of
-from univ_ray.problems.hierarchy import Hierarchy
+from univ_ray.models.heads import regions
+from univ_ray.models.signatures import Signature, cbs, top_k
+from univ_ray.models.spec import SignatureSpec, largest_alpha
+from univ_ray.semantic.concepts import concepts_of, levels_of
 from univ_ray.semantic.detectors import examples, fit_detectors
-from univ_ray.semantic.signatures import Signature, SignatureSpec, cbs, largest_alpha, top_k
-from univ_ray.settings import DetectorSettings
+from univ_ray.semantic.settings import DetectorSettings
 from univ_ray.storage import Location
 
 EDGES = (

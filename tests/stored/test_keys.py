@@ -78,7 +78,7 @@ def test_planning_gives_the_released_keys_and_writes_nothing(folder, job):
 
 def test_a_new_option_changes_a_key_only_when_it_is_set():
     from univ_ray.keys import keyed
-    from univ_ray.settings import TrainSettings
+    from univ_ray.training.settings import TrainSettings
 
     class Later(TrainSettings):
         mixup: float = 0

@@ -9,9 +9,8 @@ import pytest
 import univ_ray
 from tests.helpers import read_csv, scores
 from tests.stored.write import MODELS, features
-from univ_ray.cli import main
-from univ_ray.pipelines import jobs
-from univ_ray.settings import MuldipSettings
+from univ_ray.cli import job_named, main
+from univ_ray.muldip.settings import MuldipSettings
 
 SETTINGS = {"source": "data", "targets": "data", "out": "out", "image_size": 16}
 SETTINGS |= {"methods": "reference", "train": {"width": 8}}
@@ -36,7 +35,7 @@ def test_a_probe_gives_the_same_labels(capsys):
 
 def test_every_stage_is_reused_and_can_be_read():
     before = scores(Path("out"))
-    comparison = jobs.plan("muldip", MuldipSettings(**SETTINGS))
+    comparison = job_named("muldip").plan(MuldipSettings(**SETTINGS))
     assert all(stage.done for stage in comparison.stages())
     shards = [stage.shards for stage in comparison.stages() if hasattr(stage, "shards")]
     assert sorted(len(one.read_all()[1]) for one in shards) == [18, 30, 30]

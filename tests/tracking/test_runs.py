@@ -2,9 +2,9 @@ import pytest
 from mlflow import MlflowClient
 
 from univ_ray.errors import InputError
-from univ_ray.settings import TrackingSettings
 from univ_ray.storage import Location
 from univ_ray.tracking.runs import Tracker, _name
+from univ_ray.tracking.store import TrackingSettings
 
 CURVE = [{"step": step, "loss": 1 / step} for step in range(1, 5)]
 

@@ -1,7 +1,5 @@
 """A table of boxes: regions of images, in pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from univ_ray.data.references import IMAGE_TITLES, finder

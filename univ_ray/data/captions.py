@@ -1,7 +1,5 @@
 """Captions as they are distributed: Flickr's token files, COCO's JSON, or a table."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

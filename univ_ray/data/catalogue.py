@@ -1,7 +1,5 @@
 """A job's data sets, each listed once however many trials of a search ask for it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 

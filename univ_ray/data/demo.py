@@ -1,7 +1,5 @@
 """The demo's data, made from matplotlib's fonts and scikit-learn's handwritten digits."""
 
-from __future__ import annotations
-
 import functools
 import unicodedata
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """torchvision's data sets, downloaded and left in a layout that `read_samples` knows."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import io

@@ -1,7 +1,5 @@
 """Files of embeddings: a Parquet row of `id` and `features` for each image."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path

@@ -3,8 +3,6 @@
 The listing is built a column at a time, since such files hold millions of rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Decoding any image file to upright 8-bit RGB, and cutting it to a network's input."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The MATLAB files of Xian et al.'s zero-shot benchmark."""
 
-from __future__ import annotations
-
 import io
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Data that has a name in place of a path: `demo:glyphs`, `torchvision:CIFAR100`."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Fetching and decoding the images of some rows of a table of samples."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 

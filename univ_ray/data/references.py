@@ -1,7 +1,5 @@
 """Finding the images that a table of captions or boxes speaks of."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from univ_ray.data.images import is_image_name

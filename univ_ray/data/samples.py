@@ -1,7 +1,5 @@
 """The table of samples that every layout is read into."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import posixpath

@@ -6,7 +6,7 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from univ_ray.data.images import View
 from univ_ray.data.samples import Samples
 from univ_ray.storage import Location
 
+Array = TypeVar("Array", bound=Any)
 COLUMNS = ["row", "id", "split", "labels", "ignored"]
 _SHARD_BYTES = 32 * 2**20
 _JPEG_RATIO = 6
@@ -168,14 +169,6 @@ class Shards:
             position += piece.stop
         return replace(self, pieces=tuple(own))
 
-    def without_test(self) -> Shards:
-        """The validation split in the test split's place, and a fifth of train in its own."""
-        pieces = [piece._replace(split="test") for piece in self.of("val").pieces]
-        for piece in self.of("train").pieces:
-            cut = piece.stop - -(-piece.stop // 5)
-            pieces += [piece._replace(stop=cut), piece._replace(split="val", start=cut)]
-        return replace(self, pieces=tuple(piece for piece in pieces if piece.stop))
-
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
         """The piece's rows and their images or features."""
         table = pq.ParquetFile((self.folder / piece.file).open()).read(use_threads=False)
@@ -212,9 +205,17 @@ class FusedShards(Shards):
         tables, parts = zip(
             *(member.span(*span).read_all() for member in self.members), strict=True
         )
-        if self.normalize:  # as `networks.network.fuse` does, without loading torch for it
-            parts = tuple(p / np.abs(p).max(1, keepdims=True).clip(min=1e-12) for p in parts)
-        return tables[0], np.concatenate(parts, axis=1)
+        return tables[0], fuse(parts, self.normalize)
+
+
+def fuse(features: Sequence[Array], normalize: bool, library: Any = np) -> Array:
+    """Divide each network's features, image by image, by their L-infinity norm; concatenate.
+
+    `library` is NumPy or torch, whichever the features belong to.
+    """
+    if normalize:
+        features = [f / library.amax(abs(f), 1)[:, None].clip(min=1e-12) for f in features]
+    return library.concatenate(list(features), 1)
 
 
 def shuffled(samples: Samples, seed: int) -> pa.Table:

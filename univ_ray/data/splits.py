@@ -1,7 +1,5 @@
 """Completing the splits that a data set came with, for its role as a source or a target."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """What a data set really holds, found by decoding all of it."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """The one reader and writer of text tables: manifests, class tables and scores."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """How far scores and aggregates could move with other seeds and other test images."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

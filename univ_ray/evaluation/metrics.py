@@ -24,6 +24,10 @@ class Measured:
     scores: dict[str, float]  # the metric that counts comes first
     resamples: list[float]  # of that one
 
+    @property
+    def score(self) -> float:
+        return next(iter(self.scores.values()))
+
 
 def averaged(draws: Sequence[Measured]) -> Measured:
     names = [name for name in draws[0].scores if all(name in draw.scores for draw in draws)]

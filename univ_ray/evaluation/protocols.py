@@ -3,82 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-import pyarrow as pa
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from univ_ray.data.samples import Task, truth_of
-from univ_ray.data.splits import VALIDATION_SHARE, stratified_choice
+from univ_ray.errors import suggest
 from univ_ray.evaluation import metrics
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.metrics import Answers, Measured
-from univ_ray.linear import LinearProbe, SGDLinear
-from univ_ray.linear.descent import DEFAULT_STEPS
+from univ_ray.evaluation.target import Outcome, Target
 from univ_ray.neighbours import cosine_search
-from univ_ray.settings import ProbeSettings
-from univ_ray.storage import Location
+from univ_ray.settings import Listed, Section
+
+if TYPE_CHECKING:
+    from univ_ray.linear import LinearProbe, SGDLinear
 
 _NEIGHBOUR_COUNTS = (1, 3, 5, 10, 20, 50)
 _VOTE_TEMPERATURE = 0.07
 _DEPTHS = (1, 2, 5, 10, 20, 50, 100)  # of retrieval, for a curve up to the chosen one
 
 
-@dataclass(frozen=True)
-class Target:
-    features: np.ndarray
-    truth: np.ndarray  # class indices, or a multi-label matrix of 1, 0 and -1 (ignored)
-    splits: np.ndarray
-    classes: list[str]
-    task: Task
-
-    @classmethod
-    def from_table(
-        cls, table: pa.Table, features: np.ndarray, classes: list[str], task: Task
-    ) -> Target:
-        truth = truth_of(table, len(classes), task)
-        return cls(features, truth, table["split"].to_numpy().astype(str), classes, task)
-
-    def positives(self, rows: np.ndarray) -> np.ndarray:
-        """Rows x classes: 1 where the row has the class."""
-        truth = self.truth[rows]
-        matrix = truth == 1 if truth.ndim == 2 else truth[:, None] == np.arange(len(self.classes))
-        return matrix.astype(np.float32)
-
-    def answers(self, split: str, scores: np.ndarray) -> Answers:
-        return Answers.of(self.truth[self.splits == split], scores, self.task)
-
-    def without_test(self) -> Target:
-        """The validation split in the test split's place, and a new one from the training rows."""
-        kept = self.splits != "test"
-        truth, splits = self.truth[kept], np.where(self.splits[kept] == "val", "test", "train")
-        train = np.flatnonzero(splits == "train")
-        strata = truth[train].argmax(1) if truth.ndim == 2 else truth[train]
-        splits[train[stratified_choice(strata, VALIDATION_SHARE, np.random.default_rng(0))]] = "val"
-        return replace(self, features=self.features[kept], truth=truth, splits=splits)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    measured: Measured
-    details: dict[str, float] = field(default_factory=dict)
-    classifier: Classifier | None = None
-
-    def saved(self, file: Location) -> dict[str, Any]:
-        """Write the classifier, and return the rest as JSON."""
-        if self.classifier:
-            self.classifier.save(file)
-        return {
-            "scores": self.measured.scores,
-            "resamples": self.measured.resamples,
-            "details": self.details,
-            "has_classifier": self.classifier is not None,
-        }
-
-
 def evaluate(target: Target, settings: ProbeSettings, seed: int, device: str = "cpu") -> Outcome:
-    return _PROTOCOLS[settings.protocol](target, settings, seed, device)
+    return PROTOCOLS[settings.protocol].run(target, settings, seed, device)
 
 
 def _fit(
@@ -102,6 +55,8 @@ def _fit(
 
 
 def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    from univ_ray.linear import LinearProbe
+
     is_logistic = settings.protocol == "logistic"
     probe = LinearProbe(settings.lam, "logistic" if is_logistic else "squared_hinge", device)
     classifier = _fit(target, target.splits != "test", probe, settings.metric)
@@ -112,6 +67,8 @@ def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> 
 
 
 def _descent(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    from univ_ray.linear import SGDLinear
+
     probe = SGDLinear(
         settings.protocol,  # type: ignore[arg-type]
         lam=settings.lam or 0.0,
@@ -137,6 +94,8 @@ def _tested(
 
 def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
     """The penalty is fixed: a validation split would be more labels than the shots allow."""
+    from univ_ray.linear import LinearProbe
+
     rng, pool = np.random.default_rng(seed), np.flatnonzero(target.splits != "test")
     members = [pool[column > 0] for column in target.positives(pool).T]
     test_features, draws = target.features[target.splits == "test"], []
@@ -145,7 +104,7 @@ def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -
         probe = LinearProbe(settings.lam or 1 / len(rows), device=device)
         scores = _fit(target, rows, probe).margins(test_features)
         draws.append(target.answers("test", scores).measured(settings.metric))
-    spread = float(np.std([next(iter(draw.scores.values())) for draw in draws], ddof=1))
+    spread = float(np.std([draw.score for draw in draws], ddof=1))
     return Outcome(metrics.averaged(draws), {"std_over_draws": spread})
 
 
@@ -195,11 +154,83 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
     )
 
 
-_PROTOCOLS: dict[str, Callable[[Target, ProbeSettings, int, str], Outcome]] = {
-    "svm": _linear,
-    "logistic": _linear,
-    **dict.fromkeys(DEFAULT_STEPS, _descent),
-    "kshot": _few_shot,
-    "knn": _nearest_neighbours,
-    "retrieval": _retrieval,
+@dataclass(frozen=True)
+class Protocol:
+    about: str  # completes "Scored by"
+    run: Callable[[Target, ProbeSettings, int, str], Outcome]
+    reads: str  # the settings that it uses, beside `metric`
+    draws: bool = False  # whether the seed matters
+    uses_gpu: bool = True
+
+    @property
+    def is_sgd(self) -> bool:
+        return self.run is _descent
+
+
+def _sgd(about: str, reads: str = "") -> Protocol:
+    return Protocol(about, _descent, f"lam step decay average epochs patience {reads}", draws=True)
+
+
+PROTOCOLS = {
+    "svm": Protocol("one-vs-rest linear SVMs on frozen features", _linear, "lam"),
+    "logistic": Protocol("logistic regression on frozen features", _linear, "lam"),
+    "knn": Protocol(
+        "weighted nearest neighbours among frozen features", _nearest_neighbours, "", uses_gpu=False
+    ),
+    "kshot": Protocol(
+        "linear SVMs on a few examples of each class, averaged over repeated draws",
+        _few_shot,
+        "lam shots draws",
+        draws=True,
+    ),
+    "retrieval": Protocol(
+        "cosine retrieval, with each image as a query", _retrieval, "retrieved", uses_gpu=False
+    ),
+    "u-ovr": _sgd("one-vs-rest SGD"),
+    "w-ovr": _sgd("one-vs-rest SGD with weighted positives", "rho"),
+    "mul": _sgd("multiclass SGD"),
+    "rnk": _sgd("ranking SGD"),
+    "war": _sgd("weighted approximate ranking SGD"),
 }
+
+
+class ProbeSettings(Section):
+    protocol: str = "svm"
+    metric: Literal["accuracy", "mean_per_class_accuracy"] = "accuracy"
+    lam: PositiveFloat | None = None
+    rho: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    step: Annotated[Listed[PositiveFloat], Field(min_length=1)] | None = None
+    decay: bool = False
+    average: bool = True
+    epochs: PositiveInt = 50
+    patience: NonNegativeInt = 3
+    shots: PositiveInt = 5
+    draws: Annotated[int, Field(ge=2)] = 10
+    retrieved: PositiveInt = 10
+    always_keyed = (
+        "protocol metric lam rho step decay average epochs patience shots draws retrieved"
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> ProbeSettings:
+        if self.protocol not in PROTOCOLS:
+            remedy = suggest(self.protocol, PROTOCOLS).removesuffix(".")
+            raise ValueError(f"there is no protocol {self.protocol!r}. {remedy}")
+        if self.decay and not self.lam:
+            raise ValueError("a decaying step is 1 / (lam * t), so decay needs lam. Set it")
+        if not self.patience and len(self.step or ()) > 1:
+            raise ValueError("choosing among steps needs validation, so patience must be above 0")
+        return self
+
+    @property
+    def measures(self) -> str:
+        return f"map@{self.retrieved}" if self.protocol == "retrieval" else self.metric
+
+    @property
+    def about(self) -> str:
+        return PROTOCOLS[self.protocol].about
+
+    def in_effect(self) -> dict[str, Any]:
+        """Give only what the protocol reads, so that changing the rest computes nothing anew."""
+        own = PROTOCOLS[self.protocol].reads.split()
+        return self.model_dump(include={"protocol", "metric", *own})

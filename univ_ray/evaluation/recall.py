@@ -1,7 +1,5 @@
 """Recall at 1, 5 and 10 between images and their captions, in both directions."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from univ_ray.evaluation.metrics import Measured, measure, weighted_mean

@@ -1,7 +1,5 @@
 """Reading anyone's table of results: wide, with a row per method, or long, as scores.csv is."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Universality: one figure for how a method does on many targets, against a reference."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What the linear estimators share: scikit-learn's conventions, labels, and validation rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

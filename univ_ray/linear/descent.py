@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -100,13 +103,18 @@ class Descent:
 
 @dataclass(frozen=True)
 class Best:
-    score: float
+    score: float  # NaN without validation
     step: float
     epoch: int
     weights: Weights
 
 
-class Contest:
+class Epoch(NamedTuple):
+    span: tuple[float, float]  # when its training began and ended
+    score: float | None  # its best, on validation data
+
+
+class StepSearch:
     """A descent for each step size, on the same batches. Each ends when it no longer gains."""
 
     def __init__(self, rules: Rules, steps: Sequence[float], moments: Moments, seed: int) -> None:
@@ -115,7 +123,36 @@ class Contest:
         self.best: Best | None = None
         self.peaks: dict[float, tuple[float, int]] = {}  # each step's best score, and its epoch
 
-    def run_epoch(self, batches: Iterable[Rows]) -> None:
+    def run(
+        self,
+        batches: Callable[[int], Iterable[Rows]],
+        epochs: int,
+        rate: Callable[[Weights], float] | None = None,
+        patience: int = 0,
+        workers: int = 1,
+    ) -> Iterator[Epoch]:
+        """Train on `batches(epoch)`, and yield after each epoch.
+
+        With `patience`, `rate` scores weights on validation data. Several `workers` of a process
+        group average their weights after each epoch.
+        """
+        while self.running and self.epoch < epochs:
+            started = time.time()
+            self._run_epoch(batches(self.epoch))
+            for tensor in self.learnt() if workers > 1 else ():
+                torch.distributed.all_reduce(tensor)
+                tensor.div_(workers)
+            span = started, time.time()
+            yield Epoch(span, self._judge(rate, patience) if rate and patience else None)
+
+    @property
+    def chosen(self) -> Best:
+        """The best weights on validation data, or without that, the last."""
+        if self.best:
+            return self.best
+        return Best(math.nan, self.running[0].step, self.epoch, self.running[0].classifier())
+
+    def _run_epoch(self, batches: Iterable[Rows]) -> None:
         for descent in self.running:  # By epoch, so that a resumed run repeats an undisturbed one.
             descent.generator.manual_seed(hash((self.seed, self.epoch)) % 2**32)
         for features, labels in batches:
@@ -125,7 +162,7 @@ class Contest:
                 descent.update(scaled, signs)
         self.epoch += 1
 
-    def judge(self, rate: Callable[[Weights], float], patience: int) -> float:
+    def _judge(self, rate: Callable[[Weights], float], patience: int) -> float:
         """Rate the classifiers on validation data. Returns the epoch's best score."""
         scores = []
         for descent in self.running:

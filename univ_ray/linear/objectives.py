@@ -5,8 +5,6 @@ A rule maps scores and signs, both rows x classes, to a matrix G of that shape: 
 class, and 0 where the row does not count.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 from univ_ray.linear.base import LinearClassifier, Scorer, default_scorer
 from univ_ray.linear.descent import (
     DEFAULT_STEPS,
-    Contest,
+    Best,
     Moments,
     Rows,
     Rules,
+    StepSearch,
     Weights,
     default_batch_size,
 )
@@ -96,41 +97,47 @@ class SGDLinear(LinearClassifier):
         steps = self._steps()
         features, truth = self._checked(X, y)
         data = features, torch.as_tensor(truth, device=self.device)
-        self.step_, self.n_iter_, weights = steps[0], self.epochs, None
+        self.step_ = steps[0]
+        self.n_iter_ = self.epochs
         self.validation_scores_: list[float] = []
-
+        best = None
         if self.patience and (held := self._held_out(truth, validation, 0.1)).any():
-            rate, held_features = scorer or default_scorer(truth[held]), features[held]
+            score = scorer or default_scorer(truth[held])
+            held_features = features[held]
 
-            def rate_weights(found: Weights) -> float:
-                return rate(torch.addmm(found[1], held_features, found[0].T).cpu().numpy())
+            def rate(weights: Weights) -> float:
+                return score(torch.addmm(weights[1], held_features, weights[0].T).cpu().numpy())
 
-            for contest in self._epochs(data, np.flatnonzero(~held), steps, self.epochs):
-                self.validation_scores_.append(contest.judge(rate_weights, self.patience))
-            assert contest.best
-            self.step_, self.n_iter_ = contest.best.step, contest.best.epoch
-            weights = contest.best.weights
-        if weights is None or self.refit:
-            *_, contest = self._epochs(data, np.arange(len(truth)), [self.step_], self.n_iter_)
-            weights = contest.running[0].classifier()
-        self.coef_, self.intercept_ = (part.cpu().numpy() for part in weights)
+            best = self._descend(data, np.flatnonzero(~held), steps, rate)
+            self.step_ = best.step
+            self.n_iter_ = best.epoch
+        if best is None or self.refit:
+            best = self._descend(data, np.arange(len(truth)), [self.step_])
+        self.coef_, self.intercept_ = (part.cpu().numpy() for part in best.weights)
         return self
 
-    def _epochs(
-        self, data: Rows, rows: np.ndarray, steps: list[float], epochs: int
-    ) -> Iterator[Contest]:
+    def _descend(
+        self,
+        data: Rows,
+        rows: np.ndarray,
+        steps: list[float],
+        rate: Callable[[Weights], float] | None = None,
+    ) -> Best:
         def batches(order: np.ndarray, size: int) -> Iterator[Rows]:
             for block in torch.as_tensor(order, device=self.device).split(size):
                 yield data[0].index_select(0, block), data[1].index_select(0, block)
 
         seed = self._seed()
+        rng = np.random.default_rng(seed)
+        size = self.batch_size or default_batch_size(len(rows))
         moments = Moments.of(batches(rows, _ROWS_PER_PASS), len(self.classes_))
         rules = Rules(self.objective, self.lam, self.rho, self.decay, self.average)
-        contest, rng = Contest(rules, steps, moments, seed), np.random.default_rng(seed)
-        size = self.batch_size or default_batch_size(len(rows))
-        while contest.running and contest.epoch < epochs:
-            contest.run_epoch(batches(rng.permutation(rows), size))
-            yield contest
+        search = StepSearch(rules, steps, moments, seed)
+        epochs = search.run(
+            lambda _: batches(rng.permutation(rows), size), self.n_iter_, rate, self.patience or 0
+        )
+        self.validation_scores_ += [epoch.score for epoch in epochs if epoch.score is not None]
+        return search.chosen
 
     def _steps(self) -> list[float]:
         """Also checks the settings, which scikit-learn leaves to `fit`."""

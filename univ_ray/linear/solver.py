@@ -5,8 +5,6 @@ is two matrix products for all classes together; the line search needs none. Sha
 d features, C classes.
 """
 
-from __future__ import annotations
-
 from typing import Protocol
 
 import torch

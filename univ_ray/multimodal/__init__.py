@@ -1,1 +1,1 @@
-"""One space for images and captions: NAMRank, and what it is compared with."""
+"""`namrank` and `search`: one space for images and text, and retrieval in it."""

@@ -1,7 +1,5 @@
 """Training the two branches, in the loop that trains the image networks."""
 
-from __future__ import annotations
-
 from typing import cast
 
 import numpy as np
@@ -9,13 +7,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from univ_ray.models.heads import Branch
 from univ_ray.multimodal import losses
+from univ_ray.multimodal.settings import AlignmentSettings
 from univ_ray.multimodal.space import Space
 from univ_ray.multimodal.text import Rows, TextFeatures, dense
-from univ_ray.networks.heads import Branch
-from univ_ray.networks.loop import Loop
-from univ_ray.networks.optimizers import build_optimizers
-from univ_ray.settings import AlignmentSettings
+from univ_ray.training.optimizers import build_optimizers
+from univ_ray.training.trainer import Trainer
 
 # The classifier reads unit vectors; unscaled, its logits would stay flat through a short training.
 _CLASSIFIER_GAIN = 16
@@ -93,7 +91,7 @@ class Objective(nn.Module):
         return apart + rebuilding + 0.05 * alike
 
 
-class Aligner(Loop):
+class Aligner(Trainer):
     def __init__(
         self,
         space: Space,

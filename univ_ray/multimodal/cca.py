@@ -1,13 +1,11 @@
 """Regularised canonical correlation analysis, as two linear branches."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 
+from univ_ray.models.heads import Branch
 from univ_ray.multimodal.space import Space
 from univ_ray.multimodal.text import Rows, TextFeatures, dense
-from univ_ray.networks.heads import Branch
 
 # Directions count by a power of their correlation (Gong et al., 2014).
 _POWER = 2

@@ -3,8 +3,6 @@
 A pair is compared only with other images and their captions, never with its own image's.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.nn import functional
 

@@ -1,7 +1,5 @@
 """NAMECONs: clusters of one modality's features, which serve as classes without names."""
 
-from __future__ import annotations
-
 import numpy as np
 from sklearn.decomposition import TruncatedSVD
 from sklearn.preprocessing import normalize

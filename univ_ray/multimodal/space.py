@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from torch import nn
 
 from univ_ray.errors import InputError, check_format
+from univ_ray.models.devices import to_safetensors, upload
+from univ_ray.models.heads import Branch
 from univ_ray.multimodal.text import Rows, TextFeatures, dense
-from univ_ray.networks.devices import to_safetensors, upload
-from univ_ray.networks.heads import Branch
 from univ_ray.storage import Location
 
 SPACE_FORMAT = 1

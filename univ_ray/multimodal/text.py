@@ -13,8 +13,8 @@ from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.preprocessing import normalize
 
 from univ_ray.errors import InputError
-from univ_ray.networks.text import embed_texts
-from univ_ray.settings import TextSettings
+from univ_ray.models.text import embed_texts
+from univ_ray.multimodal.settings import TextSettings
 from univ_ray.storage import Location
 
 Rows: TypeAlias = np.ndarray | sparse.csr_matrix

@@ -1,1 +1,1 @@
-"""The only package that talks to Ray: the session, the resource plan and the stages."""
+"""Stages, the resource plan and the scheduler. Only this package talks to Ray."""

@@ -4,8 +4,6 @@ Ray has no public call that tells what is infeasible. If a private one fails, th
 as fixed.
 """
 
-from __future__ import annotations
-
 import json
 import time
 import warnings

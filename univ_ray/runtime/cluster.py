@@ -1,7 +1,5 @@
 """What a cluster has, and the plan for it."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from dataclasses import replace
@@ -10,8 +8,7 @@ from typing import Any
 
 from univ_ray.errors import InputError
 from univ_ray.runtime import autoscaler
-from univ_ray.runtime.plan import Demand, Plan, make_plan, wishes
-from univ_ray.settings import ResourceSettings
+from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, make_plan, wishes
 
 OWN_RAY_LABEL = "univ-ray/own"  # on the node of a Ray that a job started for itself
 WAITING_NOTE_SECONDS = 30

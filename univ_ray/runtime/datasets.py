@@ -1,97 +1,101 @@
-"""Shards as Ray Data sets."""
+"""Mapping a function over items or tables with Ray Data. Results come back in order."""
 
 from __future__ import annotations
 
-import json
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
-from univ_ray.data.shards import Batch, Piece, Shards
-from univ_ray.runtime.plan import FEED_CPUS
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.remote import release_gpus, with_threads
 
-if TYPE_CHECKING:
-    from ray.data import Dataset
-
-_WINDOW_BYTES, _WINDOW_PIECES = 2**26, 4
+T = TypeVar("T")
+Dataset = Any  # Ray Data's
 
 
-def piece_dataset(shards: Shards) -> Dataset:
-    """A block for each piece, which holds only its name: the task that maps it does the reading.
+@dataclass(frozen=True)
+class Shared:
+    """A large value in the object store, which tasks fetch instead of each being sent a copy."""
 
-    `ray.data.read_parquet` would list the files and start actors to read their footers, in every
-    execution. That takes seconds, to learn what the ingest stage has already recorded.
-    """
+    reference: Any
+
+    @classmethod
+    def of(cls, value: Any) -> Shared:
+        import ray
+
+        return cls(ray.put(value))
+
+    def get(self) -> Any:
+        import ray
+
+        return ray.get(self.reference)
+
+
+def from_tables(tables: Sequence[pa.Table]) -> Dataset:
     import ray
 
-    items = [piece._asdict() for piece in shards.pieces]
-    return ray.data.from_items(items, override_num_blocks=len(items))
+    return ray.data.from_arrow(list(tables))
 
 
-def pieces_in(block: dict[str, np.ndarray]) -> list[Piece]:
-    return [
-        Piece(*row) for row in zip(*(block[name].tolist() for name in Piece._fields), strict=True)
-    ]
+def map_tables(dataset: Dataset, function: Callable[..., Any], *arguments: Any) -> Dataset:
+    return dataset.map_batches(function, batch_size=None, batch_format="pyarrow", fn_args=arguments)
 
 
-def for_each_piece(
-    shards: Shards, function: Callable[..., Piece | None], *arguments: Any
-) -> list[Piece]:
-    """Call `function(shards, piece, *arguments)` in Ray Data's tasks, and list what it wrote."""
-
-    def run(block: dict[str, np.ndarray], bare: Shards) -> dict[str, list[str]]:
-        written = [function(bare, piece, *arguments) for piece in pieces_in(block)]
-        return {"written": [json.dumps(list(filter(None, written)))]}
-
-    done = piece_dataset(shards).map_batches(
-        run, fn_args=(replace(shards, pieces=()),), batch_size=None
-    )
-    return [Piece(*piece) for row in done.iter_rows() for piece in json.loads(row["written"])]
+def results_of(dataset: Dataset, function: Callable[[pa.Table], T]) -> Iterator[T]:
+    """Call the function on each block, and yield what it returns."""
+    return _results(map_tables(dataset, lambda block: _packed(function(block))))
 
 
-def stream_batches(shards: Shards, label: Callable[[pa.Table], np.ndarray]) -> Iterator[Batch]:
-    """Contents and labels, in the order of the pieces, read ahead by Ray Data's tasks.
-
-    Each window of pieces is an execution of its own, taken whole. Ray Data's scheduler spins while
-    its consumer is behind, and took half of the training process's time.
-    """
-    piece_bytes = shards.row_bytes * shards.rows // len(shards.pieces)
-    step = max(_WINDOW_PIECES, _WINDOW_BYTES // piece_bytes)
-
-    def fetch(start: int) -> deque[Batch]:
-        decoded = piece_dataset(
-            replace(shards, pieces=shards.pieces[start : start + step])
-        ).map_batches(
-            _decode,
-            fn_args=(replace(shards, pieces=()), label),
-            batch_size=None,
-            num_cpus=FEED_CPUS,
-        )
-        blocks = decoded.iter_batches(batch_size=None)
-        return deque((block["content"].copy(), block["label"].copy()) for block in blocks)
-
-    with ThreadPoolExecutor(1) as ahead:
-        coming = ahead.submit(fetch, 0)
-        for start in range(step, len(shards.pieces) + step, step):
-            window = coming.result()
-            if start < len(shards.pieces):
-                coming = ahead.submit(fetch, start)
-            while window:
-                yield window.popleft()
+def map_items(items: Sequence[Any], function: Callable[[Any], T], cpus: float = 1) -> Iterator[T]:
+    """Call the function on each item, in a task of its own."""
+    return _map(items, fn=_OnItem.call, fn_args=[function], num_cpus=cpus)
 
 
-def read_batches(shards: Shards, label: Callable[[pa.Table], np.ndarray]) -> Iterator[Batch]:
-    """The same, read here and now."""
-    return ((content, label(rows)) for rows, content in map(shards.read, shards.pieces))
+def map_in_lanes(items: Sequence[Any], function: Callable[[Any], T], plan: Plan) -> Iterator[T]:
+    """Call the function on each item, on all of the plan's workers."""
+    from ray.data import ActorPoolStrategy, TaskPoolStrategy
+
+    size = min(len(items), plan.lanes * plan.workers)
+    work = [partial(with_threads, plan.threads, function)]
+    if plan.gpu:  # Only an actor keeps its GPU between items.
+        release_gpus()
+        how = {"fn": _OnItem, "fn_constructor_args": work, "compute": ActorPoolStrategy(size=size)}
+    else:  # Tasks reuse Ray's workers; an actor would import torch anew for each stage.
+        how = {"fn": _OnItem.call, "fn_args": work, "compute": TaskPoolStrategy(size=size)}
+    return _map(items, **how, **plan.booking)
 
 
-def _decode(
-    block: dict[str, np.ndarray], shards: Shards, label: Callable[[pa.Table], np.ndarray]
-) -> Iterator[dict[str, np.ndarray]]:
-    for content, labels in read_batches(replace(shards, pieces=tuple(pieces_in(block))), label):
-        yield {"content": content, "label": labels}
+class _OnItem:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        return self.call(block, self.function)
+
+    @staticmethod
+    def call(block: pa.Table, function: Callable[[Any], Any]) -> pa.Table:
+        return _packed(function(_unpacked(block)))
+
+
+def _map(items: Sequence[Any], **options: Any) -> Iterator[Any]:
+    blocks = from_tables(list(map(_packed, items)))
+    return _results(blocks.map_batches(**options, batch_size=1, batch_format="pyarrow"))
+
+
+def _results(dataset: Dataset) -> Iterator[Any]:
+    return map(_unpacked, dataset.iter_batches(batch_size=1, batch_format="pyarrow"))
+
+
+def _packed(value: Any) -> pa.Table:
+    from ray import cloudpickle  # Python's own would copy all of the table that a slice is from.
+
+    return pa.table({"value": pa.array([cloudpickle.dumps(value)], pa.large_binary())})
+
+
+def _unpacked(block: pa.Table) -> Any:
+    from ray import cloudpickle
+
+    return cloudpickle.loads(block["value"][0].as_buffer())

@@ -1,17 +1,33 @@
 """The resource plan: the cluster cut into equal lanes, each running one stage at a time."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+)
 
 from univ_ray.errors import InputError
-from univ_ray.settings import ResourceSettings
+from univ_ray.settings import Section
 
 # Ray Data's tasks book no more than this while feeding a trainer, so they fit in any gap.
-FEED_CPUS = 0.5
+LOADER_CPUS = 0.5
 _USUAL_THREADS = 4
 _USUAL_LANES = 8  # so that hundreds of small stages do not start as many machines
+
+
+class ResourceSettings(Section):
+    gpu: bool | None = None
+    workers: PositiveInt | None = None
+    threads: PositiveInt | None = None
+    concurrent: PositiveInt | None = None
+    cpus: PositiveInt | None = None
+    hold_gb: NonNegativeFloat = 1.0
+    object_store_gb: Annotated[float, Field(ge=0.08)] | None = None
+    checkpoint_minutes: NonNegativeFloat = 5
+    compile: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The checks that a job makes before any stage runs. `doctor` makes the same, and more."""
 
-from __future__ import annotations
-
 import contextlib
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Running one function in a lane, in a process that is kept for the next one."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -34,7 +32,7 @@ def release_gpus() -> None:
 def _in_a_task(needs: dict[str, Any], *call: Any) -> Any:
     import ray
 
-    return ray.get(ray.remote(**needs)(_Worker.call).remote(*call))
+    return ray.get(ray.remote(**needs)(with_threads).remote(*call))
 
 
 def _in_an_actor(needs: dict[str, Any], *call: Any) -> Any:
@@ -56,10 +54,13 @@ def _in_an_actor(needs: dict[str, Any], *call: Any) -> Any:
     return result
 
 
-class _Worker:
-    @staticmethod
-    def call(threads: int, function: Callable[..., T], *arguments: Any) -> T:
-        import torch
+def with_threads(threads: int, function: Callable[..., T], *arguments: Any) -> T:
+    import torch
 
-        torch.set_num_threads(threads)
-        return function(*arguments)
+    torch.set_num_threads(threads)
+    return function(*arguments)
+
+
+class _Worker:
+    def call(self, *call: Any) -> Any:
+        return with_threads(*call)

@@ -1,7 +1,5 @@
 """Running stages side by side, as their inputs become ready and lanes become free."""
 
-from __future__ import annotations
-
 import contextlib
 import queue
 import threading
@@ -9,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from univ_ray.errors import InputError, StageError, cause_of, is_out_of_gpu_memory
-from univ_ray.runtime.claims import Claims
+from univ_ray.runtime.leases import Leases
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import Stage
 
@@ -17,7 +15,7 @@ _TICK_SECONDS = 1.0
 
 
 def run_stages(
-    stages: Sequence[Stage], plan: Plan, claims: Claims | None = None
+    stages: Sequence[Stage], plan: Plan, leases: Leases | None = None
 ) -> Iterator[list[Stage]]:
     """Run those that are not done. Yields the running ones on each change, and every second.
 
@@ -31,7 +29,7 @@ def run_stages(
 
     def execute(stage: Stage, lane: Plan) -> None:
         try:
-            if not stage.done:  # Another holder of the claim may have finished it meanwhile.
+            if not stage.done:  # Another holder of the lease may have finished it meanwhile.
                 stage.execute(lane)
             ended.put((stage, None))
         except BaseException as error:
@@ -39,8 +37,8 @@ def run_stages(
 
     while unfinished:
         ready = [s for s in waiting if unfinished.isdisjoint(need.key for need in s.needs)]
-        if claims:
-            held = claims.hold([stage.key for stage in (*running, *ready)], plan.lanes)
+        if leases:
+            held = leases.hold([stage.key for stage in (*running, *ready)], plan.lanes)
             ready = [stage for stage in ready if stage.key in held]
         for stage in ready[: plan.lanes - len(running)]:
             waiting.remove(stage)

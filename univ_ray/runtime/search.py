@@ -1,21 +1,17 @@
 """Ray Tune, with Optuna's suggestions and ASHA's early stopping, over trials that run stages."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from univ_ray.runtime.claims import Claims
+from univ_ray.runtime.leases import Leases
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import release_gpus
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import configure_data
 from univ_ray.runtime.stages import Stage, with_needs
-from univ_ray.settings import SearchSettings
-from univ_ray.spaces import Range
 
 Runner = Callable[[Sequence[Stage]], None]
 # Given a trial's settings and a way to run stages, it yields its gain so far after each round.
@@ -31,6 +27,21 @@ _ENVIRONMENT = {
 }
 
 
+@dataclass(frozen=True)
+class Range:
+    ends: tuple[Any, ...]  # the lowest and the highest value, or every choice
+    scale: str  # "linear", "log" or "choice"
+
+    def distribution(self) -> Any:
+        from optuna import distributions
+
+        if self.scale == "choice":
+            return distributions.CategoricalDistribution(self.ends)
+        whole = isinstance(self.ends[0], int)
+        kind = distributions.IntDistribution if whole else distributions.FloatDistribution
+        return kind(self.ends[0], self.ends[1], log=self.scale == "log")
+
+
 @dataclass
 class Trial:
     values: dict[str, Any]
@@ -43,10 +54,12 @@ def search(
     space: Mapping[str, Range],
     rounds: int,
     earlier: Sequence[Trial],
-    settings: SearchSettings,
-    seed: int,
     plan: Plan,
     ended: Callable[[Trial], None],
+    *,
+    trials: int,
+    stop_early: bool,
+    seed: int,
 ) -> None:
     """Run the trials that `earlier` leaves, a lane each. `ended` is called in this thread.
 
@@ -77,20 +90,19 @@ def search(
 
     release_gpus()
     run = tune.with_parameters(
-        _trial, objective=objective, plan=replace(plan, lanes=1, spare=0), claims=Claims()
+        _trial, objective=objective, plan=replace(plan, lanes=1, spare=0), leases=Leases()
     )
     # A trial only waits for its stages. If it booked a CPU, they might never get one. It stays
     # on the driver's node, which has Tune's folder and is not preempted.
     booking = tune.PlacementGroupFactory([{f"node:{util.get_node_ip_address()}": 0.001}])
+    asha = ASHAScheduler(metric="gain", mode="max", max_t=rounds, reduction_factor=2)
     with tempfile.TemporaryDirectory() as scratch:
         tune.Tuner(
             tune.with_resources(run, booking),
             tune_config=tune.TuneConfig(
                 search_alg=searcher,
-                scheduler=ASHAScheduler(metric="gain", mode="max", max_t=rounds, reduction_factor=2)
-                if settings.stop_early
-                else None,
-                num_samples=settings.trials - len(earlier),
+                scheduler=asha if stop_early else None,
+                num_samples=trials - len(earlier),
                 max_concurrent_trials=plan.lanes,
                 reuse_actors=True,
             ),
@@ -98,18 +110,18 @@ def search(
         ).fit()
 
 
-def _trial(values: dict[str, Any], objective: Objective, plan: Plan, claims: Claims) -> None:
+def _trial(values: dict[str, Any], objective: Objective, plan: Plan, leases: Leases) -> None:
     from ray import tune
 
     configure_data()
-    claims, gains = claims.for_another(), []
+    leases, gains = leases.for_another(), []
 
     def run(stages: Sequence[Stage]) -> None:
         try:
-            for _ in run_stages(with_needs(stages), plan, claims):
+            for _ in run_stages(with_needs(stages), plan, leases):
                 pass
         finally:
-            claims.hold([], 0)
+            leases.hold([], 0)
 
     for gain in objective(values, run):
         gains.append(gain)

@@ -4,8 +4,6 @@ Ray reads some of its environment variables on import, and takes seconds that a 
 not need. So this package imports it inside functions, after `session` has been entered.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os
@@ -15,9 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from univ_ray.runtime import cluster
-from univ_ray.runtime.plan import Demand, Plan, make_plan, wishes
+from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, make_plan, wishes
 from univ_ray.runtime.remote import release_gpus
-from univ_ray.settings import ResourceSettings
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",

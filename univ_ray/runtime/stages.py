@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
-from univ_ray.data.images import View
+from pydantic import TypeAdapter
+
 from univ_ray.keys import keyed
 from univ_ray.runtime.plan import Plan
 from univ_ray.storage import Location, digest
 
 _MARKER = "done.json"
+R = TypeVar("R", covariant=True)
 
 
-class Stage:
+class Stage(Generic[R]):
+    """A step of a job. `run` returns its result, which the marker keeps as JSON."""
+
     kind: ClassVar[str]
     # Part of the key. Raise it when the folder's files or the computation change.
     format: ClassVar[int] = 1
@@ -55,11 +60,11 @@ class Stage:
             self._marker = (self.folder / _MARKER).read_json()
         return self._marker is not None
 
-    @property
-    def result(self) -> dict[str, Any]:
+    @functools.cached_property
+    def result(self) -> R:
         if not self.done or self._marker is None:
             raise RuntimeError(f"{self.kind} {self.label} has not run")
-        return self._marker["result"]
+        return self._parsed(self._marker["result"])
 
     @property
     def seconds(self) -> float:
@@ -80,8 +85,8 @@ class Stage:
         """What to do when it runs out of GPU memory."""
         return "Use a GPU with more memory, or set resources.gpu=false."
 
-    def run(self, plan: Plan) -> dict[str, Any]:
-        """Fill the folder, and return a JSON summary."""
+    def run(self, plan: Plan) -> R:
+        """Fill the folder, and return a summary. The annotation tells how to read that again."""
         raise NotImplementedError
 
     def refresh(self) -> None:
@@ -95,20 +100,18 @@ class Stage:
             self.folder.remove_dir()
         self.folder.mkdir()
         started = time.monotonic()
-        result = self.run(plan)
+        result = _result_type(type(self).run).dump_python(self.run(plan))
         seconds = time.monotonic() - started
         (self.folder / _MARKER).write_json(self._identity | {"seconds": seconds, "result": result})
         self.tidy()
 
+    def _parsed(self, result: Any) -> R:
+        return _result_type(type(self).run).validate_python(result)
 
-class NetworkStage(Stage):
-    """Its folder is a saved one-network model. Its result is `Network.size()`."""
 
-    view: View
-    passes = 1  # of a backbone, for one image
-
-    def forward_cost(self, images: float) -> float:
-        return images * self.passes * (self.view.size / 32) ** 2
+@functools.cache
+def _result_type(run: Callable[..., Any]) -> TypeAdapter[Any]:
+    return TypeAdapter(get_type_hints(run)["return"])
 
 
 def with_needs(stages: Iterable[Stage]) -> list[Stage]:

@@ -1,71 +1,122 @@
-"""What each worker of a `Train` stage runs: the training loop between its feed and its crew."""
+"""A training worker's view of its job: its rank and device, the curve, and the checkpoints."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
+from pydantic import TypeAdapter
 
-from univ_ray.data.shards import Batch
-from univ_ray.networks import tasks
-from univ_ray.networks.devices import on_device
-from univ_ray.networks.network import Network
-from univ_ray.networks.training import Learner
-from univ_ray.runtime.crew import Crew
-from univ_ray.runtime.epochs import run_epochs
-from univ_ray.runtime.train import Assignment
+from univ_ray.runtime.plan import Plan
+from univ_ray.storage import Location
 
-_VALIDATION_BATCH = 128
+if TYPE_CHECKING:
+    import torch
 
-
-def train_network(job: Assignment, crew: Crew) -> None:
-    recipe, feed = job.recipe, job.feed
-    torch.manual_seed(recipe.seed)
-    network, task = _initial_network(job), _task(job, crew.device)
-    steps = feed.steps_per_epoch * recipe.settings.epochs
-    learner = Learner(
-        network, task, recipe.settings, steps, crew.device, recipe.kept_rate, job.resources.compile
-    )
-
-    def batches(epoch: int) -> Iterator[Batch]:
-        return _relabelled(feed.training(epoch, crew.rank, crew.size), job)
-
-    def validate() -> dict[str, float]:
-        # It follows the training batch, so that one setting cures a lack of memory.
-        size = min(_VALIDATION_BATCH, 4 * feed.batch_size // crew.size)
-        validation = learner.validate(_relabelled(feed.every_row("val", size), job))
-        crew.progress["val_images"] = validation.images
-        return {"val_top1": validation.top1}
-
-    minutes = job.resources.checkpoint_minutes
-    run_epochs(learner, crew, batches, validate, recipe.settings.epochs, recipe.seed, minutes)
-    if crew.rank == 0:
-        network.save(crew.folder)
-        crew.progress |= network.size() | {"workers": crew.size}
+PROGRESS_FILE = "progress.json"
+_STATE_FILE = "state.safetensors"
+_PUBLISH_SECONDS = 2.0  # Google Cloud Storage takes one write a second to an object.
 
 
-def _relabelled(batches: Iterable[Batch], job: Assignment) -> Iterator[Batch]:
-    for images, class_and_row in batches:
-        labels = [table[class_and_row[:, int(by_row)]] for table, by_row in job.labellings]
-        yield images, np.stack(labels, axis=1)
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """How a training went."""
+
+    curve: list[dict[str, float]] = field(default_factory=list)
+    epochs: list[tuple[float, float]] = field(default_factory=list)  # when each began and ended
+    workers: int = 1
+
+    @staticmethod
+    def read(folder: Location) -> History:
+        return TypeAdapter(History).validate_python((folder / PROGRESS_FILE).read_json() or {})
 
 
-def _initial_network(job: Assignment) -> Network:
-    recipe = job.recipe
-    network = Network.load(job.start) if job.start else Network(recipe.spec)
-    network.spec = network.spec.model_copy(update={"view": recipe.spec.view})
-    if recipe.grow:
-        network.grow(network.usual_growth(recipe.grow))
-    else:
-        network.renew_neck(recipe.width)
-    return network
+class Worker:
+    """One worker alone, with no checkpoints."""
+
+    def __init__(
+        self, folder: Location, device: torch.device, rank: int = 0, size: int = 1
+    ) -> None:
+        self.folder = folder
+        self.device = device
+        self.rank = rank
+        self.size = size
+        self.history = History(workers=size)
+        self._published = 0.0
+
+    def log(self, **point: float) -> None:
+        self.history.curve.append(point)
+        if time.monotonic() - self._published > _PUBLISH_SECONDS:
+            self.publish()
+
+    def publish(self, result: Any = None) -> None:
+        """Leave the history, and at the end the work's result, for the driver to read."""
+        if self.rank == 0:
+            values = asdict(self.history) | (asdict(result) if result else {})
+            (self.folder / PROGRESS_FILE).write_json(values)
+            self._published = time.monotonic()
+
+    def resume(self) -> bytes | None:
+        """Return the state in the last checkpoint, if there is one, and take up its history."""
+        return None
+
+    def checkpoint(self, state: Callable[[], bytes]) -> None:
+        """Keep the first worker's state. All workers call it together."""
 
 
-def _task(job: Assignment, device: torch.device) -> tasks.Task:
-    recipe, smoothing = job.recipe, job.recipe.settings.label_smoothing
-    if job.teachers:
-        teachers = [on_device(Network.load(folder), device) for folder in job.teachers]
-        return tasks.Distillation(job.classes, smoothing, teachers)
-    kind = tasks.MultiLabel if recipe.loss == "sigmoid" else tasks.Task
-    return kind(job.classes, smoothing, recipe.variation)
+Work = Callable[[Worker], Any]  # On the first worker, it returns a dataclass.
+
+
+class _RayTrainWorker(Worker):
+    def resume(self) -> bytes | None:
+        import ray.train
+
+        if not (checkpoint := ray.train.get_checkpoint()):
+            return None
+        with checkpoint.as_directory() as path:
+            self.history = replace(History.read(Location.of(path)), workers=self.size)
+            return (Location.of(path) / _STATE_FILE).read_bytes()
+
+    def checkpoint(self, state: Callable[[], bytes]) -> None:
+        import ray.train
+
+        with tempfile.TemporaryDirectory() as path:
+            checkpoint = None
+            if self.rank == 0:
+                (Location.of(path) / _STATE_FILE).write_bytes(state())
+                (Location.of(path) / PROGRESS_FILE).write_json(asdict(self.history))
+                checkpoint = ray.train.Checkpoint.from_directory(path)
+            ray.train.report(self.history.curve[-1], checkpoint)
+
+
+def work_alone(work: Work, plan: Plan, folder: Location) -> None:
+    import torch
+
+    worker = Worker(folder, torch.device(plan.device))
+    worker.publish(work(worker))
+
+
+def work_in_trainer(work: Work, plan: Plan, folder: Location, rendezvous: str | None) -> None:
+    import ray.train.torch
+    import torch
+
+    rank = ray.train.get_context().get_world_rank()
+    torch.set_num_threads(plan.threads)
+    device = ray.train.torch.get_device() if plan.gpu else torch.device("cpu")
+    if plan.gpu:
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    if rendezvous and plan.workers > 1:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        backend = "nccl" if plan.gpu else "gloo"
+        torch.distributed.init_process_group(
+            backend, rendezvous, rank=rank, world_size=plan.workers
+        )
+    worker = _RayTrainWorker(folder, device, rank, plan.workers)
+    worker.publish(work(worker))

@@ -1,1 +1,1 @@
-"""Images described by named concepts: banks of detectors, and sparse signatures."""
+"""`semantic` and `describe`: concept detectors, and sparse signatures of their scores."""

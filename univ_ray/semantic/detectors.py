@@ -1,7 +1,5 @@
 """Training concept detectors: a logistic regression for each, on its own choice of images."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from univ_ray.linear import LinearProbe
-from univ_ray.settings import DetectorSettings
+from univ_ray.semantic.settings import DetectorSettings
 
 # A block's concepts draw their negatives from one pool, which bounds the rows in memory.
 _POOL = 50_000

@@ -1,1 +1,1 @@
-"""The only package that talks to MLflow; also the report and the terminal."""
+"""The only package that talks to MLflow."""

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-import univ_ray
-
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -34,7 +32,7 @@ def save(model: Path, width: int, path: Path) -> None:
         input_example=pd.DataFrame({"image": [example.getvalue()]}),
         loader_module=__name__,
         data_path=str(model),
-        code_paths=[str(Path(univ_ray.__file__).parent)],
+        code_paths=[str(Path(__file__).parents[1])],
         # Listed, because inferring them loads the model in a new process.
         pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in needed],
         signature=ModelSignature(
@@ -46,7 +44,9 @@ def save(model: Path, width: int, path: Path) -> None:
 
 class _ImageModel:
     def __init__(self, folder: str) -> None:
-        self.model, _ = univ_ray.load(folder)
+        from univ_ray.models.representation import open_model
+
+        self.model = open_model(folder)
 
     def predict(
         self, model_input: pd.DataFrame, params: dict[str, Any] | None = None

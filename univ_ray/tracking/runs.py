@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from univ_ray.errors import StageError
-from univ_ray.settings import TrackingSettings
+from univ_ray.report.findings import Findings, MethodFacts
 from univ_ray.storage import Location, digest
+from univ_ray.terminal import say
 from univ_ray.tracking import mlflow_model
-from univ_ray.tracking.findings import Findings, MethodFacts
-from univ_ray.tracking.store import Store
-from univ_ray.tracking.terminal import say
+from univ_ray.tracking.store import Store, TrackingSettings
 from univ_ray.versions import versions
 
 _KEY_TAG = "univ_ray.key"

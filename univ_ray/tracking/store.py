@@ -1,7 +1,5 @@
 """Where MLflow keeps a job's runs: on a server, or in a SQLite file in the output folder."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os
@@ -11,10 +9,15 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+)
 
 from univ_ray.errors import InputError
-from univ_ray.settings import TrackingSettings
+from univ_ray.settings import Section
 from univ_ray.storage import Location
 
 _ENVIRONMENT = {
@@ -24,6 +27,12 @@ _ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }
+
+
+class TrackingSettings(Section):
+    uri: str | None = None
+    experiment: Annotated[str, Field(min_length=1, max_length=500)] = "univ-ray"
+    wait_minutes: NonNegativeFloat = 10
 
 
 class Store:

@@ -1,7 +1,5 @@
 """Reading tables of attributes and lists of classes, as they are distributed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,62 +1,78 @@
 """The zero-shot methods: which side information each embeds, and how."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from univ_ray.config import Preset
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.settings import EmbeddingSettings
 from univ_ray.zeroshot.coding import Coding
-from univ_ray.zeroshot.sides import Side
+from univ_ray.zeroshot.settings import EmbeddingSettings
+from univ_ray.zeroshot.side_information import SideInformation
 
 
-@dataclass(frozen=True)
-class Recipe:
-    about: str
-    sides: tuple[str, ...]
-    options: Mapping[str, Any] = field(default_factory=dict)  # of `EmbeddingSettings`
-    early: bool = False  # Several sides are concatenated, and not trained apart.
+@dataclass(frozen=True, kw_only=True)
+class ZeroShotMethod(Preset):
+    kinds: tuple[str, ...]  # of side information
+    early: bool = False  # Several kinds are concatenated, and not trained apart.
 
 
 _BOTH = ("attributes", "hierarchy")
 METHODS = {
-    "ale": Recipe("Label embedding with attributes (ALE).", ("attributes",)),
-    "ale-binary": Recipe(
-        "ALE with attributes that are present or absent.", ("attributes",), {"values": "binary"}
+    "ale": ZeroShotMethod("Label embedding with attributes (ALE).", kinds=("attributes",)),
+    "ale-binary": ZeroShotMethod(
+        "ALE with attributes that are present or absent.",
+        {"values": "binary"},
+        kinds=("attributes",),
     ),
-    "dap": Recipe("Direct attribute prediction (DAP).", ("attributes",), {"objective": "dap"}),
-    "hle": Recipe("Label embedding with each class's ancestors (HLE).", ("hierarchy",)),
-    "ahle-early": Recipe("Attributes and ancestors, concatenated.", _BOTH, early=True),
-    "ahle-late": Recipe("The mean of ALE's and HLE's scores.", _BOTH),
-    "text": Recipe("Sentence embeddings of the classes' names or descriptions.", ("text",)),
-    "identity": Recipe(
+    "dap": ZeroShotMethod(
+        "Direct attribute prediction (DAP).", {"objective": "dap"}, kinds=("attributes",)
+    ),
+    "hle": ZeroShotMethod(
+        "Label embedding with each class's ancestors (HLE).", kinds=("hierarchy",)
+    ),
+    "ahle-early": ZeroShotMethod(
+        "Attributes and ancestors, concatenated.", kinds=_BOTH, early=True
+    ),
+    "ahle-late": ZeroShotMethod("The mean of ALE's and HLE's scores.", kinds=_BOTH),
+    "text": ZeroShotMethod(
+        "Sentence embeddings of the classes' names or descriptions.", kinds=("text",)
+    ),
+    "identity": ZeroShotMethod(
         "No side information: a classifier for each class.",
-        ("identity",),
         {"mu": None, "centre": False},
+        kinds=("identity",),
     ),
-    "gaussian": Recipe("No side information: random embeddings.", ("gaussian",), {"mu": None}),
-    "wsabie": Recipe("No side information: learnt embeddings (WSABIE).", ("gaussian",), {"mu": 0}),
+    "gaussian": ZeroShotMethod(
+        "No side information: random embeddings.", {"mu": None}, kinds=("gaussian",)
+    ),
+    "wsabie": ZeroShotMethod(
+        "No side information: learnt embeddings (WSABIE).", {"mu": 0}, kinds=("gaussian",)
+    ),
 }
 
 
-class Learner:
+class Estimator:
     """One method, ready to be fitted on any of a data set's rows."""
 
     def __init__(
         self,
-        sides: Sequence[Side],
+        information: Sequence[SideInformation],
         early: bool,
         settings: EmbeddingSettings,
         classes: list[str],
         seed: int,
         device: str,
     ) -> None:
-        self.sides, self.early, self.settings, self.classes = sides, early, settings, classes
-        self.vectors = [side.vectors(seed) for side in sides]
+        self.information, self.early, self.settings, self.classes = (
+            information,
+            early,
+            settings,
+            classes,
+        )
+        self.vectors = [one.vectors(seed) for one in information]
         self.run_options: dict[str, Any] = {"random_state": seed % 2**32, "device": device}
 
     def fit(self, features: np.ndarray, labels: np.ndarray, few_shot: bool = False) -> Classifier:
@@ -76,8 +92,8 @@ class Learner:
             weights.append(embedded @ model.coef_)
             biases.append(embedded @ model.intercept_)
         embedding = {}
-        if len(self.sides) == 1 and self.sides[0].recipe:
+        if len(self.information) == 1 and self.information[0].recipe:
             embedding = {"weights": model.coef_, "biases": model.intercept_}
-            embedding |= asdict(model.coding_) | dict(self.sides[0].recipe)
+            embedding |= asdict(model.coding_) | dict(self.information[0].recipe)
         mean = np.mean(weights, axis=0), np.mean(biases, axis=0)
         return Classifier(*mean, self.classes, False, "hinge", embedding)

@@ -11,8 +11,8 @@ from univ_ray.data.splits import VALIDATION_SHARE, stratified_choice
 from univ_ray.evaluation import metrics
 from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.metrics import Answers, Measured
-from univ_ray.evaluation.protocols import Outcome
-from univ_ray.zeroshot.methods import Learner
+from univ_ray.evaluation.target import Outcome
+from univ_ray.zeroshot.methods import Estimator
 
 FOLDS = 4
 _METRIC = "mean_per_class_accuracy"
@@ -49,14 +49,14 @@ class Problem:
         return [Problem(features, labels, none, np.isin(every, p), self.seed) for p in parts]
 
 
-def zero_shot(problem: Problem, learner: Learner) -> Outcome:
-    classifier = learner.fit(*problem.rows(~problem.novel & ~problem.withheld))
+def zero_shot(problem: Problem, estimator: Estimator) -> Outcome:
+    classifier = estimator.fit(*problem.rows(~problem.novel & ~problem.withheld))
     measured = _among_unseen(problem, classifier, problem.novel)
-    scores = measured.scores | _attribute_scores(problem, learner, classifier)
+    scores = measured.scores | _attribute_scores(problem, estimator, classifier)
     return Outcome(replace(measured, scores=scores), {}, classifier.among(problem.unseen))
 
 
-def few_shot(problem: Problem, learner: Learner, shots: int, draws: int) -> Outcome:
+def few_shot(problem: Problem, estimator: Estimator, shots: int, draws: int) -> Outcome:
     """Half of each unseen class is tested on, and the shots are drawn from the other half."""
     test, rng = problem.drawn(problem.novel, 0.5), np.random.default_rng(problem.seed)
     pool, found = np.flatnonzero(problem.novel & ~test), []
@@ -64,16 +64,16 @@ def few_shot(problem: Problem, learner: Learner, shots: int, draws: int) -> Outc
         known = ~problem.novel & ~problem.withheld
         for label in np.flatnonzero(problem.unseen):
             known[rng.permutation(pool[problem.labels[pool] == label])[:shots]] = True
-        classifier = learner.fit(*problem.rows(known), few_shot=True)
+        classifier = estimator.fit(*problem.rows(known), few_shot=True)
         found.append(_among_unseen(problem, classifier, test))
     return Outcome(metrics.averaged(found), {}, classifier.among(problem.unseen))
 
 
-def generalised(problem: Problem, learner: Learner) -> Outcome:
+def generalised(problem: Problem, estimator: Estimator) -> Outcome:
     """Seen classes would win nearly always, so they get a handicap (Chao et al., 2016)."""
     problem = _with_seen_test_rows(problem)
-    handicap = _best_handicap(_with_seen_test_rows(problem.folds()[0]), learner)
-    classifier, labels, scores = _scored_among_all(problem, learner)
+    handicap = _best_handicap(_with_seen_test_rows(problem.folds()[0]), estimator)
+    classifier, labels, scores = _scored_among_all(problem, estimator)
     lowered = np.float32(handicap) * ~problem.unseen
     right, novel = (scores - lowered).argmax(1) == labels, problem.unseen[labels]
     measured = metrics.measure(lambda counts: _harmonic(labels, right, novel, counts), len(labels))
@@ -91,13 +91,13 @@ def _among_unseen(problem: Problem, classifier: Classifier, test: np.ndarray) ->
 
 
 def _attribute_scores(
-    problem: Problem, learner: Learner, classifier: Classifier
+    problem: Problem, estimator: Estimator, classifier: Classifier
 ) -> dict[str, float]:
     """Over the attributes that some unseen classes have and some lack."""
     embedding, (features, labels) = classifier.embedding, problem.rows(problem.novel)
     if "attributes" not in embedding or embedding["axes"] is not None:
         return {}
-    present = (learner.vectors[0] > embedding["threshold"])[labels]
+    present = (estimator.vectors[0] > embedding["threshold"])[labels]
     varied = present.any(0) & ~present.all(0)
     if not varied.any():
         return {}
@@ -113,16 +113,16 @@ def _with_seen_test_rows(problem: Problem) -> Problem:
 
 
 def _scored_among_all(
-    problem: Problem, learner: Learner
+    problem: Problem, estimator: Estimator
 ) -> tuple[Classifier, np.ndarray, np.ndarray]:
     test = problem.novel | problem.withheld
-    classifier, (features, labels) = learner.fit(*problem.rows(~test)), problem.rows(test)
+    classifier, (features, labels) = estimator.fit(*problem.rows(~test)), problem.rows(test)
     absent = np.bincount(problem.labels, minlength=len(problem.unseen)) == 0  # from a fold
     return classifier, labels, np.where(absent, -np.inf, classifier.margins(features))
 
 
-def _best_handicap(fold: Problem, learner: Learner) -> float:
-    _, labels, scores = _scored_among_all(fold, learner)
+def _best_handicap(fold: Problem, estimator: Estimator) -> float:
+    _, labels, scores = _scored_among_all(fold, estimator)
     seen, unseen = (np.where(mask, scores, -np.inf) for mask in (~fold.unseen, fold.unseen))
     leads, guesses = seen.max(1) - unseen.max(1), (seen.argmax(1), unseen.argmax(1))
     once = np.ones((1, len(labels)), int)

@@ -1,7 +1,5 @@
 """Detecting a data set's layout from its path. Each layout gives the same table of samples."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """COCO JSON, as multi-label classification: an image has the classes of its objects."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 from collections.abc import Iterator

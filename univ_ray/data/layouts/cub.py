@@ -1,7 +1,5 @@
 """The list files of Caltech-UCSD Birds 2011."""
 
-from __future__ import annotations
-
 import posixpath
 
 from univ_ray.data.layouts.tree import Tree

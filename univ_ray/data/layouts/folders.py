@@ -1,7 +1,5 @@
 """Class folders, with or without split folders; ImageNet and Tiny ImageNet are such layouts."""
 
-from __future__ import annotations
-
 import posixpath
 from collections import defaultdict
 

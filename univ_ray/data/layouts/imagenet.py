@@ -1,7 +1,5 @@
 """Labels for a flat validation or test folder, from files such as those ImageNet comes with."""
 
-from __future__ import annotations
-
 import io
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """What a manifest's columns say about each image's classes."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 

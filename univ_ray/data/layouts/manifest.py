@@ -1,7 +1,5 @@
 """Manifests: CSV, TSV, JSON Lines or `path label` lines that list images with their labels."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import re

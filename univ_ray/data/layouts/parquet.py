@@ -1,7 +1,5 @@
 """Parquet as Hugging Face's `datasets` writes it: an image struct, and labels with their names."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from typing import Any

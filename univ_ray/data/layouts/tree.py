@@ -1,7 +1,5 @@
 """One listing of a data set's files, shared by all the layouts."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """Pascal VOC's classification lists."""
 
-from __future__ import annotations
-
 import posixpath
 from collections import defaultdict
 

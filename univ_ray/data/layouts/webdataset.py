@@ -1,7 +1,5 @@
 """WebDataset tars: KEY.jpg beside KEY.cls, or beside KEY.json with a label in it."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import tarfile

@@ -1,0 +1,58 @@
+"""The README's own commands, on folders that are named as it names them."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.helpers import COLOURS, class_folders, read_csv, scores
+from tests.pretrained import RESNET, needs
+from univ_ray.cli import build_parser, main
+from univ_ray.cli.flags import split_settings
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commands(page, program="univ-ray"):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    lines = (line.partition(" > ")[0] for line in re.sub(r"\\?\n +", " ", blocks).splitlines())
+    return [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith(f"{program} ")
+    ]
+
+
+@pytest.mark.slow
+@needs(RESNET)
+def test_the_readmes_commands_run(ray_session, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for folder, count in {"my/photos": 6, "my/birds": 3, "my/shops": 2, "new/photos": 3}.items():
+        class_folders(tmp_path / folder, list(COLOURS)[:count], 12)
+    for words in commands(ROOT / "README.md"):
+        assert main(words) == 0
+        printed = capsys.readouterr().out
+        if words[0] == "predict":
+            assert read_csv(printed)[0]["label"] == "blue"
+    assert scores(tmp_path / "runs/mine")["muldip", "birds"] > 80
+    assert pq.read_table("features.parquet").num_rows == 36
+
+
+def test_the_manuals_commands_parse_and_name_files_that_exist():
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for page in PAGES:
+        assert all(words[0] in targets for words in commands(page, "make"))
+        for words in commands(page):
+            config = getattr(build_parser().parse_args(split_settings(words)[0]), "config", None)
+            assert not str(config).startswith("configs/") or (ROOT / config).exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

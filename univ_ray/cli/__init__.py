@@ -1,0 +1,122 @@
+"""The `univ-ray` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, get_type_hints
+
+from univ_ray.cli.commands import COMMANDS
+from univ_ray.cli.flags import split_settings
+from univ_ray.errors import InputError, StageError, suggest
+from univ_ray.versions import __version__
+
+if TYPE_CHECKING:
+    from univ_ray.jobs.run import Job
+
+
+_JOBS = [name for name, command in COMMANDS.items() if command.is_job]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    words, overrides = split_settings(sys.argv[1:] if argv is None else argv)
+    parser = build_parser()
+    args = parser.parse_args(words)
+    if "settings" in args:
+        args.settings = [*args.settings, *overrides]
+    elif overrides:
+        parser.error(f"{args.command} takes no settings, and was given {overrides[0]}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
+    if threading.current_thread() is threading.main_thread():
+        # `ray job stop`, Kubernetes and spot machines send it.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _run(**vars(args))
+    except InputError as error:
+        print(f"univ-ray: {error}", file=sys.stderr)
+        return 2
+    except StageError as error:
+        print(f"univ-ray: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("univ-ray: interrupted. Finished work is kept.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:  # a full disk, or a store out of reach
+        print(f"univ-ray: {error}. Finished work is kept.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="univ-ray", description="Train, fuse and score frozen image representations."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=command.about,
+            description=f"{command.about[0].upper()}{command.about[1:]}.",
+            epilog=f"example:\n  univ-ray {name} {command.example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        for flag in command.flags:
+            flag.add_to(subparser)
+    return parser
+
+
+def job_named(name: str) -> Job:
+    """Import the job that a command runs."""
+    from univ_ray.jobs.run import Job
+
+    if name not in _JOBS:
+        raise InputError(f"There is no job {name!r}. {suggest(name, _JOBS)}")
+    return Job(name, _function(name))
+
+
+def _function(command: str) -> Callable[..., Any]:
+    return resolve_name(f"univ_ray.{COMMANDS[command].function}")
+
+
+def _run(command: str, **flags: Any) -> None:
+    from univ_ray.config import gather, validated
+
+    if "config" in flags:
+        _run_configured(command, **flags)
+        return
+    function = _function(command)
+    if "settings" in flags:
+        kind = get_type_hints(function)["settings"]
+        own = {name: flags.pop(name) for name in flags.keys() & kind.model_fields}
+        flags["settings"] = validated(kind, gather(None, own, flags["settings"]))
+    function(**flags)
+
+
+def _run_configured(
+    command: str, config: Path | None, dry_run: bool, settings: list[str], **flags: Any
+) -> None:
+    """Run a job, or a command that is handed all the jobs, as `tune` is."""
+    from univ_ray.config import gather, validated
+
+    values = gather(config, flags, settings)
+    if COMMANDS[command].demo and not config and not values.keys() & {"source", "targets"}:
+        print("No data was given, so this is the demo.", file=sys.stderr)
+        values = gather(COMMANDS[command].demo, flags, settings)
+    if command in _JOBS:
+        job = job_named(command)
+        checked = validated(job.settings, values, f"{config}: " if config else "")
+        (job.preview if dry_run else job.run)(checked)
+    else:
+        _function(command)(values, {name: job_named(name) for name in _JOBS}, dry_run)

@@ -1,0 +1,204 @@
+"""The table of commands. Each names the function that it calls, so that `--help` imports none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from univ_ray.cli.flags import Flag, OneOf, positive, settings, top_k
+
+
+@dataclass(frozen=True)
+class Command:
+    """A subcommand. Its function's arguments are named as its flags' destinations."""
+
+    function: str  # below `univ_ray`
+    about: str
+    example: str
+    flags: Sequence[Flag | OneOf]
+    demo: Path | None = None  # the config that it runs when it is given no data
+
+    @property
+    def is_job(self) -> bool:
+        """Whether its function only plans a comparison, which `Job` then runs."""
+        return self.function.endswith(":plan")
+
+
+_ANY_MODEL = (
+    "a saved model's folder; a timm, torchvision or Hugging Face name; fisher or bow. A+B fuses"
+)
+_SEVERAL = {"nargs": "+", "action": "extend"}
+_SOURCE = Flag("--source", "PATH", "labelled images to train on")
+_TARGETS = Flag("--target", "PATH", "data to score on", dest="targets", **_SEVERAL)
+_MODELS = Flag("--model", "NAME_OR_DIR", _ANY_MODEL, dest="models", **_SEVERAL)
+_MODEL = Flag("--model", "NAME_OR_DIR", _ANY_MODEL, required=True)
+_SAVED_MODEL = Flag("--model", "DIR", "a saved model's folder", required=True)
+_RUN_SETTINGS = settings("max_unreadable, precision, resources.*")
+_JOB = (
+    Flag("--config", "FILE", "YAML; flags replace its values", type=Path),
+    Flag("--out", "DIR", "where results go; stages found there are reused"),
+    Flag("--dry-run", "", "print the stages and resources; run nothing"),
+    settings("settings, such as train.epochs=5; docs/configuration.md lists them"),
+)
+
+COMMANDS = {
+    "muldip": Command(
+        "muldip.job:plan",
+        "train a fused representation and measure how it transfers; with no data, run the demo",
+        "--source photos --target birds --target shops.csv --out runs/a train.epochs=20",
+        [_SOURCE, _TARGETS, *_JOB],
+        demo=Path(__file__).parents[1] / "muldip/demo.yaml",
+    ),
+    "transfer": Command(
+        "transfer.job:plan",
+        "score pretrained or saved models on targets",
+        "--model timm/resnet18.a1_in1k facebook/dinov2-small --target birds --out runs/b",
+        [
+            _MODELS,
+            _TARGETS,
+            Flag("--reference", "NAME", "the model to compare with (default: the first)"),
+            *_JOB,
+        ],
+    ),
+    "linear": Command(
+        "sgd.job:plan",
+        "train linear classifiers by SGD, on a model's features or on files of ready ones",
+        "--target features.parquet --out runs/c 'methods=[w-ovr,war,w-ovr:pq=8]'",
+        [_MODELS, _TARGETS, *_JOB],
+    ),
+    "analyze": Command(
+        "muldip.analyze:plan",
+        "run muldip, and show how the filters of its networks differ",
+        "--config configs/demo.yaml",
+        [_SOURCE, _TARGETS, *_JOB],
+    ),
+    "zeroshot": Command(
+        "zeroshot.job:plan",
+        "recognise classes with no training images, from attributes, a hierarchy or text",
+        "--model facebook/dinov2-small --target birds attributes=birds.csv unseen=rare.txt",
+        [_MODELS, _TARGETS, *_JOB],
+    ),
+    "semantic": Command(
+        "semantic.job:plan",
+        "train a bank of concept detectors, and score sparse signatures of named concepts",
+        "--source photos --model timm/resnet18.a1_in1k --target birds --out runs/s",
+        [_SOURCE, _MODELS, _TARGETS, *_JOB],
+    ),
+    "namrank": Command(
+        "multimodal.job:plan",
+        "learn one space for images and their captions",
+        "--model facebook/dinov2-small --target photos captions=captions.csv --out runs/n",
+        [_MODELS, _TARGETS, *_JOB],
+    ),
+    "tune": Command(
+        "tuning.job:tune",
+        "search any job's settings on validation data, and test the best",
+        "--config configs/demo.yaml --out runs/d 'search.over=[lambda,alpha]' search.trials=8",
+        [_SOURCE, _MODELS, _TARGETS, *_JOB],
+    ),
+    "doctor": Command(
+        "tools.doctor:doctor",
+        "check that a job can run on this machine or cluster",
+        "--out s3://BUCKET/runs/a",
+        [
+            Flag("--out", "PATH", "a folder or bucket that every node must reach"),
+            settings("resources.*, tracking.*"),
+        ],
+    ),
+    "score": Command(
+        "tools.score:score",
+        "print universality scores for a table of results",
+        "results.csv --reference resnet",
+        [
+            Flag("table", "TABLE.csv", "a row per method, or a scores.csv"),
+            Flag("--reference", "NAME", "the method to compare with", default="reference"),
+            Flag(
+                "--maximum",
+                "MAXIMUM",
+                "the best possible score (default: 100)",
+                type=positive(float),
+            ),
+        ],
+    ),
+    "inspect": Command(
+        "tools.inspect:inspect",
+        "count and check a data set's images",
+        "birds --sheet birds.png",
+        [
+            Flag("path", "PATH", "a data set in any layout"),
+            Flag("--json", "", "print everything, as JSON", dest="as_json"),
+            Flag("--sheet", "FILE.png", "write a contact sheet", type=Path),
+        ],
+    ),
+    "embed": Command(
+        "jobs.embed:embed",
+        "write the features of images",
+        "--model runs/a/models/muldip photos --out f.parquet",
+        [
+            _MODEL,
+            Flag("path", "PATH", "images, with or without labels"),
+            Flag("--out", "FILE.parquet", "the file to write", required=True),
+            _RUN_SETTINGS,
+        ],
+    ),
+    "predict": Command(
+        "tools.predict:predict",
+        "label images, as CSV; an SVM's scores are margins, and may all be negative",
+        "--model runs/a/models/muldip --target birds new/ > labels.csv",
+        [
+            _SAVED_MODEL,
+            Flag("--target", "NAME", "whose classes to use, if it has several probes"),
+            top_k("classes for each image", 5),
+            Flag("paths", "PATH", "images, or Parquet files of features", nargs="+"),
+        ],
+    ),
+    "describe": Command(
+        "semantic.describe:describe",
+        "print the concepts in images",
+        "--model runs/s/models/cbs heron.jpg",
+        [
+            Flag("--model", "DIR", "a model of `semantic`", required=True),
+            top_k("concepts for each level", 5),
+            Flag("paths", "IMAGE", "files or folders", nargs="+"),
+        ],
+    ),
+    "search": Command(
+        "multimodal.search:search",
+        "build an index of images, and query it by an image, a concept or a sentence",
+        "--model runs/n/models/namrank --collection photos --index photos.parquet\n"
+        "  univ-ray search --index photos.parquet --text 'a dog in the snow' --sheet hits.png",
+        [
+            Flag("--model", "NAME_OR_DIR", _ANY_MODEL),
+            Flag("--collection", "PATH", "the images to index"),
+            Flag("--index", "FILE.parquet", "the index to write or to query"),
+            OneOf(
+                Flag("--image", "FILE", "find what is like this image"),
+                Flag("--concept", "NAME", "with a model of `semantic`"),
+                Flag("--text", "SENTENCE", "with a model of `namrank`"),
+            ),
+            Flag("--captions", "FILE", "find --image's captions among these"),
+            Flag("--sheet", "FILE.png", "write a contact sheet of the hits"),
+            top_k("hits", 10),
+            _RUN_SETTINGS,
+        ],
+    ),
+    "add-classes": Command(
+        "zeroshot.add_classes:add_classes",
+        "give a zero-shot model new classes, with no training",
+        "--model runs/z/models/text --describe okapi 'a giraffe with striped legs' --out more",
+        [
+            _SAVED_MODEL,
+            OneOf(
+                Flag("--attributes", "FILE", "a row for each new class"),
+                Flag("--describe", ("NAME", "TEXT"), "a new class", nargs=2, action="append"),
+                required=True,
+            ),
+            Flag("--out", "DIR", "a new folder for the new model", required=True),
+        ],
+    ),
+    "export": Command(
+        "tools.export:export",
+        "write a model as ONNX",
+        "--model runs/a/models/muldip --out muldip.onnx",
+        [_MODEL, Flag("--out", "FILE.onnx", "the file to write", type=Path, required=True)],
+    ),
+}

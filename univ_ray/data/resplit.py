@@ -1,0 +1,39 @@
+"""A target without its test split, for runs that choose settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from univ_ray.data.samples import Task, truth_of
+from univ_ray.data.shards import Piece, Shards
+from univ_ray.data.splits import VALIDATION_SHARE, stratified_choice
+
+
+@dataclass(frozen=True)
+class Resplit(Shards):
+    """Stored shards whose rows count for other splits."""
+
+    stored: Shards
+    selected: Mapping[tuple[str, str], np.ndarray]  # the rows, by file and new split
+
+    def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
+        own = self.selected[piece.file, piece.split][piece.start : piece.stop]
+        rows, content = self.stored.read(piece._replace(start=0, stop=int(own[-1]) + 1))
+        splits = pa.array([piece.split] * len(own))
+        return rows.take(own).drop_columns("split").append_column("split", splits), content[own]
+
+
+def without_test(shards: Shards, classes: int, task: Task) -> Resplit:
+    """Put the validation split in the test split's place, and draw a new one from train."""
+    train = shards.of("train").pieces
+    truths = (truth_of(replace(shards, pieces=(p,)).listing(), classes, task) for p in train)
+    strata = np.concatenate([truth.argmax(1) if truth.ndim == 2 else truth for truth in truths])
+    drawn = stratified_choice(strata, VALIDATION_SHARE, np.random.default_rng(0))
+    selected = {(piece.file, "test"): np.arange(piece.stop) for piece in shards.of("val").pieces}
+    for piece, own in zip(train, np.split(drawn, np.cumsum([p.stop for p in train])), strict=False):
+        selected[piece.file, "train"] = np.flatnonzero(~own)
+        selected[piece.file, "val"] = np.flatnonzero(own)
+    pieces = tuple(Piece(*where, 0, len(rows)) for where, rows in selected.items() if len(rows))
+    return Resplit(shards.folder, shards.codec, pieces, shards, selected)

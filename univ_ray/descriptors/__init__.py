@@ -1,1 +1,0 @@
-"""Hand-made image descriptors: bags of words and Fisher vectors."""

@@ -1,0 +1,85 @@
+"""Scoring one method on one target, with all its features in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from univ_ray.data.ingest import Ingest
+from univ_ray.data.resplit import Resplit, without_test
+from univ_ray.data.samples import Task
+from univ_ray.data.shards import Shards
+from univ_ray.evaluation.protocols import PROTOCOLS, ProbeSettings, evaluate
+from univ_ray.evaluation.target import Scored, Target
+from univ_ray.keys import keyed
+from univ_ray.models.features import FeatureStage, fused
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.remote import run_remotely
+from univ_ray.runtime.stages import Stage
+from univ_ray.storage import Location
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """A target as a classifier sees it: some networks' features, fused, or its own ready ones."""
+
+    data: Ingest
+    features: Sequence[FeatureStage] = ()
+    normalize: bool = False
+    score_on: str = "test"
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return {"normalize": self.normalize, "score_on": self.score_on}
+
+    @property
+    def needs(self) -> Sequence[Stage]:
+        return self.features or [self.data]
+
+    @property
+    def shards(self) -> Shards:
+        return fused(self.features, self.normalize) if self.features else self.data.shards
+
+    def for_scoring(self) -> Shards:
+        """Give the shards with the split that is scored as their test split."""
+        if self.score_on == "test":
+            return self.shards
+        return without_test(self.shards, len(self.data.samples.classes), self.data.samples.task)
+
+
+class Probe(Stage[Scored]):
+    """Scores one method's vectors of one target, by a protocol."""
+
+    kind = "probe"
+
+    def __init__(self, method: str, vectors: Vectors, settings: ProbeSettings, seed: int) -> None:
+        self.vectors, self.settings, data = vectors, settings, vectors.data
+        self.seed = seed if PROTOCOLS[settings.protocol].draws else 0
+        self.uses_gpu = PROTOCOLS[settings.protocol].uses_gpu
+        inputs = {**vectors.inputs, "seed": self.seed, **keyed(settings, settings.in_effect())}
+        cost = len(data.samples) * len(vectors.needs)
+        super().__init__(data.store, f"{method} on {data.label}", inputs, vectors.needs, cost)
+
+    def run(self, plan: Plan) -> Scored:
+        samples = self.vectors.data.samples
+        target = self.vectors.for_scoring(), list(samples.classes), samples.task
+        how = self.settings, self.seed, plan.device
+        return run_remotely(plan, _probe, *target, *how, self.folder)
+
+
+def _probe(
+    shards: Shards,
+    classes: list[str],
+    task: Task,
+    settings: ProbeSettings,
+    seed: int,
+    device: str,
+    out: Location,
+) -> Scored:
+    rows, features = shards.read_all()
+    if isinstance(shards, Resplit):  # In their stored order, which SGD's batches follow from.
+        order = np.argsort(rows["row"].to_numpy())
+        rows, features = rows.take(order), features[order]
+    target = Target.from_table(rows, features, classes, task)
+    return evaluate(target, settings, seed, device).saved(out)

@@ -1,0 +1,1 @@
+"""What all jobs share: planning a comparison, running its stages, and recording it."""

@@ -1,0 +1,87 @@
+"""What every job plans: methods, and for each seed and target the stage that scores them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from univ_ray.data.ingest import Ingest
+from univ_ray.data.samples import Samples
+from univ_ray.data.shards import Codec
+from univ_ray.evaluation.stage import Probe, Vectors
+from univ_ray.evaluation.target import Scored
+from univ_ray.jobs.settings import JobSettings, TargetSettings
+from univ_ray.models.features import Features
+from univ_ray.models.stages import NetworkStage
+from univ_ray.report.findings import Section
+from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.storage import Location
+
+
+@dataclass(frozen=True)
+class Model:
+    """Networks whose features are concatenated. With none, the targets are ready features."""
+
+    networks: Sequence[NetworkStage] = ()
+    normalize: bool = False
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    about: str
+    # One of each for every seed. The first seed's model is the one that is saved.
+    models: Sequence[Model]
+    scorers: Sequence[Mapping[str, Stage[Scored]]]  # by target
+    control_of: str | None = None
+    attachments: Sequence[Location] = ()  # files that are saved with the model
+    saves_probes: bool = True
+
+
+@dataclass(frozen=True)
+class Comparison:
+    settings: JobSettings
+    protocol: str  # completes "Scored by"
+    methods: Sequence[Method]
+    reference: str
+    sources: Sequence[Ingest] = ()
+    # What else the job runs, and the parts of the report that are made once all is done.
+    more_stages: Sequence[Stage] = ()
+    sections: Callable[[], list[Section]] = field(default=list)
+    bounds: Mapping[str, float] = field(default_factory=dict)  # for the ready search spaces
+
+    def stages(self) -> list[Stage]:
+        scorers = (s for method in self.methods for row in method.scorers for s in row.values())
+        saved = (network for method in self.methods for network in method.models[0].networks)
+        return with_needs([*scorers, *saved, *self.more_stages])
+
+
+def stage_store(settings: JobSettings) -> Location:
+    return Location.of(settings.cache) if settings.cache else Location.of(settings.out) / "stages"
+
+
+def features_of(
+    network: NetworkStage, name: str, samples: Samples, settings: JobSettings
+) -> Features:
+    data = Ingest(stage_store(settings), name, samples, Codec(network.view), settings.split_seed)
+    return Features(network, data, settings.precision)
+
+
+def vectors(model: Model, name: str, samples: Samples, settings: JobSettings) -> Vectors:
+    """A data set as the model sees it."""
+    store, seed = stage_store(settings), settings.split_seed
+    if not model.networks:
+        return Vectors(Ingest(store, name, samples, None, seed), score_on=settings.score_on)
+    features = [features_of(network, name, samples, settings) for network in model.networks]
+    return Vectors(features[0].data, features, model.normalize, settings.score_on)
+
+
+def probes(
+    method: str, models: Sequence[Model], targets: Mapping[str, Samples], settings: TargetSettings
+) -> list[dict[str, Stage]]:
+    """For each seed's model, a probe on each target."""
+    return [
+        {
+            name: Probe(method, vectors(model, name, samples, settings), settings.probe, seed)
+            for name, samples in targets.items()
+        }
+        for model, seed in zip(models, settings.every_seed, strict=True)
+    ]

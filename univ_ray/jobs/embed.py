@@ -1,0 +1,82 @@
+"""The features of any images, as a Parquet file."""
+
+import hashlib
+
+from univ_ray.data.embeddings import writing
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.named import locate
+from univ_ray.data.reading import check_unreadable
+from univ_ray.data.shards import vector_codec
+from univ_ray.jobs.settings import RunSettings
+from univ_ray.models.descriptors.options import descriptor_named
+from univ_ray.models.features import IMAGES_PER_TASK, stream_features
+from univ_ray.models.names import is_saved_model, members
+from univ_ray.runtime.plan import Demand
+from univ_ray.runtime.preflight import check_cluster
+from univ_ray.runtime.session import session
+from univ_ray.storage import Location, digest, replacing, stamps
+from univ_ray.terminal import Progress
+
+
+def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool = False) -> None:
+    """An index keeps a sparse signature as its indices and values, and not as a full list."""
+    samples = read_samples(path, labelled=False)
+    from univ_ray.models.representation import open_model
+
+    representation = open_model(model, samples)
+    codec = vector_codec(representation.width, as_index and representation.is_sparse)
+    written, skipped = 0, []
+    with (
+        replacing(out) as partial,
+        session(settings.resources, Demand(-(-len(samples) // IMAGES_PER_TASK))) as plan,
+        writing(partial, codec, origin(model, path)) as write,
+        Progress() as progress,
+    ):
+        check_cluster(None, [samples.root], plan, progress.note)
+        if any(options and not options.on for options in map(descriptor_named, members(model))):
+            progress.note(
+                f"{model} has learnt its vocabulary from these images, so its features compare "
+                "only within this file. To share one, add :on=FOLDER to its name."
+            )
+        for ids, features, unreadable in stream_features(
+            representation, samples, settings.precision, plan
+        ):
+            write(ids, features)
+            written += len(ids)
+            skipped += unreadable
+            for name, reason in unreadable:
+                progress.note(f"skipped {name}: {reason}")
+            progress.show((written + len(skipped)) / len(samples), [])
+        check_unreadable(path, skipped, len(samples), settings.max_unreadable)
+    progress.note(f"{out}: {written:,} images, {representation.width:,} features each")
+
+
+def origin(model: str, path: str) -> dict[str, str]:
+    """What a search needs to find the model and the images again, from any folder."""
+    images = locate(path).uri
+    model = full_name(model, images)
+    return {"model": model, "weights": weights_digest(model), "images": images}
+
+
+def full_name(model: str, images: str) -> str:
+    def of_member(name: str) -> str:
+        if (options := descriptor_named(name)) and not options.on:
+            return f"{name}:on={images}"
+        return Location.of(name).uri if is_saved_model(name) else name
+
+    return "+".join(map(of_member, members(model)))
+
+
+def weights_digest(model: str) -> str:
+    """Of its saved parts' weights, which a later job may write over, and the others' names."""
+    hasher = hashlib.sha256()
+    for name in members(model):
+        if not is_saved_model(name):
+            hasher.update(digest([name, stamps(name)]).encode())
+            continue
+        folder = Location.of(name)
+        hasher.update(digest((folder / "model.json").read_json()["networks"]).encode())
+        for file in folder.children():
+            if file.name.startswith(("network-", "space.")):
+                hasher.update(file.read_bytes())
+    return hasher.hexdigest()[:16]

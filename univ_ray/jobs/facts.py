@@ -1,0 +1,93 @@
+"""From finished stages to the plain values that are reported."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from univ_ray.data.ingest import Ingest
+from univ_ray.data.samples import SPLITS
+from univ_ray.evaluation.intervals import Evidence
+from univ_ray.evaluation.universality import ScoreTable
+from univ_ray.jobs.comparison import Comparison, Method
+from univ_ray.report.findings import DataFacts, Findings, MethodFacts, NetworkFacts
+from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.runtime.training import TrainingStage
+from univ_ray.training.stage import Train
+
+
+def of_comparison(job: str, comparison: Comparison, parameters: dict[str, Any]) -> Findings:
+    stages, methods = comparison.stages(), [of_method(method) for method in comparison.methods]
+    roles = {source.key: "source" for source in comparison.sources}
+    data = [of_data(s, roles.get(s.key, "target")) for s in stages if isinstance(s, Ingest)]
+    first_seed = with_needs(
+        net for method in comparison.methods for net in method.models[0].networks
+    )
+    return Findings(
+        job=job,
+        protocol=comparison.protocol,
+        split=comparison.settings.score_on,
+        seeds=comparison.settings.every_seed,
+        evidence=_evidence(methods, comparison.reference),
+        metrics={name: next(iter(r.scores)) for name, r in methods[0].results[0].items()},
+        methods=methods,
+        networks=[of_network(stage) for stage in first_seed if isinstance(stage, Train)],
+        data=list({(one.role, one.name): one for one in data}.values()),
+        settings=parameters,
+        sections=comparison.sections(),
+    )
+
+
+def of_data(stage: Ingest, role: str) -> DataFacts:
+    samples = stage.samples
+    return DataFacts(
+        name=stage.label,
+        role=role,
+        classes=len(samples.classes),
+        splits={split: stage.rows(split) for split in SPLITS},
+        skipped=sorted([*samples.skipped, *stage.result.unreadable]),
+        notes=list(samples.notes),
+    )
+
+
+def of_network(stage: Train) -> NetworkFacts:
+    return NetworkFacts(
+        name=stage.label,
+        classes=stage.classes[0],
+        width=stage.result.width,
+        epochs=stage.epochs,
+        seconds=_training_seconds([stage]),
+        curve=stage.result.curve,
+    )
+
+
+def of_method(method: Method) -> MethodFacts:
+    networks = method.models[0].networks
+    return MethodFacts(
+        name=method.name,
+        about=method.about,
+        control_of=method.control_of,
+        networks=len(networks),
+        width=sum(network.result.width for network in networks),
+        parameters=sum(network.result.parameters for network in networks),
+        multiply_adds=sum(network.result.multiply_adds for network in networks),
+        training_seconds=float(
+            np.mean([_training_seconds(with_needs(row.values())) for row in method.scorers])
+        ),
+        results=[{name: stage.result for name, stage in row.items()} for row in method.scorers],
+    )
+
+
+def _training_seconds(stages: Iterable[Stage]) -> float:
+    """Of the epochs themselves: starting a trainer and waiting for a lane are not the method's."""
+    trained = (stage for stage in stages if isinstance(stage, TrainingStage))
+    return sum(end - start for stage in trained for start, end in stage.result.epochs)
+
+
+def _evidence(methods: list[MethodFacts], reference: str) -> Evidence:
+    results = [[list(row.values()) for row in method.results] for method in methods]
+    scores = np.array([[[r.score for r in row] for row in own] for own in results])
+    resamples = np.array([[[r.resamples for r in row] for row in own] for own in results])
+    names, targets = [method.name for method in methods], list(methods[0].results[0])
+    table = ScoreTable(names, targets, scores.mean(1), reference)
+    return Evidence(table, scores.swapaxes(0, 1), resamples.mean(1).transpose(2, 0, 1))

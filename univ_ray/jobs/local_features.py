@@ -1,0 +1,63 @@
+"""Features for the commands that answer at once, and so start no Ray."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from univ_ray.data.feature_files import (
+    by_row_group,
+    feature_width,
+    with_features,
+)
+from univ_ray.data.reading import Part, check_unreadable, in_storage_order
+from univ_ray.data.samples import Samples, Skipped
+from univ_ray.data.shards import VectorCodec
+from univ_ray.errors import InputError
+
+_IMAGES_AT_ONCE = 256
+
+
+def image_features(model: str) -> Callable[[Samples], Iterator[Part]]:
+    import torch
+
+    from univ_ray.models.extractor import Extractor
+    from univ_ray.models.representation import open_model
+
+    extractor = Extractor(open_model(model), "cuda" if torch.cuda.is_available() else "cpu", "fp32")
+    return lambda samples: (
+        extractor.of_files(samples.root, rows)
+        for rows in in_storage_order(samples.table, _IMAGES_AT_ONCE)
+    )
+
+
+def ready_features(width: int, samples: Samples) -> Iterator[Part]:
+    if (found := feature_width(samples)) != width:
+        raise InputError(
+            f"{samples.root}: {found:,} features a row, and the model takes {width:,}."
+        )
+    codec = VectorCodec(width)
+    for group in by_row_group(samples, samples.table):
+        for rows in with_features(group, samples.root, codec):
+            good, bad = (
+                rows.filter(rows["reason"].is_null()),
+                rows.filter(rows["reason"].is_valid()),
+            )
+            unreadable = map(Skipped, bad["id"].to_pylist(), bad["reason"].to_pylist())
+            yield good["id"].to_pylist(), codec.decode(good["features"]), list(unreadable)
+
+
+def read_each(
+    read: Callable[[Samples], Iterator[Part]], listed: Sequence[Samples]
+) -> Iterator[tuple[list[str], np.ndarray]]:
+    """Ids and features. What is unreadable is reported, and is an error if nothing else is left."""
+    skipped: list[Skipped] = []
+    for samples in listed:
+        # Ids are relative to their path, which is only unambiguous if there is one.
+        prefix = f"{samples.root}/" if len(listed) > 1 else ""
+        for ids, features, unreadable in read(samples):
+            skipped += unreadable
+            yield [prefix + name for name in ids], features
+    for name, reason in skipped:
+        print(f"skipped {name}: {reason}", file=sys.stderr)
+    check_unreadable(listed[0].root, skipped, sum(map(len, listed)), limit=1)

@@ -1,0 +1,110 @@
+"""The way of every job: plan a comparison, run its stages, and record what it found."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+from univ_ray import terminal
+from univ_ray.config import flatten
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.errors import InputError
+from univ_ray.jobs import facts
+from univ_ray.jobs.comparison import Comparison, Method, stage_store
+from univ_ray.jobs.execution import execute, preview
+from univ_ray.jobs.settings import JobSettings
+from univ_ray.models.spec import assemble, probe_file
+from univ_ray.report.findings import Findings
+from univ_ray.report.page import write_report
+from univ_ray.report.tables import print_findings, write_tables
+from univ_ray.runtime.locks import sole_use
+from univ_ray.storage import Location, digest
+from univ_ray.tracking.runs import Tracker
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command that compares methods. A feature gives only the function that plans it."""
+
+    name: str
+    planner: Callable[[Any, Catalogue], Comparison]
+
+    @property
+    def settings(self) -> type[JobSettings]:
+        return get_type_hints(self.planner)["settings"]
+
+    def plan(self, settings: JobSettings, catalogue: Catalogue | None = None) -> Comparison:
+        """Check the inputs and describe the stages, without running any."""
+        output_folder(settings)
+        return self.planner(settings, catalogue or Catalogue())
+
+    def preview(self, settings: JobSettings) -> None:
+        preview(self.plan(settings).stages(), settings)
+
+    def run(self, settings: JobSettings) -> Findings:
+        comparison = self.plan(settings)
+        # Not the resources: a job that resumes on another machine is the same job.
+        names = [comparison.reference, *(method.name for method in comparison.methods)]
+        keys = [stage.key for stage in comparison.stages()]
+        with recording(self.name, settings, [names, keys]) as tracker:
+            return conclude(self.name, comparison, tracker)
+
+
+@contextlib.contextmanager
+def recording(job: str, settings: JobSettings, identity: Any) -> Iterator[Tracker]:
+    """Sole use of the job's folders, and the MLflow run of the job with this `identity`."""
+    out = output_folder(settings)
+    key = digest([job, str(out), identity])
+    _warn_if_temporary(out)
+    with contextlib.ExitStack() as stack:
+        for folder in dict.fromkeys([out, stage_store(settings)]):
+            stack.enter_context(sole_use(folder))
+        yield stack.enter_context(Tracker(settings.tracking, out, job, key, parameters(settings)))
+    _warn_if_temporary(out)  # Of a submitted job's log, people read the end.
+
+
+def _warn_if_temporary(out: Location) -> None:
+    if "/runtime_resources/working_dir_files/" in out.path:
+        terminal.say(
+            f"{out} is in Ray's temporary copy of --working-dir, which Ray may delete. "
+            "Give --out an absolute path or a bucket.",
+            stderr=True,
+        )
+
+
+def conclude(job: str, comparison: Comparison, tracker: Tracker) -> Findings:
+    settings, out = comparison.settings, output_folder(comparison.settings)
+    execute(comparison.stages(), settings, tracker)
+    findings = facts.of_comparison(job, comparison, parameters(settings))
+    models = {method.name: _save_model(method, out / "models") for method in comparison.methods}
+    files = [*write_tables(findings, out), write_report(findings, out / "report.html")]
+
+    print_findings(findings)
+    terminal.say(f"Report  {out / 'report.html'}")
+    terminal.say(f"Models  {out / 'models'}")
+    tracker.log_findings(findings, models, files)
+    terminal.say(f"MLflow  {tracker.how_to_open}")
+    return findings
+
+
+def parameters(settings: JobSettings) -> dict[str, Any]:
+    return flatten(settings.model_dump(exclude={"tracking": {"uri"}}))  # It may hold a password.
+
+
+def output_folder(settings: JobSettings) -> Location:
+    out = Location.of(settings.out)
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out}: this is a file, and --out must be a folder.")
+    return out
+
+
+def _save_model(method: Method, models: Location) -> Location:
+    # A name may hold a path, in an option; its dots must not lead out of the folder.
+    folder, model = models / re.sub(r"(^|/)[./]+", r"\1_", method.name), method.models[0]
+    scorers = method.scorers[0].items() if method.saves_probes else ()
+    fitted = {name: probe_file(s.folder) for name, s in scorers if s.result.has_classifier}
+    assemble(folder, [n.folder for n in model.networks], model.normalize, fitted)
+    for file in method.attachments:
+        file.copy_to(folder / file.name)
+    return folder

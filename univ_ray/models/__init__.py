@@ -1,0 +1,1 @@
+"""Representations: resolving a name, reading out, fusing, extracting, saving and exporting."""

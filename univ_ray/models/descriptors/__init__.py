@@ -1,0 +1,1 @@
+"""Bags of visual words and Fisher vectors, as networks."""

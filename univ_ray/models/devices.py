@@ -1,0 +1,99 @@
+"""Putting modules and images on a device, in its fastest layout and precision."""
+
+import io
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import nn
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def on_device(module: ModuleT, device: torch.device) -> ModuleT:
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """An array of JPEG files is decoded on the device, to uint8 n x H x W x 3."""
+    if array.dtype == object:
+        return _decoded(array, device)
+    tensor = torch.from_numpy(np.require(array, requirements="W"))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def uploaded(
+    batches: Iterable[Sequence[np.ndarray]], device: torch.device
+) -> Iterator[list[torch.Tensor]]:
+    """For a GPU, another thread and stream prepare each batch while the last one is in use."""
+    if device.type != "cuda":
+        yield from ([upload(part, device) for part in batch] for batch in batches)
+        return
+    side, remaining = torch.cuda.Stream(device), iter(batches)
+
+    def fetch() -> list[torch.Tensor]:
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            parts = [upload(part, device) for part in next(remaining, ())]
+        side.synchronize()
+        return parts
+
+    with ThreadPoolExecutor(1) as ahead:
+        coming = ahead.submit(fetch)
+        while parts := coming.result():
+            coming = ahead.submit(fetch)
+            for part in parts:
+                part.record_stream(torch.cuda.current_stream(device))
+            yield parts
+
+
+def _decoded(files: np.ndarray, device: torch.device) -> torch.Tensor:
+    """By nvJPEG on a GPU. torchvision has deprecated its decoder, so Pillow stands behind it."""
+    import torchvision.io
+
+    if not hasattr(torchvision.io, "decode_jpeg"):
+        return upload(np.stack([np.array(Image.open(io.BytesIO(file))) for file in files]), device)
+    with warnings.catch_warnings(action="ignore"):
+        contents = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
+        images = torchvision.io.decode_jpeg(contents, device=device)
+    return torch.stack([image.permute(1, 2, 0) for image in images])
+
+
+def as_input(images: torch.Tensor) -> torch.Tensor:
+    """uint8 n x H x W x 3 to floats n x 3 x H x W. The memory stays channels-last."""
+    return images.permute(0, 3, 1, 2).float().div_(255)
+
+
+def standardized(images: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    """The constants, 3 x 1 x 1, are repeated along a row: a CPU cannot vectorise over three."""
+    mean, std = (
+        constant.expand(1, 3, 1, images.shape[-1]).contiguous(memory_format=torch.channels_last)
+        for constant in (mean, std)
+    )
+    return (images - mean).div_(std)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in bf16. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
+    """Compute in fp32, fp16 or bf16; `auto` is bf16 where the hardware has it, else fp32."""
+    enabled = has_bf16(device) if precision == "auto" else precision != "fp32"
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=enabled)
+
+
+def to_safetensors(tensors: dict[str, torch.Tensor]) -> bytes:
+    plain = torch.contiguous_format
+    return safetensors.torch.save(
+        {name: value.detach().cpu().clone(memory_format=plain) for name, value in tensors.items()}
+    )

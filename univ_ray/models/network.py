@@ -1,0 +1,186 @@
+"""One network: input normalisation, a backbone, and the neck whose output is the features."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+from univ_ray.data.shards import fuse
+from univ_ray.errors import InputError
+from univ_ray.models import backbones
+from univ_ray.models.devices import standardized, to_safetensors
+from univ_ray.models.heads import Headed, resized
+from univ_ray.models.layers import as_map, inner_layers, tapped
+from univ_ray.models.necks import Grown, dense
+from univ_ray.models.spec import (
+    SMALL_WIDTH,
+    Growth,
+    ModelSpec,
+    NetworkSize,
+    NetworkSpec,
+    ReadOut,
+    weights_file,
+)
+from univ_ray.storage import Location
+
+_ON_THE_BACKBONE = ("neck", "growth", "readout", "projection")
+
+
+class Network(nn.Module):
+    """Images in [0, 1], n x 3 x size x size, to features, n x width."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+    width: int
+
+    def __init__(self, spec: NetworkSpec, backbone: nn.Module | None = None) -> None:
+        super().__init__()
+        self.spec = spec.model_copy(update=dict.fromkeys(_ON_THE_BACKBONE))
+        self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        if backbone is None and spec.members:
+            members = [Network(member) for member in spec.members]
+            backbone = composed(spec, members)
+        self.backbone = backbones.build_backbone(spec) if backbone is None else backbone
+        self.neck: nn.Module = nn.Identity()
+        self.projection: nn.Module = nn.Identity()
+        self.grown: Grown | None = None
+        self.taps: list[str] = []
+        self.width = self._width_of(self.backbone)
+        if spec.neck:
+            self.renew_neck(spec.neck)
+        if spec.growth:
+            self.grow(spec.growth)
+        if spec.readout:
+            self.read_out(spec.readout)
+        if spec.projection:
+            self.project(spec.projection)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        images, readout = standardized(images, self.mean, self.std), self.spec.readout
+        if readout is None:
+            return self.projection(self._top(images))
+        sides = [images, images.flip(3)] if readout.flip else [images]
+        parts = zip(*(self._parts(side, readout.grid) for side in sides), strict=True)
+        return self.projection(
+            torch.cat([functional.normalize(torch.stack(part).sum(0)) for part in parts], 1)
+        )
+
+    def _top(self, images: torch.Tensor) -> torch.Tensor:
+        if self.grown is None:
+            return self.neck(self.backbone(images))
+        with tapped(self.backbone, self.grown.reads, inputs=True) as read:
+            below = self.backbone(images)
+        return self.grown(self.neck(below), below, read)
+
+    def _parts(self, images: torch.Tensor, grid: int) -> list[torch.Tensor]:
+        with tapped(self.backbone, self.taps) as inner:
+            top = self._top(images)
+        pooled = (functional.adaptive_avg_pool2d(as_map(inner[name]), grid) for name in self.taps)
+        return [part.flatten(1).float() for part in (top, *pooled)]
+
+    @property
+    def default_width(self) -> int:
+        return SMALL_WIDTH if self.spec.backbone == "small" else self.width
+
+    def renew_neck(self, width: int) -> None:
+        """Keep the backbone alone, and put a freshly initialised neck on it."""
+        if self.spec.neck is None:
+            backbones.drop_last_hidden_layer(self.backbone)
+        self.neck = dense(self._width_of(self.backbone), width)
+        self.grown, self.taps, self.projection = None, [], nn.Identity()
+        self._changed(**dict.fromkeys(_ON_THE_BACKBONE) | {"neck": width})
+
+    def usual_growth(self, layers: int) -> Growth:
+        """Wang et al.'s best: half as many units again in the neck, and a quarter below it."""
+        hidden = -(-self._width_of(self.backbone) // 4) if layers > 1 else 0
+        return Growth(neck=-(-self.width // 2), hidden=hidden)
+
+    def grow(self, growth: Growth) -> None:
+        self.grown = Grown(growth, self.backbone, self.spec.view.size, self.width)
+        self._changed(growth=growth)
+
+    def read_out(self, readout: ReadOut) -> None:
+        """Add the last inner layers, pooled over a grid; average with the mirrored image."""
+        layers = inner_layers(self.backbone, self.spec.view.size)
+        self.taps, self.projection = layers[max(0, len(layers) - readout.layers) :], nn.Identity()
+        self._changed(readout=readout, projection=None)
+
+    def project(self, width: int) -> nn.Linear:
+        self.projection = layer = nn.Linear(self.width, width)
+        self._changed(projection=width)
+        return layer
+
+    def _changed(self, **parts: object) -> None:
+        self.spec = self.spec.model_copy(update=parts)
+        self.width = self._width_of(self)
+
+    def _width_of(self, module: nn.Module) -> int:
+        size, was_training = self.spec.view.size, self.training
+        try:
+            with torch.no_grad():
+                return module.eval()(self.mean.new_zeros(1, 3, size, size)).shape[1]
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise InputError(
+                f"{self.spec.backbone} cannot take {size}-pixel images "
+                f"({str(error).splitlines()[0]}). Choose a size that it can, such as 224."
+            ) from None
+        finally:
+            self.train(was_training)
+
+    def size(self) -> NetworkSize:
+        with FlopCounterMode(display=False) as counter:
+            self._width_of(self)
+        return NetworkSize(
+            width=self.width,
+            parameters=sum(p.numel() for p in self.parameters()),
+            multiply_adds=counter.get_total_flops() // 2,
+            sparse=self.spec.is_sparse,
+        )
+
+    def save(self, folder: Location) -> None:
+        weights_file(folder).write_bytes(to_safetensors(self.state_dict()))
+        ModelSpec(networks=[self.spec]).write(folder)
+
+    @classmethod
+    def load(cls, folder: Location, index: int = 0) -> Network:
+        return cls(ModelSpec.read(folder).networks[index]).load_weights(folder, index).eval()
+
+    def load_weights(self, folder: Location, index: int = 0) -> Network:
+        file = weights_file(folder, index).required()
+        try:
+            self.load_state_dict(safetensors.torch.load(file.read_bytes()))
+        except (SafetensorError, RuntimeError) as error:
+            raise InputError(
+                f"{file}: damaged, or not the weights of {self.spec.backbone} at "
+                f"{self.spec.view.size} pixels ({' '.join(str(error).split())[:200]})."
+            ) from None
+        return self
+
+
+class Fusion(nn.Module):
+    """Networks as one backbone, to put a projection or a head on. All see the same crop."""
+
+    def __init__(self, members: Sequence[Network], normalize: bool | None = None) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.sizes = [member.spec.view.size for member in members]
+        is_raw = not any(member.spec.readout for member in members)  # which normalises itself
+        self.normalize = is_raw if normalize is None else normalize
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        pairs = zip(self.members, self.sizes, strict=True)
+        features = [member(resized(images, size)).float() for member, size in pairs]
+        return fuse(features, self.normalize, torch)
+
+
+def composed(spec: NetworkSpec, members: Sequence[Network]) -> Fusion | Headed:
+    if spec.backbone == "fusion":
+        return Fusion(members, **(spec.config or {}))
+    return Headed(members[0], members[0].width, spec)

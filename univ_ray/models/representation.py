@@ -1,0 +1,105 @@
+"""A frozen representation: networks whose features are normalised and concatenated."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from univ_ray.data.images import View, upright_rgb
+from univ_ray.data.samples import Samples
+from univ_ray.data.shards import fuse
+from univ_ray.models.devices import as_input, autocast, on_device, upload
+from univ_ray.models.folding import folded
+from univ_ray.models.names import resolve
+from univ_ray.models.network import Network
+from univ_ray.models.spec import ModelSpec
+from univ_ray.models.winograd import with_winograd
+from univ_ray.storage import Location
+
+# A batch's activations stay near the CPU's cache; a GPU wants far more at once.
+_BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """An image, its file or its bytes, to a 3 x size x size tensor in [0, 1].
+
+    Where fused networks see different views, it gives a tuple with a tensor for each.
+    """
+
+    views: list[View]
+
+    def __call__(
+        self, image: Image.Image | bytes | str | os.PathLike[str]
+    ) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        if isinstance(image, Image.Image):
+            pixels = [view.cut(upright_rgb(image)) for view in self.views]
+        else:
+            content = image if isinstance(image, bytes) else Location.of(image).read_bytes()
+            pixels = [view.read(content) for view in self.views]
+        tensors = tuple(as_input(torch.from_numpy(one)[None])[0] for one in pixels)
+        return tensors[0] if len(tensors) == 1 else tensors
+
+
+class Representation(nn.Module):
+    def __init__(self, networks: Sequence[Network], normalize: bool) -> None:
+        super().__init__()
+        self.networks = nn.ModuleList(networks)
+        self.normalize = normalize
+        self.views = list(dict.fromkeys(network.spec.view for network in networks))
+        self.view_of = [self.views.index(network.spec.view) for network in networks]
+        self.width = sum(network.width for network in networks)
+        self.is_sparse = any(network.spec.is_sparse for network in networks)
+        self.preprocess = Preprocess(self.views)
+        self.eval()
+
+    @classmethod
+    def load(cls, folder: Location) -> Representation:
+        spec = ModelSpec.of_networks(folder)
+        return cls([Network.load(folder, i) for i in range(len(spec.networks))], spec.normalize)
+
+    def for_inference(self, device: torch.device) -> Representation:
+        """The same features, sooner. It is not to be saved or trained."""
+        networks: list[Network] = list(self.networks)  # type: ignore[arg-type]
+        faster = [folded(network, network.spec.view.size) for network in networks]
+        if device.type == "cpu":
+            faster = [with_winograd(network) for network in faster]
+        return on_device(Representation(faster, self.normalize), device)
+
+    def forward(self, images: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
+        inputs = [images] if isinstance(images, torch.Tensor) else images
+        pairs = zip(self.networks, self.view_of, strict=True)
+        features = [network(inputs[view]).float() for network, view in pairs]
+        return fuse(features, self.normalize, torch)
+
+    @torch.inference_mode()
+    def embed(self, images: Sequence[np.ndarray], precision: str = "fp32") -> np.ndarray:
+        """The features of uint8 images, n x size x size x 3, given once for each view."""
+        device = next(self.buffers()).device
+        step = max(1, _BATCH_PIXELS[device.type] // max(view.size for view in self.views) ** 2)
+        features, start = [], 0
+        while start < len(images[0]):
+            try:
+                with autocast(device, precision):
+                    batch = [upload(view[start : start + step], device) for view in images]
+                    features.append(self([as_input(view) for view in batch]))
+                start += step
+            except torch.OutOfMemoryError:  # No setting holds this batch size, so it adapts.
+                if not (step := min(step, len(images[0]) - start) // 2):
+                    raise
+        return torch.cat(features).cpu().numpy()
+
+
+def open_model(name: str, images: Samples | None = None) -> Representation:
+    """A saved model's folder, a pretrained model or a descriptor, or several joined by `+`.
+
+    A descriptor that names no data set of its own learns its vocabulary from `images`.
+    """
+    networks, normalize = resolve(name, images)
+    return Representation([network.load() for network in networks], normalize)

@@ -1,0 +1,218 @@
+"""How a saved model is described: model.json, beside one safetensors file per network."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+)
+
+from univ_ray.data.images import View
+from univ_ray.errors import InputError, check_format, some
+from univ_ray.settings import Section
+from univ_ray.storage import Location
+
+MODEL_FORMAT = 1
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Up to this side, images are stored as they are seen and augmented by whole-pixel shifts.
+SMALL_IMAGE = 64
+SMALL_WIDTH = 512  # of the neck on the `small` backbone
+
+
+class ReadOut(Section):
+    layers: NonNegativeInt = 4
+    grid: Annotated[int, Field(ge=1, le=8)] = 2
+    flip: bool = True
+    always_keyed = "layers grid flip"
+
+
+class Growth(BaseModel):
+    """The units that GrowBrain added to the neck and to the layer below it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    neck: int
+    hidden: int = 0
+    always_keyed: ClassVar[str] = "hidden"
+
+
+class NetworkSpec(BaseModel):
+    """All that is needed to build a network and to feed it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # `small`, `timm/NAME`, `torchvision/NAME`, `transformers/NAME`, or `descriptor`;
+    # or, over its `members`, `fusion`, `regions`, `signature` or `branch`
+    backbone: str
+    view: View
+    mean: tuple[float, float, float] = IMAGENET_MEAN
+    std: tuple[float, float, float] = IMAGENET_STD
+    neck: int | None = None  # the width of the dense layer on top of the backbone
+    config: dict[str, Any] | None = None  # of a transformers model, a descriptor or a head
+    growth: Growth | None = None
+    readout: ReadOut | None = None
+    members: list[NetworkSpec] = []
+    projection: int | None = None  # the width of a last, linear layer
+    always_keyed: ClassVar[str] = "mean std neck config growth readout members projection"
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.backbone == "signature" and (self.config or {})["rule"] != "dense"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSize:
+    width: int
+    parameters: int
+    multiply_adds: int  # for one image
+    sparse: bool = False
+
+
+class SignatureSpec(BaseModel):
+    """A bank's concepts, and the rule that keeps some of their scores."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    names: list[str]
+    nodes: list[str]  # in a hierarchy; without one, the names again
+    levels: list[str]
+    # So many first concepts are a classifier's outputs, and go through a softmax together.
+    exclusive: int = 0
+    rule: Literal["dense", "topk", "cbs", "dcl"] = "dense"
+    count: int | None = None  # of concepts for topk, and of subordinate ones for dcl
+    alpha: float = 0
+    kept_levels: list[str] = []
+    descendants: dict[int, list[int]] = {}  # of each superordinate concept
+    pooling: Literal["max", "sum"] | None = None  # over regions
+
+
+def largest_alpha(concepts: int) -> float:
+    """H / C for flat scores. Above it, CBS keeps only the best concept of any image."""
+    return math.log2(concepts) / concepts
+
+
+def gives_only_patches(config: dict[str, Any]) -> bool:
+    """Whether a transformers model's output is tokens, with no class token among them."""
+    return config.get("model_type") == "ijepa" or config.get("reshape_last_stage") is False
+
+
+def may_be_misread(spec: NetworkSpec) -> bool:
+    """Whether it is of a kind of pretrained model that 0.1.0 read wrongly, and is not corrected.
+
+    A spec does not hold the processor's settings, so the rare EfficientNet, LeViT or MobileViT
+    that needs no correction is suspected too.
+    """
+    config = spec.config or {}
+    kind = config.get("model_type")
+    if kind == "vit_mae":
+        return bool(config["mask_ratio"])
+    if gives_only_patches(config):
+        return "univ_ray_mean_of_tokens" not in config
+    if kind == "poolformer":
+        return spec.view.squash
+    if kind in ("efficientnet", "levit", "mobilevit", "mobilevitv2"):
+        return not config.keys() & {"univ_ray_probed", "univ_ray_channels"}
+    # These take a letterboxed or an oblong image.
+    return bool(re.match(r"timm/(deepseek_vit|\w+_sapiens2)", spec.backbone))
+
+
+def raw_input_spec(backbone: str, view: View, **details: Any) -> NetworkSpec:
+    """For a backbone that takes pixels in [0, 1] as they are."""
+    return NetworkSpec(backbone=backbone, view=view, mean=(0, 0, 0), std=(1, 1, 1), **details)
+
+
+class ModelSpec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = MODEL_FORMAT
+    networks: list[NetworkSpec]
+    normalize: bool = True  # divide each network's features by their largest magnitude
+    probes: list[str] = []  # the targets that have a saved classifier
+
+    @classmethod
+    def read(cls, folder: Location) -> ModelSpec:
+        file = folder / "model.json"
+        content = file.read_json() if folder.is_dir() else None
+        if not isinstance(content, dict):
+            raise InputError(f"{folder}: no readable model.json. {which_model(folder)}")
+        check_format(content.get("format"), MODEL_FORMAT, file)
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"{file}: damaged at {problem['loc']}: {problem['msg']}.") from None
+
+    @classmethod
+    def of_networks(cls, folder: Location) -> ModelSpec:
+        spec = cls.read(folder)
+        if not spec.networks:
+            raise InputError(
+                f"{folder}: it was fitted on ready features, so it cannot read images. "
+                "`univ-ray predict` applies it to a Parquet file of such features."
+            )
+        return spec
+
+    def write(self, folder: Location) -> None:
+        (folder / "model.json").write_json(self.model_dump(mode="json"))
+
+
+def signature_of(model: str) -> SignatureSpec:
+    """Read a semantic model's concepts."""
+    networks = ModelSpec.read(Location.of(model)).networks
+    if [network.backbone for network in networks] != ["signature"]:
+        raise InputError(f"{model}: it knows no concepts. Use a model of `univ-ray semantic`.")
+    return SignatureSpec.model_validate(networks[0].config)
+
+
+def which_model(given: Location) -> str:
+    """The remedy for a folder that is no model. It is often a job's output, with models below."""
+    models = given if given.name == "models" else given / "models"
+    files = models.walk() if models.is_dir() else []
+    paths = (info.path for info in files if info.base_name == "model.json")
+    found = sorted(models.scheme + path.removesuffix("/model.json") for path in paths)
+    return f"Choose from {some(found)}." if found else "Give a folder such as OUT/models/muldip."
+
+
+def weights_file(folder: Location, index: int = 0) -> Location:
+    return folder / f"network-{index}.safetensors"
+
+
+def probe_file(folder: Location, index: int = 0) -> Location:
+    return folder / f"probe-{index}.safetensors"
+
+
+def space_file(folder: Location) -> Location:
+    return folder / "space.safetensors"
+
+
+def assemble(
+    folder: Location, networks: Sequence[Location], normalize: bool, probes: dict[str, Location]
+) -> None:
+    """Write the fusion of one-network models, with the probes that were fitted on it."""
+    folder.mkdir()
+    for info in folder.walk():  # An earlier run's files go; what the user put here stays.
+        if re.fullmatch(
+            r"model\.json|(space|(network|probe)-\d+)\.safetensors",
+            info.path[len(folder.path) + 1 :],
+        ):
+            (folder / info.base_name).remove()
+    for index, network in enumerate(networks):
+        weights_file(network).copy_to(weights_file(folder, index))
+    for index, probe in enumerate(probes.values()):
+        probe.copy_to(probe_file(folder, index))
+    specs = [ModelSpec.read(network).networks[0] for network in networks]
+    ModelSpec(networks=specs, normalize=normalize, probes=list(probes)).write(folder)
+
+
+def default_view(size: int) -> View:
+    """Large images keep ImageNet's usual margin around the central crop."""
+    return View(size, size if size <= SMALL_IMAGE else round(size / 0.875))

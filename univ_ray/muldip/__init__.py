@@ -1,0 +1,1 @@
+"""`muldip` and `analyze`: source problems, a network on each, FSFT and fusion."""

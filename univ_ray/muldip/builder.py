@@ -1,0 +1,142 @@
+"""What methods are made from: one seed's source problems, and networks trained on them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from univ_ray.data.ingest import DataStage, Ingest
+from univ_ray.errors import InputError, suggest
+from univ_ray.models.features import Features
+from univ_ray.muldip import groupings
+from univ_ray.muldip.problem_stages import (
+    ClusteredProblem,
+    FinerProblem,
+    GivenProblem,
+    NamedProblem,
+    SelectedProblem,
+    Subset,
+)
+from univ_ray.muldip.source import Source
+from univ_ray.storage import digest
+from univ_ray.training.problems import Problem, ProblemStage
+from univ_ray.training.settings import VARIATIONS, TrainingSpec
+from univ_ray.training.stage import Train
+
+# Steps that suit a network trained from scratch would undo a pretrained one.
+_PRETRAINED_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class SourceProblem:
+    """What one network is trained on."""
+
+    name: str
+    data: DataStage
+    labels: Sequence[ProblemStage]
+    variation: str | None = None
+
+
+class Builder:
+    """It only describes stages. Equal descriptions have equal keys, and are trained once."""
+
+    def __init__(self, source: Source, seed: int) -> None:
+        self.source, self.settings, self.seed = source, source.settings, seed
+
+    def problems(self, names: Sequence[str]) -> list[SourceProblem]:
+        return [problem for name in names for problem in self._problems(name)]
+
+    def network(self, problem: SourceProblem, replica: int = 0, **changes: Any) -> Train:
+        """`changes` are to the `TrainingSpec`."""
+        source, name = self.source, f"{problem.name} {replica + 1}" if replica else problem.name
+        rate = _PRETRAINED_RATE if source.pretrained else 1.0
+        recipe = TrainingSpec(
+            source.spec, self.settings.train, self._seed(name), source.width, rate
+        )
+        recipe = replace(recipe, variation=problem.variation, **changes)
+        label = f"{name}, seed {self.seed}" if len(self.settings.every_seed) > 1 else name
+        resources = self.settings.resources
+        return Train(
+            label, problem.data, problem.labels, recipe, source.pretrained, resources=resources
+        )
+
+    def reference(self, replica: int = 0) -> Train:
+        return self.network(self._problems("original")[0], replica)
+
+    def retrained(
+        self,
+        first: Train,
+        step: str,
+        epochs: int,
+        problem: SourceProblem | None = None,
+        teachers: Sequence[Train] = (),
+        **changes: Any,
+    ) -> Train:
+        """A second phase, by default on the same problem. `changes` are to the `TrainingSpec`."""
+        settings = first.recipe.settings.model_copy(update={"epochs": epochs})
+        recipe = replace(first.recipe, settings=settings, seed=first.recipe.seed + 1, **changes)
+        if problem:
+            recipe = replace(recipe, variation=problem.variation, loss="softmax")
+        data, labels = (problem.data, problem.labels) if problem else (first.source, first.problems)
+        return Train(
+            f"{first.label} {step}", data, labels, recipe, first, teachers, first.resources
+        )
+
+    def _problems(self, name: str) -> list[SourceProblem]:
+        source, settings = self.source, self.settings
+        if name == "groupings":
+            chosen = settings.groupings or [*source.tables, "clustering"]
+            return self.problems([one for one in chosen if one != "groupings"])
+        if name in VARIATIONS:
+            return [replace(self._problems("original")[0], name=name, variation=name)]
+        if name == "parts":
+            parts = groupings.by_splitting(source.classes, settings.parts, self.seed)
+            stages = [self._given(f"part {i}", part) for i, part in enumerate(parts, start=1)]
+            return [
+                SourceProblem(s.label, Subset(source.data, s, 1 / len(parts)), [s]) for s in stages
+            ]
+        if name == "selected":
+            pool = source.extra if settings.extra else source.data
+            stage = SelectedProblem(self.features(pool), settings.ftdg, self.seed)
+            return [SourceProblem(name, Subset(pool, stage), [stage])]
+        if name in ("added", "added-generic"):
+            own = Problem.from_keys(source.enlarged.samples.classes)
+            table = own if name == "added" else source.with_extra_groups()
+            return [SourceProblem(name, source.enlarged, [self._given(name, table)])]
+        if name not in _RELABELLINGS:
+            raise InputError(f"There is no source problem {name!r}. {suggest(name, PROBLEMS)}")
+        labels = _RELABELLINGS[name](self)
+        if isinstance(labels, Problem):
+            labels = self._given(name, labels)
+        return [SourceProblem(name, source.data, [labels])]
+
+    def _given(self, name: str, table: Problem) -> ProblemStage:
+        if len(table.groups) < 2:
+            raise InputError(
+                f"The {name} grouping puts every class in {table.groups[0]!r}, which leaves "
+                "nothing to learn. Choose finer groups, or a deeper hierarchy.level."
+            )
+        return GivenProblem(self.source.store, name, table)
+
+    def features(self, data: Ingest) -> Features:
+        """Describe the reference network's features of a data set."""
+        return Features(self.reference(), data, self.settings.precision)
+
+    def _seed(self, name: str) -> int:
+        """From the name, so that adding a network leaves the others' seeds, and stages, alone."""
+        return int(digest([self.seed, name]), 16) % 2**31
+
+
+# The source problems that give the source's images other labels: a table, or a stage to find one.
+_RELABELLINGS: dict[str, Callable[[Builder], Problem | ProblemStage]] = {
+    "original": lambda b: Problem.from_keys(b.source.classes),
+    "categorical": lambda b: b.source.grouping("categorical"),
+    "superordinate": lambda b: b.source.grouping("superordinate"),
+    "hierarchical": lambda b: b.source.grouping("hierarchical"),
+    "random": lambda b: groupings.at_random(len(b.source.classes), b.source.clusters, b.seed),
+    "clustering": lambda b: ClusteredProblem(b.features(b.source.data), b.source.clusters, b.seed),
+    "finer": lambda b: FinerProblem(b.features(b.source.data), b.settings.subclasses),
+    "names": lambda b: NamedProblem(
+        b.source.store, b.source.class_names, b.settings.encoder, b.source.clusters, b.seed
+    ),
+}
+PROBLEMS = (*_RELABELLINGS, *VARIATIONS, "parts", "added", "added-generic", "selected", "groupings")

@@ -1,0 +1,96 @@
+"""The report's section on how networks' filters differ from the reference's."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from univ_ray.muldip.filter_stage import Compared
+from univ_ray.report.findings import Picture, Section, Table
+from univ_ray.report.plots import line_panels, mosaic, plot
+
+_LAYERS_SHOWN = 5
+
+
+class Analysed(NamedTuple):
+    name: str
+    result: Compared
+    arrays: dict[str, np.ndarray]
+
+
+def filter_section(found: Sequence[Analysed]) -> Section:
+    first = found[0].result
+    layers = [*(f"layer {n}" for n in range(1, len(first.layers))), "output"]
+    shown = np.unique(np.linspace(0, len(layers) - 1, _LAYERS_SHOWN).astype(int)).tolist()
+    text = (
+        f"Each network against the reference, on {first.images:,} source images. "
+        "A filter is unique if it correlates below 0.5 with all the other's in its layer. "
+        "Other labels have taught other filters only as far as a network exceeds the control. "
+        "That is one network with no second phase, so a small excess may be noise or FSFT's."
+    )
+    rows = [
+        (one.name, name, layer.best_match, layer.unique)
+        for one in found
+        for name, layer in zip(layers, one.result.layers, strict=True)
+    ]
+    panels = {
+        title: {
+            one.name: (layers, [getattr(layer, key) for layer in one.result.layers])
+            for one in found
+        }
+        for key, title in (("best_match", "mean best match"), ("unique", "unique filters (%)"))
+    }
+    told = {
+        "reference": first.reference,
+        **{one.name: one.result.own for one in found},
+        "scrambled labels": first.chance,
+    }
+    ordered = {name: (range(1, len(bits) + 1), sorted(bits)[::-1]) for name, bits in told.items()}
+    tables = [
+        Table(
+            ["network", "layer", "best_match", "unique_percent"], rows, "Every layer", "filters.csv"
+        ),
+        Table(
+            ["network", "millibits"],
+            [[name, 1000 * fmean(bits)] for name, bits in told.items()],
+            "Mean discriminability",
+            "discriminability.csv",
+        ),
+    ]
+    pictures = [
+        plot("Likeness to the reference's filters", line_panels, "", panels),
+        plot(
+            "Discriminability: what an output feature tells about a class, on average",
+            line_panels,
+            "classes, the best first",
+            {"mutual information (bits)": ordered},
+        ),
+    ]
+    for one in found:
+        caption = f"{one.name}: its filters (rows) against their best matches in the reference"
+        pictures.append(plot(caption, _matrices, one, {layers[i]: i for i in shown}, height=2.2))
+        pictures.append(_patches(one, {layers[i]: i for i in shown}))
+    return Section("Filters", text, tables, pictures)
+
+
+def _matrices(figure: Figure, one: Analysed, layers: dict[str, int]) -> None:
+    panels = figure.subplots(1, len(layers), squeeze=False)[0]
+    for axes, (name, index) in zip(panels, layers.items(), strict=True):
+        image = axes.imshow(one.arrays[f"correlation {index}"], "RdBu_r", vmin=-1, vmax=1)
+        axes.set(title=name, xticks=[], yticks=[])
+    figure.colorbar(image, label="correlation")
+
+
+def _patches(one: Analysed, layers: dict[str, int]) -> Picture:
+    """For each layer a row: its most shared filter and its most unique, each beside its match."""
+    rows, blank = [], np.full((1, 1, 3), 255, np.uint8)
+    for index in layers.values():
+        groups = [half for pair in one.arrays[f"patches {index}"] for half in np.split(pair, 2)]
+        rows.append([patch for group in groups for patch in (*group, blank)][:-1])
+    return mosaic(
+        f"{one.name}: top patches, with a row for each of {', '.join(layers)}. From the left: its "
+        "most shared filter, the reference's match, its most unique filter, the reference's match.",
+        rows,
+    )

@@ -1,0 +1,49 @@
+"""Sub-classes: k-means inside each class, in passes over features that need not fit in memory."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from univ_ray.data.shards import Batch
+
+_PASSES = 8
+
+
+def first_rows(batches: Iterable[Batch], classes: int, count: int) -> list[np.ndarray]:
+    """Up to `count` rows of each class. Shards are shuffled, so this is a random sample."""
+    rows: list[list[np.ndarray]] = [[] for _ in range(classes)]
+    for features, labels in batches:
+        for row, label in zip(features, labels.tolist(), strict=True):
+            if len(rows[label]) < count:
+                rows[label].append(row.copy())
+    return [np.array(own).reshape(len(own), features.shape[1]) for own in rows]
+
+
+def class_means(batches: Iterable[Batch], start: np.ndarray) -> np.ndarray:
+    """Classes x features. A class without rows keeps its row of `start`."""
+    sums, counts = np.zeros(start.shape), np.zeros(len(start))
+    for features, labels in batches:
+        order = np.argsort(labels, kind="stable")
+        present, firsts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
+        sums[present] += np.add.reduceat(features[order], firsts, dtype=np.float64)
+        counts[present] += sizes
+    return np.where(counts[:, None] > 0, sums / counts.clip(min=1)[:, None], start).astype(
+        np.float32
+    )
+
+
+def subclass_centres(passes: Callable[[], Iterable[Batch]], classes: int, each: int) -> np.ndarray:
+    """Classes x `each` x features, by Lloyd's algorithm for all the classes together."""
+    starts = first_rows(passes(), classes, each)
+    centres = np.stack([np.resize(rows, (each, rows.shape[1])) for rows in starts])
+    for _ in range(_PASSES):
+        assigned = ((rows, subclasses(centres, rows, labels)) for rows, labels in passes())
+        centres = class_means(assigned, centres.reshape(classes * each, -1)).reshape(centres.shape)
+    return centres
+
+
+def subclasses(centres: np.ndarray, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Class c's sub-classes are numbered from `c * each`."""
+    each = centres.shape[1]
+    distances = [np.square(centres[labels, k] - features).sum(1) for k in range(each)]
+    return labels * each + np.argmin(distances, axis=0)

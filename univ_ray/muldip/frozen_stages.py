@@ -1,0 +1,74 @@
+"""Networks that are made from trained ones with no further training."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from univ_ray.data.ingest import DataStage
+from univ_ray.data.shards import Shards
+from univ_ray.keys import keyed
+from univ_ray.models.spec import NetworkSize, ReadOut
+from univ_ray.models.stages import NetworkStage
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.remote import run_remotely
+from univ_ray.storage import Location
+
+_REDUCTION_IMAGES = 8192
+
+
+class Tapped(NetworkStage):
+    """A network that is read out from several layers."""
+
+    kind = "readout"
+
+    def __init__(self, network: NetworkStage, readout: ReadOut) -> None:
+        label = f"{network.label}, read out"
+        super().__init__(network.store, label, keyed(readout), [network])
+        self.network, self.readout = network, readout
+        self.view, self.passes = network.view, network.passes * (1 + readout.flip)
+
+    def run(self, plan: Plan) -> NetworkSize:
+        return run_remotely(plan, _tap, self.network.folder, self.readout, self.folder)
+
+
+class Reduced(NetworkStage):
+    """Networks fused and projected on the principal components of the source's features."""
+
+    kind = "reduce"
+    uses_gpu = True
+
+    def __init__(self, networks: Sequence[NetworkStage], source: DataStage, width: int) -> None:
+        self.view, self.passes = networks[0].view, sum(network.passes for network in networks)
+        cost = self.forward_cost(min(len(source.samples), _REDUCTION_IMAGES))
+        label = f"{networks[0].label}, reduced"
+        super().__init__(source.store, label, {"width": width}, [source, *networks], cost)
+        self.networks, self.source, self.width = networks, source, width
+
+    def run(self, plan: Plan) -> NetworkSize:
+        rows = max(_REDUCTION_IMAGES, 4 * self.width)
+        sample = self.source.shards.of("train").share(0, rows, np.random.default_rng(0))
+        folders = [network.folder for network in self.networks]
+        return run_remotely(plan, _reduce, folders, sample, self.width, plan.device, self.folder)
+
+
+def _tap(folder: Location, readout: ReadOut, out: Location) -> NetworkSize:
+    from univ_ray.models.network import Network
+
+    network = Network.load(folder)
+    network.read_out(readout)
+    network.save(out)
+    return network.size()
+
+
+def _reduce(
+    folders: list[Location], sample: Shards, width: int, device: str, out: Location
+) -> NetworkSize:
+
+    from univ_ray.models.network import Network
+    from univ_ray.muldip.reduction import reduced
+
+    members = [Network.load(folder) for folder in folders]
+    images = (sample.read(piece)[1] for piece in sample.pieces)
+    network = reduced(members, images, width, device)
+    network.save(out)
+    return network.size()

@@ -1,0 +1,75 @@
+"""Source problems made by merging classes into groups, or by leaving classes out."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from univ_ray.data.hierarchy import Hierarchy
+from univ_ray.errors import InputError
+from univ_ray.neighbours import kmeans
+from univ_ray.training.problems import Problem
+
+
+def by_nodes(classes: Sequence[str], hierarchy: Hierarchy, level_nodes: set[str]) -> Problem:
+    """Categorical grouping: the nearest ancestor in the list. A class under none stays alone."""
+    keys = [hierarchy.nearest(node, level_nodes) or node for node in hierarchy.nodes_of(classes)]
+    return Problem.from_keys(keys, hierarchy.name)
+
+
+def by_level(classes: Sequence[str], hierarchy: Hierarchy, level: int | None = None) -> Problem:
+    """Hierarchical grouping: the ancestor `level` steps below the root. Higher classes stay.
+
+    With no level, the one that merges something and comes closest to `default_group_count`.
+    """
+    lineages = hierarchy.lineages(classes)
+
+    def cut(depth: int) -> Problem:
+        return Problem.from_keys([path[: depth + 1][-1] for path in lineages], hierarchy.name)
+
+    def distance(problem: Problem) -> tuple[bool, float]:
+        count = len(problem.groups)
+        return count in (1, len(classes)), abs(math.log(count / default_group_count(len(classes))))
+
+    if level is not None:
+        return cut(level)
+    return min(map(cut, range(max(map(len, lineages)))), key=distance)
+
+
+def by_clustering(class_vectors: np.ndarray, clusters: int, seed: int) -> Problem:
+    """k-means on a vector for each class: its mean features, or its name's."""
+    check_cluster_count(clusters, len(class_vectors))
+    every = {"max_points_per_centroid": len(class_vectors)}  # No class is to be sampled away.
+    found = kmeans(class_vectors, clusters, seed, niter=50, nredo=10, **every)
+    return Problem.from_keys([f"cluster {index}" for index in found[:, 0]])
+
+
+def at_random(classes: int, groups: int, seed: int) -> Problem:
+    """The control: groups of equal size that mean nothing."""
+    check_cluster_count(groups, classes)
+    order = np.random.default_rng(seed).permutation(classes)
+    return Problem.from_keys([f"group {place % groups}" for place in order])
+
+
+def by_splitting(classes: Sequence[str], parts: int, seed: int) -> list[Problem]:
+    """Disjoint parts of the classes, of equal size."""
+    if len(classes) < 2 * parts:
+        raise InputError(
+            f"Splitting into {parts} parts needs {2 * parts} classes, and the source has "
+            f"{len(classes)}. Lower parts, or leave that method out."
+        )
+    order = np.random.default_rng(seed).permutation(len(classes))
+    return [Problem.of_only(classes, order[part::parts].tolist()) for part in range(parts)]
+
+
+def default_group_count(classes: int) -> int:
+    """The thesis's best clustering put 483 classes into 100 groups."""
+    return max(2, round(classes / 5))
+
+
+def check_cluster_count(clusters: int, classes: int) -> None:
+    if clusters > classes:
+        raise InputError(
+            f"clusters={clusters}, but the source has only {classes} classes to cluster. "
+            f"Choose at most {classes}."
+        )

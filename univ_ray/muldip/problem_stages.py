@@ -1,0 +1,154 @@
+"""Source problems as stages: label tables over the source's shards."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import safetensors.numpy
+
+from univ_ray.data.ingest import DataStage, Written
+from univ_ray.data.loader import read_batches
+from univ_ray.data.samples import single_labels
+from univ_ray.data.shards import Piece, Shards, write_shard
+from univ_ray.keys import keyed
+from univ_ray.models.features import Features, fused
+from univ_ray.muldip import finer
+from univ_ray.muldip.groupings import by_clustering
+from univ_ray.muldip.selection import select_classes
+from univ_ray.muldip.settings import FtdgSettings
+from univ_ray.runtime.datasets import map_items
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.remote import run_remotely
+from univ_ray.storage import Location, digest, stamps
+from univ_ray.training.problems import LEFT_OUT, Problem, ProblemStage
+
+_ROW_LABELS = "labels.safetensors"
+_EXAMPLES_PER_CLASS = 50
+
+
+class GivenProblem(ProblemStage):
+    def __init__(self, store: Location, name: str, problem: Problem) -> None:
+        super().__init__(store, name, {"table": digest(keyed(problem))})
+        self._problem = problem
+
+    def run(self, plan: Plan) -> Problem:
+        return self._problem
+
+
+class NamedProblem(ProblemStage):
+    """Classes clustered by what their names mean."""
+
+    def __init__(
+        self, store: Location, names: Sequence[str], encoder: str, clusters: int, seed: int
+    ):
+        inputs = {
+            "names": digest(names),
+            "encoder": [encoder, stamps(encoder)],
+            "clusters": clusters,
+            "seed": seed,
+        }
+        super().__init__(store, "names", inputs)
+        self.names, self.encoder, self.clusters, self.seed = names, encoder, clusters, seed
+
+    def run(self, plan: Plan) -> Problem:
+        from univ_ray.models.text import embed_texts
+
+        return by_clustering(embed_texts(self.names, self.encoder), self.clusters, self.seed)
+
+
+class _SeenProblem(ProblemStage):
+    """One that is found in a trained network's features of the training images."""
+
+    def __init__(self, name: str, features: Features, **inputs: Any) -> None:
+        super().__init__(features.store, name, {"name": name, **inputs}, [features])
+        self.features, self.classes = features, features.data.samples.classes
+
+    @property
+    def shards(self) -> Shards:
+        return fused([self.features], normalize=True)
+
+
+class ClusteredProblem(_SeenProblem):
+    def __init__(self, features: Features, clusters: int, seed: int) -> None:
+        super().__init__("clustering", features, clusters=clusters, seed=seed)
+        self.clusters, self.seed = clusters, seed
+
+    def run(self, plan: Plan) -> Problem:
+        start = np.zeros((len(self.classes), self.features.network.result.width), np.float32)
+        means = run_remotely(plan, _class_means, self.shards.of("train"), start)
+        return by_clustering(means, self.clusters, self.seed)
+
+
+class FinerProblem(_SeenProblem):
+    def __init__(self, features: Features, each: int) -> None:
+        super().__init__("finer", features, each=each)
+        self.each = each
+
+    def run(self, plan: Plan) -> Problem:
+        sizes = len(self.features.data.samples), len(self.classes), self.each
+        labels = run_remotely(plan, _subclass_of_rows, self.shards, *sizes)
+        (self.folder / _ROW_LABELS).write_bytes(safetensors.numpy.save({"labels": labels}))
+        names = [f"{name} {k + 1}" for name in self.classes for k in range(self.each)]
+        return Problem([], names)
+
+    def labelling(self) -> tuple[np.ndarray, bool]:
+        return safetensors.numpy.load((self.folder / _ROW_LABELS).read_bytes())["labels"], True
+
+
+class SelectedProblem(_SeenProblem):
+    def __init__(self, features: Features, settings: FtdgSettings, seed: int) -> None:
+        super().__init__("selected", features, seed=seed, **keyed(settings))
+        self.settings, self.seed = settings, seed
+
+    def run(self, plan: Plan) -> Problem:
+        table = self.features.data.samples.table.filter(pc.field("split") == "train")
+        sizes = np.bincount(single_labels(table), minlength=len(self.classes))
+        kept = run_remotely(plan, _select, self.shards.of("train"), sizes, self.settings, self.seed)
+        return Problem.of_only(self.classes, kept)
+
+
+class Subset(DataStage):
+    """The shards without the classes that a problem leaves out, so epochs have a known length."""
+
+    kind = "subset"
+
+    def __init__(self, data: DataStage, problem: ProblemStage, share: float = 1) -> None:
+        """`share` is the part of the images that is kept, where that is known beforehand."""
+        super().__init__(data.store, problem.label, data.samples, data.codec, {}, [data, problem])
+        self.data, self.problem, self.size = data, problem, share * data.size
+
+    def run(self, plan: Plan) -> Written:
+        kept = np.array(self.problem.result.group_of) != LEFT_OUT
+        copy = partial(_copy_kept, self.data.folder, kept, self.folder)
+        return Written(list(filter(None, map_items(self.data.shards.pieces, copy))))
+
+
+def _class_means(shards: Shards, start: np.ndarray) -> np.ndarray:
+    return finer.class_means(read_batches(shards, single_labels), start)
+
+
+def _subclass_of_rows(shards: Shards, rows: int, classes: int, each: int) -> np.ndarray:
+    passes = partial(read_batches, shards.of("train"), single_labels)
+    centres, labels = finer.subclass_centres(passes, classes, each), np.zeros(rows, np.int64)
+    for table, features in map(shards.read, shards.pieces):
+        labels[table["row"].to_numpy()] = finer.subclasses(centres, features, single_labels(table))
+    return labels
+
+
+def _select(shards: Shards, sizes: np.ndarray, settings: FtdgSettings, seed: int) -> list[int]:
+    examples = finer.first_rows(
+        read_batches(shards, single_labels), len(sizes), _EXAMPLES_PER_CLASS
+    )
+    return select_classes(examples, sizes, settings, seed)
+
+
+def _copy_kept(folder: Location, kept: np.ndarray, out: Location, piece: Piece) -> Piece | None:
+    table = pq.ParquetFile((folder / piece.file).open()).read()
+    table = table.filter(kept[single_labels(table)])
+    if not len(table):
+        return None
+    write_shard(out / piece.file, table)
+    return piece._replace(stop=len(table))

@@ -1,0 +1,55 @@
+"""FTDG's choice of classes from a pool: large enough, alike in looks, and unlike each other."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from univ_ray.errors import InputError
+from univ_ray.muldip.settings import FtdgSettings
+
+_FOLDS = 5
+
+
+def select_classes(
+    examples: Sequence[np.ndarray], sizes: np.ndarray, settings: FtdgSettings, seed: int
+) -> list[int]:
+    """`examples` holds some features of each class, and `sizes` counts all its images."""
+    rng, least = np.random.default_rng(seed), settings.min_images or np.median(sizes) / 2
+    pool, owners = (
+        np.concatenate(examples),
+        np.repeat(np.arange(len(sizes)), list(map(len, examples))),
+    )
+    large = np.flatnonzero(sizes >= max(least, _FOLDS)).tolist()
+    coherent = [
+        c
+        for c in large
+        if _accuracy(examples[c], pool[rng.choice(np.flatnonzero(owners != c), len(examples[c]))])
+        > settings.accuracy
+    ]
+    if len(coherent) < 2:
+        raise InputError(
+            f"FTDG needs two classes. Of {len(sizes):,}, {len(large):,} are large enough, and "
+            f"{len(coherent)} of those alike enough. Lower ftdg.min_images or ftdg.accuracy."
+        )
+    means = np.stack([examples[c].mean(0) for c in coherent])
+    count = min(len(coherent), settings.classes or max(2, round(0.8 * len(coherent))))
+    return [coherent[i] for i in most_diverse(means, count, int(rng.integers(len(coherent))))]
+
+
+def most_diverse(points: np.ndarray, count: int, first: int) -> list[int]:
+    """Greedily, the point that is farthest on average from those already chosen."""
+    chosen, distances = [first], np.zeros(len(points))
+    while len(chosen) < count:
+        distances += cdist(points[chosen[-1:]], points)[0]
+        distances[chosen[-1]] = -np.inf
+        chosen.append(int(distances.argmax()))
+    return chosen
+
+
+def _accuracy(positives: np.ndarray, negatives: np.ndarray) -> float:
+    from sklearn.model_selection import cross_val_score
+    from sklearn.svm import SVC
+
+    rows, truth = np.concatenate([positives, negatives]), np.repeat([1, 0], len(positives))
+    return float(cross_val_score(SVC(kernel="linear"), rows, truth, cv=_FOLDS).mean())

@@ -1,1 +1,0 @@
-"""Each command as one function that reads top to bottom."""

@@ -1,1 +1,0 @@
-"""Source problems: other ways to label the same images."""

@@ -1,0 +1,51 @@
+"""Who computes which stage, where several schedulers share a store, as a search's trials do."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+_LEASE_SECONDS = 60
+
+
+class LeaseTable:
+    """A lease lapses unless it is renewed, so a scheduler that dies blocks nobody for long."""
+
+    def __init__(self) -> None:
+        self.leases: dict[str, tuple[str, float]] = {}
+
+    def hold(
+        self, owner: str, wanted: Sequence[str], most: int, now: float | None = None
+    ) -> list[str]:
+        """The first `most` of `wanted` that are free. The owner's other leases end."""
+        now = time.monotonic() if now is None else now
+        self.leases = {
+            folder: (who, since)
+            for folder, (who, since) in self.leases.items()
+            if who != owner and now - since < _LEASE_SECONDS
+        }
+        granted = [folder for folder in wanted if folder not in self.leases][:most]
+        self.leases |= dict.fromkeys(granted, (owner, now))
+        return granted
+
+
+class Leases:
+    """One scheduler's line to the lease table. It can be handed to other processes."""
+
+    def __init__(self, actor: Any = None) -> None:
+        import ray
+
+        # Beside the driver: other nodes may be preempted.
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self.actor = actor or ray.remote(num_cpus=0, label_selector=here)(LeaseTable).remote()
+        self.owner = uuid.uuid4().hex
+
+    def for_another(self) -> Leases:
+        return Leases(self.actor)
+
+    def hold(self, wanted: Sequence[str], most: int) -> list[str]:
+        import ray
+
+        return ray.get(self.actor.hold.remote(self.owner, wanted, most))

@@ -1,0 +1,80 @@
+"""Sole use of a folder, on a disk or in an object store."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from univ_ray.errors import InputError
+from univ_ray.storage import Location
+from univ_ray.terminal import say
+
+_RENEW_SECONDS, _LAPSE_SECONDS = 3.0, 30.0
+
+
+@contextlib.contextmanager
+def sole_use(folder: Location) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir()
+            if folder.scheme:
+                stack.enter_context(_lease(folder / ".leases"))
+            else:
+                stack.enter_context(FileLock(Path(folder.path, ".lock"), blocking=False))
+        except Timeout:
+            raise InputError(
+                f"{folder}: another job is writing there. Wait, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be written ({error}). Choose another.") from None
+        yield
+
+
+@contextlib.contextmanager
+def _lease(leases: Location) -> Iterator[None]:
+    """Object stores have no locks, but they list what was written at once.
+
+    So each job writes a file of its own and then looks for others: of two, one sees the other.
+    """
+    own, ended = leases / uuid.uuid4().hex, threading.Event()
+
+    def renew() -> None:
+        while not ended.wait(_RENEW_SECONDS):
+            with contextlib.suppress(OSError):
+                if not own.exists():
+                    say(f"{leases.parent}: another job took it over during an outage.", stderr=True)
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    break
+                own.write_json(time.time())
+
+    leases.mkdir()
+    own.write_json(0)
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        _outlast([lease for lease in leases.children() if lease != own])
+        yield
+    finally:
+        ended.set()
+        renewer.join()
+        with contextlib.suppress(OSError):
+            own.remove()
+
+
+def _outlast(others: list[Location]) -> None:
+    """A lease lapses if it stays unchanged for a while, so no two clocks are compared."""
+    first, deadline = {one: one.read_json() for one in others}, time.monotonic() + _LAPSE_SECONDS
+    if others:
+        say("An earlier job left its lease; waiting to see whether it still runs.", stderr=True)
+    while any(one.exists() for one in others) and time.monotonic() < deadline:
+        time.sleep(_RENEW_SECONDS / 3)
+        if any(one.read_json() not in (seen, None) for one, seen in first.items()):
+            raise Timeout(str(others[0].parent))
+    for one in others:
+        one.remove()

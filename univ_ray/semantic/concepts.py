@@ -1,0 +1,64 @@
+"""The concepts that a source can teach, and their levels as seen from a target's classes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import networkx as nx
+
+from univ_ray.data.hierarchy import Hierarchy
+
+
+class Concept(NamedTuple):
+    node: str
+    name: str
+    classes: list[int]  # of the source, whose images are its positives
+
+
+@dataclass(frozen=True)
+class Levels:
+    of_concepts: list[str]
+    descendants: dict[int, list[int]]  # of each superordinate concept
+    matched: list[list[int]]  # each target class's basic-level concepts, which may be none
+
+
+def concepts_of(classes: Sequence[str], hierarchy: Hierarchy | None) -> list[Concept]:
+    """The classes, and each ancestor that holds more of them than any of its children does."""
+    if not hierarchy:
+        return [Concept(name, name, [index]) for index, name in enumerate(classes)]
+    graph, nodes = hierarchy.graph, hierarchy.nodes_of(classes)
+    held: dict[str, set[int]] = {}
+    for index, node in enumerate(nodes):
+        for above in (node, *nx.ancestors(graph, node)):
+            held.setdefault(above, set()).add(index)
+    general = [
+        node
+        for node, own in sorted(held.items())
+        if len(own) < len(classes) and all(held.get(child) != own for child in graph[node])
+    ]
+    return [
+        Concept(node, hierarchy.names.get(node, node), sorted(held[node]))
+        for node in dict.fromkeys([*nodes, *general])
+    ]
+
+
+def levels_of(nodes: Sequence[str], hierarchy: Hierarchy, places: Sequence[list[str]]) -> Levels:
+    """`nodes` are the bank's concepts, and `places` the nodes of each target class.
+
+    A class's basic-level concepts are the highest at or below it. Those above them are
+    superordinate, and all the others are subordinate.
+    """
+    graph, index = hierarchy.graph, {node: number for number, node in enumerate(nodes)}
+    above = {node: nx.ancestors(graph, node) for node in nodes if node in graph}
+    matched = []
+    for own in places:
+        within = {node for node, up in above.items() if node in own or not up.isdisjoint(own)}
+        matched.append(sorted(index[node] for node in within if within.isdisjoint(above[node])))
+    basic = {nodes[number] for numbers in matched for number in numbers}
+    general = {up for node in basic for up in above[node] if up in index} - basic
+    descendants: dict[int, list[int]] = {index[node]: [] for node in sorted(general)}
+    for node, up in above.items():
+        for one in up & general if node not in general else ():
+            descendants[index[one]].append(index[node])
+    named = dict.fromkeys(general, "superordinate") | dict.fromkeys(basic, "basic")
+    return Levels([named.get(node, "subordinate") for node in nodes], descendants, matched)

@@ -1,0 +1,1 @@
+"""`linear`: classifiers by SGD, on features that need not fit in memory."""

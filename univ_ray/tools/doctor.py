@@ -1,0 +1,181 @@
+"""`univ-ray doctor`: whether a job can run here, and the remedy for what would stop it."""
+
+import contextlib
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from univ_ray.data.images import View
+from univ_ray.data.shards import as_jpeg
+from univ_ray.errors import InputError, StageError, cause_of
+from univ_ray.models.spec import NetworkSpec
+from univ_ray.runtime import diagnoses, preflight
+from univ_ray.runtime.cluster import nodes_up
+from univ_ray.runtime.diagnoses import Diagnosis
+from univ_ray.runtime.plan import Plan, ResourceSettings
+from univ_ray.runtime.remote import release_gpus
+from univ_ray.runtime.session import session
+from univ_ray.runtime.training import TrainingStage
+from univ_ray.runtime.worker import History, Worker
+from univ_ray.settings import PathText, Section
+from univ_ray.storage import Location
+from univ_ray.terminal import say
+from univ_ray.tracking.store import TrackingSettings, reach_server
+from univ_ray.training.settings import TrainSettings
+
+_PATIENCE_SECONDS = 180  # A firewall makes an all-reduce hang, not fail.
+_NODES_OF_A_KIND = 2  # enough for an all-reduce to cross the network
+_TRAINING_REMEDY = (
+    "Check that the nodes reach each other on every port, and that containers have a large "
+    "/dev/shm. NCCL_DEBUG=INFO makes the workers' logs say more."
+)
+
+
+class DoctorSettings(Section):
+    out: PathText | None = None
+    resources: ResourceSettings = ResourceSettings()
+    tracking: TrackingSettings = TrackingSettings()
+
+
+def doctor(settings: DoctorSettings) -> None:
+    """Print each check's outcome, and raise a `StageError` if one failed."""
+    failures = 0
+    for title, found in _examined(settings):
+        say(title, "bold")
+        for one in found:
+            say(f"  {one.state:<8}{one.subject:<10}{one}")
+            failures += one.state == "FAILED"
+    if failures:
+        raise StageError(f"{failures} check(s) failed, so a job cannot run here as it is.")
+    say("A job can run here.")
+
+
+def _examined(settings: DoctorSettings) -> Iterator[tuple[str, list[Diagnosis]]]:
+    with contextlib.ExitStack() as stack:
+        own, scratch = [_tracking(settings)], None
+        try:
+            scratch = stack.enter_context(_scratch(settings.out))
+        except (OSError, InputError) as error:
+            remedy = "Check --out, and this user's or role's right to write there."
+            own.append(Diagnosis.failed("storage", f"--out cannot be written ({error})", remedy))
+        try:
+            plan = stack.enter_context(session(settings.resources))
+        except (OSError, InputError, RuntimeError, ValueError) as error:
+            remedy = "Check RAY_ADDRESS and `ray status`." * (not isinstance(error, InputError))
+            yield "The driver", [*own, Diagnosis.failed("Ray", cause_of(error), remedy)]
+            return
+        yield "The driver", [*own, Diagnosis("Ray", f"stages run {plan}")]
+        preflight.wait_for_a_lane(plan, say)
+        release_gpus()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for examination in [_Examination(nodes, plan.gpu, scratch) for nodes in _kinds_of_node()]:
+            yield examination.title, examination.outcome(deadline)
+
+
+def _tracking(settings: DoctorSettings) -> Diagnosis:
+    try:
+        return Diagnosis("tracking", reach_server(settings.tracking))
+    except InputError as error:
+        return Diagnosis.failed("tracking", str(error), "")
+
+
+@contextlib.contextmanager
+def _scratch(out: str | None) -> Iterator[Location]:
+    """Make a folder in `out`, or in its nearest parent on a disk, so that nothing is left."""
+    where = Location.of(out or tempfile.gettempdir())
+    while not (where.scheme or where.exists()):
+        where = where.parent
+    with preflight.scratch_in(where) as scratch:
+        yield scratch
+
+
+def _kinds_of_node() -> list[list[dict[str, Any]]]:
+    kinds: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for node in nodes_up():
+        has = node["Resources"]
+        kind = has.get("CPU"), has.get("GPU"), *(n for n in has if n.startswith("accelerator_type"))
+        kinds.setdefault(kind, []).append(node)
+    return list(kinds.values())
+
+
+class _Examination:
+    """The checks of one kind of node. They start at once, beside the other kinds'."""
+
+    def __init__(self, nodes: list[dict[str, Any]], gpu: bool, scratch: Location | None) -> None:
+        self.cpus = int(nodes[0]["Resources"].get("CPU", 0))
+        self.gpus = min(self.cpus, int(nodes[0]["Resources"].get("GPU", 0))) * gpu
+        self.title = f"{len(nodes)} node(s) with {self.cpus} CPU(s) and {self.gpus} GPU(s)"
+        self.nodes, self.scratch = nodes[:_NODES_OF_A_KIND], scratch
+        self.found: list[Diagnosis] = []
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
+
+    def outcome(self, deadline: float) -> list[Diagnosis]:
+        self.thread.join(max(0, deadline - time.monotonic()))
+        if not self.thread.is_alive():
+            return self.found
+        found = f"no answer in {_PATIENCE_SECONDS} seconds"
+        remedy = f"Another job may hold the node: see `ray status`. {_TRAINING_REMEDY}"
+        return [*self.found, Diagnosis.failed("training", found, remedy)]
+
+    def _run(self) -> None:
+        node, of_gpu = self.nodes[0], diagnoses.gpu if self.gpus else diagnoses.unused_gpu
+        try:
+            asked = preflight.ask(node, self.scratch, more=[of_gpu], gpus=min(1, self.gpus))
+            answers = preflight.answer(node, asked)
+            self.found = [one for one in answers if self.scratch or one.subject != "storage"]
+            if self.cpus and self.scratch and all(one.state != "FAILED" for one in answers):
+                self.found.append(self._train(self.scratch))
+        except Exception as error:
+            self.found.append(Diagnosis.failed("training", cause_of(error), _TRAINING_REMEDY))
+
+    def _train(self, scratch: Location) -> Diagnosis:
+        stage = _Rehearsal(scratch, "doctor", {"node": self.nodes[0]["NodeID"]})
+        stage.placement = preflight.on_nodes(self.nodes)
+        workers = self.gpus * len(self.nodes) or 1
+        stage.execute(Plan(1, workers, threads=1, gpu=bool(self.gpus)))
+        shared = f", and an all-reduce among {workers} GPUs" * (workers > 1)
+        return Diagnosis("training", f"a step in {stage.result.precision}{shared}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rehearsed(History):
+    precision: str
+
+
+class _Rehearsal(TrainingStage[_Rehearsed]):
+    """One training step and a checkpoint, by the way that every network takes."""
+
+    kind = "doctor"
+    attempts = 1
+
+    def run(self, plan: Plan) -> _Rehearsed:
+        return self.fit(plan, _rehearse)
+
+
+def _rehearse(worker: Worker) -> _Rehearsed:
+
+    from univ_ray.models.devices import has_bf16
+    from univ_ray.models.network import Network
+    from univ_ray.training.losses import Task
+    from univ_ray.training.parallel import gathered
+    from univ_ray.training.trainer import ImageTrainer
+
+    network = Network(NetworkSpec(backbone="small", view=View(32, 32), neck=16))
+    trainer = ImageTrainer(network, Task([2], 0), TrainSettings(), 1, worker.device)
+    pixels = np.random.default_rng(worker.rank).integers(256, size=(8, 40, 40, 3), dtype=np.uint8)
+    files = np.array([as_jpeg(image) for image in pixels], object)  # as a large source is stored
+    labels = np.arange(8)[:, None] % 2
+    (loss,) = trainer.train_on([(files, labels)])
+    worker.log(epoch=1, loss=loss)
+    worker.checkpoint(trainer.checkpoint)
+    total = sum(weight.double().sum().item() for weight in network.parameters())
+    if len(set(gathered(total))) > 1:
+        raise StageError("the workers' weights differ after an all-reduce")
+    automatic = "bf16" if has_bf16(worker.device) else "fp32"
+    return _Rehearsed(precision=automatic if trainer.precision == "auto" else trainer.precision)

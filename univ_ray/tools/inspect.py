@@ -1,0 +1,46 @@
+"""Showing what a data set holds, and what is wrong with it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.survey import contact_sheet, survey
+from univ_ray.storage import replacing
+from univ_ray.terminal import print_table, say
+
+_LISTED = 40
+
+
+def inspect(path: str, as_json: bool = False, sheet: Path | None = None) -> dict[str, Any]:
+    samples = read_samples(path)
+    if sheet:
+        with replacing(sheet) as partial:
+            contact_sheet(samples).save(partial, "PNG")
+    found = survey(samples)
+    if as_json:
+        print(json.dumps(found, indent=1))
+        return found
+
+    say(f"{found['images']:,} readable images, {len(found['classes']):,} classes, {found['task']}")
+    for note in found["notes"]:
+        say(note)
+    splits = found["splits"]
+    counts = [[name, *(row.get(s, 0) for s in splits)] for name, row in found["counts"].items()]
+    _list(["class", *splits], [["all images", *splits.values()], *counts])
+    say(f"{len(found['skipped']):,} files skipped")
+    _list(["path", "reason"], [list(one.values()) for one in found["skipped"]], text_columns=2)
+    say(f"{len(found['duplicates']):,} images appear in more than one split")
+    copies = [
+        [" = ".join(f"{c['path']} ({c['split']})" for c in same)] for same in found["duplicates"]
+    ]
+    _list(["copies"], copies)
+    say(f"Contact sheet: {sheet}" if sheet else "For a contact sheet, add --sheet sheet.png")
+    return found
+
+
+def _list(header: list[str], rows: list[list[Any]], text_columns: int = 1) -> None:
+    if rows:
+        print_table(header, rows[:_LISTED], text_columns)
+    if len(rows) > _LISTED:
+        say(f"  and {len(rows) - _LISTED:,} more; --json lists them all\n")

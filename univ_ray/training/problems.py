@@ -1,0 +1,41 @@
+"""A source problem: the label table that a network is trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from univ_ray.runtime.stages import Stage
+
+LEFT_OUT = -1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A label table: the images of class `c` get the label `group_of[c]`, or are left out."""
+
+    group_of: list[int]
+    groups: list[str]
+
+    @classmethod
+    def from_keys(cls, keys: Sequence[str], name: Callable[[str], str] = str) -> Problem:
+        """Groups are numbered as they first appear, so equal groupings have equal tables."""
+        index = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return cls([index[key] for key in keys], [name(key) for key in index])
+
+    @classmethod
+    def of_only(cls, classes: Sequence[str], kept: Sequence[int]) -> Problem:
+        index = {own: number for number, own in enumerate(sorted(kept))}
+        return cls(
+            [index.get(c, LEFT_OUT) for c in range(len(classes))], [classes[c] for c in index]
+        )
+
+
+class ProblemStage(Stage[Problem]):
+    kind = "problem"
+
+    def labelling(self) -> tuple[np.ndarray, bool]:
+        """A table of labels, and whether it goes by an image's row rather than by its class."""
+        return np.array(self.result.group_of), False

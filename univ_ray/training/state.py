@@ -1,0 +1,64 @@
+"""The state of a training, and its checkpoints, from which a resumed run continues exactly."""
+
+from collections.abc import Sequence
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from univ_ray.models.devices import to_safetensors
+
+
+class TrainingState:
+    """All that changes while a model trains."""
+
+    model: nn.Module
+    optimizers: list[torch.optim.Optimizer]
+    scaler: torch.amp.GradScaler
+    device: torch.device
+    step = 0
+
+    def random_state(self) -> torch.Tensor:
+        on_gpu = self.device.type == "cuda"
+        return torch.cuda.get_rng_state(self.device) if on_gpu else torch.get_rng_state()
+
+    def continue_randomness(self, rank: int) -> None:
+        """Set the generator as it was on that rank at the restored checkpoint, if that had one."""
+        state = self._random.get(str(rank))
+        if state is not None and state.shape == self.random_state().shape:
+            (torch.cuda.set_rng_state if self.device.type == "cuda" else torch.set_rng_state)(state)
+
+    def checkpoint(self, random_states: Sequence[torch.Tensor] = ()) -> bytes:
+        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        tensors |= {f"random/{rank}": state for rank, state in enumerate(random_states)}
+        tensors |= {
+            f"scaler/{name}": torch.tensor(value, dtype=torch.float64)
+            for name, value in self.scaler.state_dict().items()
+            if name in ("scale", "_growth_tracker")
+        }
+        for number, optimizer in enumerate(self.optimizers):
+            for index, state in optimizer.state_dict()["state"].items():
+                tensors |= {f"{number}/{index}/{name}": value for name, value in state.items()}
+        return to_safetensors(tensors | {"step": torch.tensor(self.step)})
+
+    def restore(self, checkpoint: bytes) -> None:
+        tensors = safetensors.torch.load(checkpoint)
+        self.step = int(tensors.pop("step"))
+        weights: dict[str, torch.Tensor] = {}
+        self._random: dict[str, torch.Tensor] = {}
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
+        for key, value in tensors.items():
+            owner, name = key.split("/", 1)
+            if owner == "scaler":
+                self.scaler.load_state_dict(self.scaler.state_dict() | {name: value.item()})
+                continue
+            if owner in ("model", "random"):
+                (weights if owner == "model" else self._random)[name] = value
+                continue
+            index, name = name.split("/")
+            if value.ndim == 4:  # Fused optimisers need their state laid out as the weights are.
+                value = value.to(memory_format=torch.channels_last)
+            states[int(owner)]["state"].setdefault(int(index), {})[name] = value
+        self.model.load_state_dict(weights)
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            optimizer.load_state_dict(state)

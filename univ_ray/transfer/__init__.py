@@ -1,0 +1,1 @@
+"""`transfer`: scoring models that already exist."""

@@ -1,0 +1,32 @@
+"""Scoring models that already exist, alone or fused, with no training."""
+
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.errors import InputError, suggest
+from univ_ray.jobs.comparison import Comparison, Method, probes
+from univ_ray.jobs.models import described, imported, model_names
+from univ_ray.jobs.settings import TargetSettings
+from univ_ray.settings import PathList, PathText
+
+
+class TransferSettings(TargetSettings):
+    models: PathList
+    out: PathText = "runs/transfer"
+    reference: str | None = None
+
+
+def plan(settings: TransferSettings, catalogue: Catalogue) -> Comparison:
+    names = model_names(settings.models, settings)
+    reference = settings.reference or settings.models[0]
+    reference = names.get(reference, reference)
+    if reference not in names.values():
+        raise InputError(
+            f"reference={reference!r} is not a model. {suggest(reference, names.values())}"
+        )
+    targets, methods = catalogue.targets(settings.targets, settings.split_seed), []
+    for given, name in names.items():
+        model = imported(given, settings, images=next(iter(targets.values())))
+        models = [model] * len(settings.every_seed)
+        methods.append(
+            Method(name, described(model), models, probes(name, models, targets, settings))
+        )
+    return Comparison(settings, settings.probe.about, methods, reference)

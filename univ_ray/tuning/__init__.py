@@ -1,0 +1,1 @@
+"""`tune`: searching any job's settings."""

@@ -1,0 +1,71 @@
+"""The report's section on a search."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from univ_ray.report.findings import Section, Table
+from univ_ray.report.plots import plot
+from univ_ray.runtime.search import Range
+
+# A trial's values, its gain after each target, and its error.
+Trials = Sequence[tuple[Mapping[str, Any], Sequence[float], str]]
+_ACROSS = 4
+
+
+def values_text(values: Mapping[str, Any]) -> str:
+    pairs = (f"{name}={_short(value)}" for name, value in values.items())
+    return " ".join(pairs) or "the given settings"
+
+
+def search_section(
+    space: Mapping[str, Range], trials: Trials, rounds: int, start: float, best: Mapping[str, Any]
+) -> Section:
+    rows = [
+        [
+            number,
+            *(_short(values[name]) for name in space),
+            len(gains),
+            start + gains[-1] if gains else "",
+            error,
+        ]
+        for number, (values, gains, error) in enumerate(trials, start=1)
+    ]
+    header = ["trial", *space, "targets", "validation", "error"]
+    text = (
+        f"The given settings score {start:.2f}% on validation data. The best of them and "
+        f"{len(trials)} trials: {values_text(best)}. Only then was test data read."
+    )
+    caption = "Validation score against each setting. Hollow trials were stopped early."
+    picture = plot(
+        caption, _scatter, space, trials, rounds, start, height=3 * -(-len(space) // _ACROSS)
+    )
+    return Section("Search", text, [Table(header, rows, "Every trial", "trials.csv")], [picture])
+
+
+def _short(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _scatter(
+    figure: Figure, space: Mapping[str, Range], trials: Trials, rounds: int, start: float
+) -> None:
+    shape = -(-len(space) // _ACROSS), min(len(space), _ACROSS)
+    panels = figure.subplots(*shape, sharey=True, squeeze=False)
+    for axes, (name, values) in zip(panels.flat, space.items(), strict=False):
+        for own, gains, _ in trials:
+            if gains:
+                place = _short(own[name]) if values.scale == "choice" else own[name]
+                fill = None if len(gains) == rounds else "white"
+                axes.plot(place, start + gains[-1], "o", color="#24508f", markerfacecolor=fill)
+        axes.axhline(start, color="#39414f", linewidth=1, linestyle="--")
+        if values.scale == "log":
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter("")
+        axes.set_xlabel(name)
+        axes.grid()
+    for axes in panels.flat[len(space) :]:
+        axes.remove()
+    panels[0, 0].set_ylabel("validation score (%)")
