@@ -21,7 +21,7 @@ def gather(
     flags: Mapping[str, Any] | None = None,
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The config file, then the flags that were given, then KEY=VALUE: the later one wins."""
+    """Merge the config file, the flags that were given, and KEY=VALUE. The later one wins."""
     values = read_config(config) if config else {}
     values = changed(values, {k: value for k, value in (flags or {}).items() if value is not None})
     for override in overrides:
@@ -33,7 +33,7 @@ def gather(
 
 
 def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of nested values, with `changes` by dotted name."""
+    """Copy nested values, and apply `changes` by dotted name."""
     result = copy.deepcopy(dict(values))
     for key, value in changes.items():
         _assign(result, key, value)
@@ -71,7 +71,7 @@ def variant(
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested values by their dotted names."""
+    """Flatten nested values into one dictionary with dotted names."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = isinstance(value, Mapping)
@@ -80,7 +80,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would settle silently in favour of the last.
+    """A loader that refuses a repeated key, which YAML would silently settle for the last.
 
     Values stay text until a setting's type is known: `out=1.10` is not the number 1.1.
     """
@@ -94,9 +94,8 @@ class _StrictLoader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value!r} is set twice", problem_mark=key.start_mark
-                )
+                problem = f"{key.value!r} is set twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 

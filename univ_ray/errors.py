@@ -14,27 +14,27 @@ class StageError(RuntimeError):
 
 
 def some(names: Iterable[object], limit: int = 5) -> str:
-    """A list short enough for a message."""
+    """Quote the first few names for a message, and count the rest."""
     quoted = [repr(str(name)) for name in names]
     more = f" and {len(quoted) - limit:,} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + more
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The remedy for a mistyped name."""
+    """Suggest the closest known name for a mistyped one, or else list the choices."""
     choices = list(known)
     close = difflib.get_close_matches(name, choices, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from {some(choices, 20)}."
 
 
 def cause_of(error: BaseException) -> str:
-    """What went wrong, without the remote traceback that Ray puts into an error's text."""
+    """Say what went wrong, without the remote traceback that Ray puts into an error's text."""
     text = str(error).strip() or type(error).__name__
     return text.splitlines()[-1] if "Traceback (most" in text or "ray::" in text else text
 
 
 def is_out_of_gpu_memory(error: BaseException) -> bool:
-    """By its text, as Ray wraps the error, and cuBLAS and cuDNN raise plain ones."""
+    """Recognise the error by its text: Ray wraps it, and cuBLAS and cuDNN raise plain ones."""
     return bool(re.search(r"(CUDA|HIP)( error:)? out of memory|CU\w+_ALLOC_FAILED", str(error)))
 
 

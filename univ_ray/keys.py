@@ -22,10 +22,8 @@ def keyed(value: Any, only: Container[str] | None = None) -> Any:
         defaults = {n: f.get_default(call_default_factory=True) for n, f in fields}
     elif dataclasses.is_dataclass(value):
         defaults = {
-            field.name: field.default_factory()
-            if callable(field.default_factory)
-            else field.default
-            for field in dataclasses.fields(value)
+            f.name: f.default_factory() if callable(f.default_factory) else f.default
+            for f in dataclasses.fields(value)
         }
     else:
         return value

@@ -7,9 +7,9 @@ this file runs as a script for each call, and must import nothing else of the pa
 import contextlib
 import functools
 import pickle
-import subprocess
 import sys
 from collections.abc import Callable
+from subprocess import PIPE, Popen
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -21,8 +21,8 @@ T = TypeVar("T")
 def _in_own_process(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        command, pipe = [sys.executable, "-P", __file__, function.__name__], subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as process:
+        command = [sys.executable, "-P", __file__, function.__name__]
+        with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
             assert process.stdin
             with contextlib.suppress(BrokenPipeError):  # Its own error says more.
                 pickle.dump((args, kwargs), process.stdin, protocol=5)  # which copies no array
@@ -66,7 +66,8 @@ def train_codebooks(points: np.ndarray, runs: int, iterations: int, seed: int) -
     import faiss
 
     quantizer = faiss.ProductQuantizer(points.shape[1], runs, 8)
-    quantizer.cp.seed, quantizer.cp.niter = seed % 2**31, iterations
+    quantizer.cp.seed = seed % 2**31
+    quantizer.cp.niter = iterations
     quantizer.cp.min_points_per_centroid = 1
     quantizer.train(_rows(points))
     return faiss.vector_to_array(quantizer.centroids).reshape(runs, 256, -1)

@@ -1,16 +1,10 @@
-"""Typed settings. docs/configuration.md explains each."""
+"""The base class and the field types of all settings. docs/configuration.md explains each."""
 
 import os
 import re
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _expand_variables(text: str) -> str:
@@ -45,4 +39,4 @@ SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-    always_keyed: ClassVar[str] = ""  # see `keyed`
+    always_keyed: ClassVar[str] = ""  # see `keys.keyed`

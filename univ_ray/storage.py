@@ -45,9 +45,8 @@ class Location:
             fs, path = arrow_fs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{text.partition('?')[0]}: cannot be opened ({error}).") from error
-        return cls(
-            path.rstrip("/"), text.partition("://")[0] + "://", fs, "".join(text.partition("?")[1:])
-        )
+        scheme = text.partition("://")[0] + "://"
+        return cls(path.rstrip("/"), scheme, fs, options="".join(text.partition("?")[1:]))
 
     def __str__(self) -> str:
         return self.scheme + self.path
@@ -87,14 +86,13 @@ class Location:
         return [self / name for name in sorted(info.base_name for info in found)]
 
     def walk(self) -> list[arrow_fs.FileInfo]:
-        """Every file below this folder."""
+        """List every file below this folder."""
         found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, recursive=True))
         try:
             return [info for info in found if info.is_file and info.path]
         except UnicodeDecodeError as error:
-            raise InputError(
-                f"{error.object!r}: the file's name is not UTF-8. Rename it."
-            ) from None
+            message = f"{error.object!r}: the file's name is not UTF-8. Rename it."
+            raise InputError(message) from None
 
     def open(self) -> pa.NativeFile:
         return self.fs.open_input_file(self.path)
@@ -108,7 +106,7 @@ class Location:
             file.write(content)
 
     def read_json(self) -> Any:
-        """The file's value, or None if it is missing or its writer did not finish."""
+        """Parse the file, or return None if it is missing or its writer did not finish."""
         try:
             return json.loads(self.read_bytes())
         except (FileNotFoundError, ValueError):
@@ -118,7 +116,7 @@ class Location:
         self.write_bytes(json.dumps(value, indent=1).encode())
 
     def copy_to(self, other: Location) -> None:
-        """A file, or a folder's files, to any file system."""
+        """Copy a file, or a folder's files, to any file system."""
         (other if self.is_dir() else other.parent).mkdir()
         arrow_fs.copy_files(self.path, other.path, self.fs, other.fs)
 
@@ -135,24 +133,24 @@ class Location:
 
 
 def digest(value: Any) -> str:
-    """A short, stable name for a JSON value."""
+    """Hash a JSON value into a short, stable name."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def stamps(name: str) -> list[tuple[str, int, int]]:
-    """What tells that a model has changed, where its name is a folder and not a hub's."""
+    """List a model folder's files with sizes and times, to detect a change. A hub name has none."""
     where = Location.of(name)
     return sorted((i.path, i.size, i.mtime_ns) for i in where.walk()) if where.is_dir() else []
 
 
 def user_cache() -> Path:
-    """Where generated and downloaded data sets are kept."""
+    """Return the folder where generated and downloaded data sets are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "univ-ray"
 
 
 @contextlib.contextmanager
 def replacing(where: str | Path) -> Iterator[Path]:
-    """A path to write to. It replaces `file` only on success, so a failure loses nothing."""
+    """Yield a path to write to. It replaces `where` only on success, so a failure loses nothing."""
     if (remote := Location.of(where)).scheme:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder) / remote.name

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -18,10 +18,8 @@ _PLAIN_LINE_SECONDS = 30
 
 def console(stderr: bool = False) -> Console:
     # No markup: names are the user's text. A pipe has no width to fold tables to.
-    piped = not Console(stderr=stderr).is_terminal
-    return Console(
-        stderr=stderr, markup=False, emoji=False, highlight=False, width=400 if piped else None
-    )
+    width = None if Console(stderr=stderr).is_terminal else 400
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
 def say(text: str, style: str | None = None, stderr: bool = False) -> None:
@@ -29,7 +27,7 @@ def say(text: str, style: str | None = None, stderr: bool = False) -> None:
 
 
 class Progress:
-    """Bars on a terminal; elsewhere a plain line now and then."""
+    """A progress display: bars on a terminal, and elsewhere a plain line now and then."""
 
     def __init__(self) -> None:
         self._console = console(stderr=True)
@@ -76,9 +74,8 @@ def print_table(
 ) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(
-            Text(title), justify="left" if index < text_columns else "right", overflow="fold"
-        )
+        justify: JustifyMethod = "left" if index < text_columns else "right"
+        table.add_column(Text(title), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     console().print(table)

@@ -6,7 +6,7 @@ _LIBRARIES = ("torch", "torchvision", "timm", "ray", "mlflow", "pyarrow", "sciki
 
 
 def versions() -> dict[str, str]:
-    """Look them up, without importing the libraries."""
+    """Look up the installed versions, without importing the libraries."""
     import platform
     from importlib import metadata
 

@@ -21,7 +21,6 @@ from univ_ray.versions import __version__
 if TYPE_CHECKING:
     from univ_ray.jobs.run import Job
 
-
 _JOBS = [name for name, command in COMMANDS.items() if command.is_job]
 
 
@@ -41,12 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _run(**vars(args))
-    except InputError as error:
+    except (InputError, StageError) as error:
         print(f"univ-ray: {error}", file=sys.stderr)
-        return 2
-    except StageError as error:
-        print(f"univ-ray: {error}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("univ-ray: interrupted. Finished work is kept.", file=sys.stderr)
         return 130

@@ -31,6 +31,7 @@ _SOURCE = Flag("--source", "PATH", "labelled images to train on")
 _TARGETS = Flag("--target", "PATH", "data to score on", dest="targets", **_SEVERAL)
 _MODELS = Flag("--model", "NAME_OR_DIR", _ANY_MODEL, dest="models", **_SEVERAL)
 _MODEL = Flag("--model", "NAME_OR_DIR", _ANY_MODEL, required=True)
+_REFERENCE = Flag("--reference", "NAME", "the model to compare with (default: the first)")
 _SAVED_MODEL = Flag("--model", "DIR", "a saved model's folder", required=True)
 _RUN_SETTINGS = settings("max_unreadable, precision, resources.*")
 _JOB = (
@@ -52,12 +53,7 @@ COMMANDS = {
         "transfer.job:plan",
         "score pretrained or saved models on targets",
         "--model timm/resnet18.a1_in1k facebook/dinov2-small --target birds --out runs/b",
-        [
-            _MODELS,
-            _TARGETS,
-            Flag("--reference", "NAME", "the model to compare with (default: the first)"),
-            *_JOB,
-        ],
+        [_MODELS, _TARGETS, _REFERENCE, *_JOB],
     ),
     "linear": Command(
         "sgd.job:plan",

@@ -66,10 +66,10 @@ def features_of(
 
 
 def vectors(model: Model, name: str, samples: Samples, settings: JobSettings) -> Vectors:
-    """A data set as the model sees it."""
-    store, seed = stage_store(settings), settings.split_seed
+    """Plan a data set's feature vectors: the model's, or with no networks the ready ones."""
     if not model.networks:
-        return Vectors(Ingest(store, name, samples, None, seed), score_on=settings.score_on)
+        data = Ingest(stage_store(settings), name, samples, None, settings.split_seed)
+        return Vectors(data, score_on=settings.score_on)
     features = [features_of(network, name, samples, settings) for network in model.networks]
     return Vectors(features[0].data, features, model.normalize, settings.score_on)
 
@@ -77,7 +77,7 @@ def vectors(model: Model, name: str, samples: Samples, settings: JobSettings) ->
 def probes(
     method: str, models: Sequence[Model], targets: Mapping[str, Samples], settings: TargetSettings
 ) -> list[dict[str, Stage]]:
-    """For each seed's model, a probe on each target."""
+    """Plan a probe on each target, for each seed's model."""
     return [
         {
             name: Probe(method, vectors(model, name, samples, settings), settings.probe, seed)

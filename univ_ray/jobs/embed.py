@@ -19,13 +19,14 @@ from univ_ray.terminal import Progress
 
 
 def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool = False) -> None:
-    """An index keeps a sparse signature as its indices and values, and not as a full list."""
+    """Write the images' features. An index keeps a sparse signature as its indices and values."""
     samples = read_samples(path, labelled=False)
     from univ_ray.models.representation import open_model
 
     representation = open_model(model, samples)
     codec = vector_codec(representation.width, as_index and representation.is_sparse)
-    written, skipped = 0, []
+    written = 0
+    skipped = []
     with (
         replacing(out) as partial,
         session(settings.resources, Demand(-(-len(samples) // IMAGES_PER_TASK))) as plan,
@@ -52,7 +53,7 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
 
 
 def origin(model: str, path: str) -> dict[str, str]:
-    """What a search needs to find the model and the images again, from any folder."""
+    """Record what a search needs to find the model and the images again, from any folder."""
     images = locate(path).uri
     model = full_name(model, images)
     return {"model": model, "weights": weights_digest(model), "images": images}
@@ -68,7 +69,7 @@ def full_name(model: str, images: str) -> str:
 
 
 def weights_digest(model: str) -> str:
-    """Of its saved parts' weights, which a later job may write over, and the others' names."""
+    """Hash the saved parts' weights, which a later job may write over, and the others' names."""
     hasher = hashlib.sha256()
     for name in members(model):
         if not is_saved_model(name):

@@ -23,7 +23,7 @@ from univ_ray.training.stage import Train
 
 
 def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) -> None:
-    """Ingest comes first, so that bad data is refused before any training."""
+    """Run the pending stages. Ingest is first, so that bad data is refused before any training."""
     pending = [stage for stage in stages if not stage.done]
     ingests = [stage for stage in stages if isinstance(stage, Ingest)]
     with Progress() as progress, contextlib.ExitStack() as stack:
@@ -60,20 +60,22 @@ def preview(stages: Sequence[Stage], settings: JobSettings) -> None:
 
 
 def demand_of(pending: Sequence[Stage]) -> Demand:
-    """Want a lane for each network, with its FSFT counted in; if none trains, for each stage."""
+    """Ask for a lane for each network, with its FSFT counted in; if none trains, for each stage."""
     keys = {stage.key for stage in pending}
     later = {s.key for s in pending if isinstance(s, Train) and s.start and s.start.key in keys}
     chains = [s for s in pending if isinstance(s, TrainingStage) and s.key not in later]
-    leading: Sequence[Stage] = chains
-    leading = leading or [s for s in pending if not (isinstance(s, Ingest) or s.on_driver)]
+    on_lanes = [s for s in pending if not (isinstance(s, Ingest) or s.on_driver)]
+    leading: Sequence[Stage] = chains or on_lanes
     workers = max((stage.max_workers for stage in leading), default=1)
     return Demand(len(leading), workers, any(stage.uses_gpu for stage in pending))
 
 
 class _Watcher:
     def __init__(self, pending: Sequence[Stage], progress: Progress, tracker: Tracker) -> None:
-        self.progress, self.tracker = progress, tracker
-        self.total, self.spent = sum(stage.cost for stage in pending) or 1, 0.0
+        self.progress = progress
+        self.tracker = tracker
+        self.total = sum(stage.cost for stage in pending) or 1
+        self.spent = 0.0
         self.running: list[Stage] = []
         self.nodes_checked = time.monotonic()
 
@@ -98,7 +100,8 @@ class _Watcher:
     def log_curve(self, stage: TrainingStage, finished: bool = True) -> None:
         if finished:
             stage.refresh()
-        name, status = f"train {stage.label}", "FINISHED" if finished else None
+        name = f"train {stage.label}"
+        status = "FINISHED" if finished else None
         self.tracker.log_curve(stage.key, name, stage.parameters(), stage.curve, status)
 
     def _announce(self, stage: Stage) -> None:

@@ -17,12 +17,11 @@ from univ_ray.training.stage import Train
 
 
 def of_comparison(job: str, comparison: Comparison, parameters: dict[str, Any]) -> Findings:
-    stages, methods = comparison.stages(), [of_method(method) for method in comparison.methods]
+    stages = comparison.stages()
+    methods = [of_method(method) for method in comparison.methods]
     roles = {source.key: "source" for source in comparison.sources}
     data = [of_data(s, roles.get(s.key, "target")) for s in stages if isinstance(s, Ingest)]
-    first_seed = with_needs(
-        net for method in comparison.methods for net in method.models[0].networks
-    )
+    first_seed = with_needs(net for m in comparison.methods for net in m.models[0].networks)
     return Findings(
         job=job,
         protocol=comparison.protocol,
@@ -63,6 +62,7 @@ def of_network(stage: Train) -> NetworkFacts:
 
 def of_method(method: Method) -> MethodFacts:
     networks = method.models[0].networks
+    seconds_by_seed = [_training_seconds(with_needs(row.values())) for row in method.scorers]
     return MethodFacts(
         name=method.name,
         about=method.about,
@@ -71,15 +71,13 @@ def of_method(method: Method) -> MethodFacts:
         width=sum(network.result.width for network in networks),
         parameters=sum(network.result.parameters for network in networks),
         multiply_adds=sum(network.result.multiply_adds for network in networks),
-        training_seconds=float(
-            np.mean([_training_seconds(with_needs(row.values())) for row in method.scorers])
-        ),
+        training_seconds=float(np.mean(seconds_by_seed)),
         results=[{name: stage.result for name, stage in row.items()} for row in method.scorers],
     )
 
 
 def _training_seconds(stages: Iterable[Stage]) -> float:
-    """Of the epochs themselves: starting a trainer and waiting for a lane are not the method's."""
+    """Sum the epochs' time: starting a trainer and waiting for a lane are not the method's."""
     trained = (stage for stage in stages if isinstance(stage, TrainingStage))
     return sum(end - start for stage in trained for start, end in stage.result.epochs)
 
@@ -88,6 +86,6 @@ def _evidence(methods: list[MethodFacts], reference: str) -> Evidence:
     results = [[list(row.values()) for row in method.results] for method in methods]
     scores = np.array([[[r.score for r in row] for row in own] for own in results])
     resamples = np.array([[[r.resamples for r in row] for row in own] for own in results])
-    names, targets = [method.name for method in methods], list(methods[0].results[0])
-    table = ScoreTable(names, targets, scores.mean(1), reference)
+    targets = list(methods[0].results[0])
+    table = ScoreTable([method.name for method in methods], targets, scores.mean(1), reference)
     return Evidence(table, scores.swapaxes(0, 1), resamples.mean(1).transpose(2, 0, 1))

@@ -5,11 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from univ_ray.data.feature_files import (
-    by_row_group,
-    feature_width,
-    with_features,
-)
+from univ_ray.data.feature_files import by_row_group, feature_width, with_features
 from univ_ray.data.reading import Part, check_unreadable, in_storage_order
 from univ_ray.data.samples import Samples, Skipped
 from univ_ray.data.shards import VectorCodec
@@ -39,10 +35,8 @@ def ready_features(width: int, samples: Samples) -> Iterator[Part]:
     codec = VectorCodec(width)
     for group in by_row_group(samples, samples.table):
         for rows in with_features(group, samples.root, codec):
-            good, bad = (
-                rows.filter(rows["reason"].is_null()),
-                rows.filter(rows["reason"].is_valid()),
-            )
+            good = rows.filter(rows["reason"].is_null())
+            bad = rows.filter(rows["reason"].is_valid())
             unreadable = map(Skipped, bad["id"].to_pylist(), bad["reason"].to_pylist())
             yield good["id"].to_pylist(), codec.decode(good["features"]), list(unreadable)
 
@@ -50,7 +44,7 @@ def ready_features(width: int, samples: Samples) -> Iterator[Part]:
 def read_each(
     read: Callable[[Samples], Iterator[Part]], listed: Sequence[Samples]
 ) -> Iterator[tuple[list[str], np.ndarray]]:
-    """Ids and features. What is unreadable is reported, and is an error if nothing else is left."""
+    """Yield ids and features. Report what is unreadable, and fail if nothing else is left."""
     skipped: list[Skipped] = []
     for samples in listed:
         # Ids are relative to their path, which is only unambiguous if there is one.

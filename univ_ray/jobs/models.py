@@ -14,12 +14,12 @@ from univ_ray.storage import Location
 
 
 def model_names(models: Sequence[str], settings: JobSettings) -> dict[str, str]:
-    """A pretrained model keeps its name, a folder gives its own, and a fusion joins their ends."""
+    """Name the models: a pretrained one as it is, a folder by its name, a fusion by their ends."""
     parts = list(dict.fromkeys(part for model in models for part in members(model)))
     folders = [part for part in parts if is_saved_model(part) or Location.of(part).is_dir()]
-    written = Location.of(settings.out) / "models"
+    written = Path(str(Location.of(settings.out) / "models"))
     for folder in folders:
-        if _resolved(Location.of(folder)).is_relative_to(_resolved(written)):
+        if Path(str(Location.of(folder))).resolve().is_relative_to(written.resolve()):
             raise InputError(f"{folder}: this job would write over it. Choose another --out.")
     short = dict(zip(folders, short_names(folders), strict=True))
     names = [
@@ -33,18 +33,14 @@ def model_names(models: Sequence[str], settings: JobSettings) -> dict[str, str]:
     return dict(zip(models, names, strict=True))
 
 
-def _resolved(where: Location) -> Path:
-    return Path(str(where)).resolve()
-
-
 def imported(name: str, settings: JobSettings, images: Samples) -> Model:
-    """A descriptor that names no data set of its own learns its vocabulary from `images`."""
+    """Plan a model's import. A descriptor that names no data learns its vocabulary on `images`."""
     networks, normalize = resolve(name, images)
     return Model([Import(stage_store(settings), network) for network in networks], normalize)
 
 
 def as_one_network(model: Model) -> NetworkStage:
-    """Something to put a head on."""
+    """Compose the model's networks into one, which a head can be put on."""
     if len(model.networks) == 1 and not model.normalize:
         return model.networks[0]
     return Composed(model.networks, config={"normalize": model.normalize})

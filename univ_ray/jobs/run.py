@@ -53,7 +53,7 @@ class Job:
 
 @contextlib.contextmanager
 def recording(job: str, settings: JobSettings, identity: Any) -> Iterator[Tracker]:
-    """Sole use of the job's folders, and the MLflow run of the job with this `identity`."""
+    """Lock the job's folders, and open the MLflow run of the job with this `identity`."""
     out = output_folder(settings)
     key = digest([job, str(out), identity])
     _warn_if_temporary(out)
@@ -74,7 +74,8 @@ def _warn_if_temporary(out: Location) -> None:
 
 
 def conclude(job: str, comparison: Comparison, tracker: Tracker) -> Findings:
-    settings, out = comparison.settings, output_folder(comparison.settings)
+    settings = comparison.settings
+    out = output_folder(settings)
     execute(comparison.stages(), settings, tracker)
     findings = facts.of_comparison(job, comparison, parameters(settings))
     models = {method.name: _save_model(method, out / "models") for method in comparison.methods}
@@ -101,7 +102,8 @@ def output_folder(settings: JobSettings) -> Location:
 
 def _save_model(method: Method, models: Location) -> Location:
     # A name may hold a path, in an option; its dots must not lead out of the folder.
-    folder, model = models / re.sub(r"(^|/)[./]+", r"\1_", method.name), method.models[0]
+    folder = models / re.sub(r"(^|/)[./]+", r"\1_", method.name)
+    model = method.models[0]
     scorers = method.scorers[0].items() if method.saves_probes else ()
     fitted = {name: probe_file(s.folder) for name, s in scorers if s.result.has_classifier}
     assemble(folder, [n.folder for n in model.networks], model.normalize, fitted)

@@ -2,9 +2,7 @@
 
 from typing import Literal
 
-from pydantic import (
-    NonNegativeInt,
-)
+from pydantic import NonNegativeInt
 
 from univ_ray.evaluation.protocols import ProbeSettings
 from univ_ray.runtime.plan import ResourceSettings
@@ -37,7 +35,7 @@ class JobSettings(RunSettings):
 
 
 class TargetSettings(JobSettings):
-    """Of the jobs that fit classifiers on targets."""
+    """The settings of the jobs that fit classifiers on targets."""
 
     targets: PathList
     probe: ProbeSettings = ProbeSettings()

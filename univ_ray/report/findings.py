@@ -57,7 +57,7 @@ class MethodFacts:
     results: list[dict[str, Scored]]  # by seed and target
 
     def means(self, target: str, part: str) -> dict[str, float]:
-        """A result's `scores` or `details`, averaged over the seeds."""
+        """Average a target's `scores` or `details` over the seeds."""
         found = [getattr(row[target], part) for row in self.results]
         return {name: fmean(one[name] for one in found) for name in found[0]}
 
@@ -112,7 +112,8 @@ class Findings:
 
     @property
     def headline(self) -> str:
-        best, reference = self.ranked[0].name, self.table.reference
+        best = self.ranked[0].name
+        reference = self.table.reference
         found = self.table.universality()[best]
         if len(self.methods) == 1:
             return f"{best} scores {found['avg']:.1f}% on average"
@@ -125,8 +126,9 @@ class Findings:
         return f"{best} scores highest: {where}it removes {share}"
 
     def verdicts(self) -> list[str]:
-        """How each method stands to its control, and which methods are tied."""
-        names, lines = [method.name for method in self.ranked], []
+        """Say how each method stands to its control, and which methods are tied."""
+        names = [method.name for method in self.ranked]
+        lines = []
 
         def gap(one: str, other: str) -> str:
             return "{:+.1f} ± {:.1f}".format(*self.evidence.gap(one, other))
@@ -134,9 +136,8 @@ class Findings:
         for control in self.methods:
             if (name := control.control_of) in names and not self.evidence.tied(name, control.name):
                 verb = "beats" if names.index(name) < names.index(control.name) else "loses to"
-                lines.append(
-                    f"{name} {verb} its control, {control.name} ({gap(name, control.name)})."
-                )
+                difference = gap(name, control.name)
+                lines.append(f"{name} {verb} its control, {control.name} ({difference}).")
         for place, name in enumerate(names, start=1):
             if tied := [other for other in names[place:] if self.evidence.tied(name, other)]:
                 others = ", ".join(f"{other} ({gap(name, other)})" for other in tied)
@@ -153,9 +154,8 @@ class Findings:
 
 
 def aggregate_text(name: str, value: float) -> str:
-    return format(
-        value, {"mnrg": "+.1f", "anrg": "+.1f", "rg": "+.1f", "vdc": ".0f"}.get(name, ".1f")
-    )
+    formats = {"mnrg": "+.1f", "anrg": "+.1f", "rg": "+.1f", "vdc": ".0f"}
+    return format(value, formats.get(name, ".1f"))
 
 
 def margin_text(name: str, margin: float) -> str:

@@ -30,27 +30,29 @@ Lines = Mapping[str, tuple[Sequence[Any], Sequence[float]]]  # by name, x and y
 
 
 def plot(caption: str, draw: Callable[..., None], *arguments: Any, height: float = 3.4) -> Picture:
-    """`draw(figure, *arguments)`, in the report's style."""
+    """Render `draw(figure, *arguments)` as SVG, in the report's style."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure, buffer = Figure(figsize=(9.5, height), layout="constrained"), io.BytesIO()
+        figure = Figure(figsize=(9.5, height), layout="constrained")
         draw(figure, *arguments)
+        buffer = io.BytesIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None})
     return Picture(caption, buffer.getvalue())
 
 
 def mosaic(caption: str, rows: Sequence[Sequence[np.ndarray]]) -> Picture:
-    """Of uint8 images, each enlarged or shrunk to one tile."""
-    step, buffer = _TILE + _GAP, io.BytesIO()
+    """Tile rows of uint8 images into a PNG, each enlarged or shrunk to one tile."""
+    step = _TILE + _GAP
     sheet = Image.new("RGB", (step * max(map(len, rows)) - _GAP, step * len(rows) - _GAP), "white")
     for down, row in enumerate(rows):
         for across, image in enumerate(row):
             sheet.paste(Image.fromarray(image).resize((_TILE, _TILE)), (across * step, down * step))
+    buffer = io.BytesIO()
     sheet.save(buffer, "PNG")
     return Picture(caption, buffer.getvalue(), "png")
 
 
 def line_panels(figure: Figure, x_label: str, panels: Mapping[str, Lines]) -> None:
-    """A panel for each y label. All have the same lines."""
+    """Draw a panel for each y label. All have the same lines."""
     every = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (y_label, lines) in zip(every, panels.items(), strict=True):
         colours = matplotlib.colormaps["tab20" if len(lines) > 10 else "tab10"]
@@ -64,12 +66,12 @@ def line_panels(figure: Figure, x_label: str, panels: Mapping[str, Lines]) -> No
 
 
 def plots(findings: Findings) -> dict[str, Picture]:
-    """Those that every job has, where it has something to show in them."""
-    drawn, methods = {}, findings.methods
+    """Draw the plots that every job has, where it has something to show in them."""
+    drawn = {}
+    methods = findings.methods
     if 1 < len(methods) <= _MOST_BARS + 1:
-        drawn["gains"] = plot(
-            "The share of the reference's error that is removed", _gains, findings
-        )
+        caption = "The share of the reference's error that is removed"
+        drawn["gains"] = plot(caption, _gains, findings)
     costs = {
         "training time (s)": [method.training_seconds for method in methods],
         "million multiply-adds for an image": [method.multiply_adds / 1e6 for method in methods],
@@ -93,11 +95,12 @@ def plots(findings: Findings) -> dict[str, Picture]:
 
 
 def _gains(figure: Figure, findings: Findings) -> None:
-    table, axes = findings.table, figure.subplots()
-    rows = [
-        (m, g) for m, g in zip(table.methods, table.gains(), strict=True) if m != table.reference
-    ]
-    places, width = np.arange(len(table.targets)), min(0.3, 0.8 / len(rows))
+    table = findings.table
+    axes = figure.subplots()
+    every = zip(table.methods, table.gains(), strict=True)
+    rows = [(method, gains) for method, gains in every if method != table.reference]
+    places = np.arange(len(table.targets))
+    width = min(0.3, 0.8 / len(rows))
     bars = [
         axes.bar(places + (index - (len(rows) - 1) / 2) * width, gains, width * 0.92)
         for index, (_, gains) in enumerate(rows)
@@ -108,32 +111,25 @@ def _gains(figure: Figure, findings: Findings) -> None:
     axes.set_xticks(places, [name[:30] for name in table.targets], **slant)  # type: ignore[arg-type]
     axes.set_ylabel("error removed (%)")
     axes.grid(axis="y")
-    figure.legend(
-        [bar[0] for bar in bars], [method[-40:] for method, _ in rows], loc="outside right upper"
-    )
+    names = [method[-40:] for method, _ in rows]
+    figure.legend([bar[0] for bar in bars], names, loc="outside right upper")
 
 
 def _costs(figure: Figure, findings: Findings, costs: dict[str, list[float]]) -> None:
-    """Points are numbered by rank, as in the table: names would cover each other."""
-    aggregates, margins = findings.table.universality(), findings.evidence.aggregate_margins
+    """Plot mNRG against cost. Points show their rank in the table: names would overlap."""
+    aggregates = findings.table.universality()
     ranks = [findings.ranked.index(method) + 1 for method in findings.methods]
     panels = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
     for axes, (title, values) in zip(panels, costs.items(), strict=True):
         for rank, name, cost in zip(ranks, findings.table.methods, values, strict=True):
             gain = aggregates[name]["mnrg"]
-            axes.errorbar(
-                cost, gain, margins[name]["mnrg"], fmt="o", color="#24508f", ecolor="#c3cee0"
-            )
+            margin = findings.evidence.aggregate_margins[name]["mnrg"]
+            axes.errorbar(cost, gain, margin, fmt="o", color="#24508f", ecolor="#c3cee0")
             axes.annotate(str(rank), (cost, gain), (5, -3), textcoords="offset points")
         axes.axhline(0, color="#39414f", linewidth=1)
         axes.set(xlabel=title, xlim=(0, 1.1 * max(values)))
         axes.grid()
     panels[0].set_ylabel("mNRG")
     names = [f"{rank}  {method.name[-40:]}" for rank, method in enumerate(findings.ranked, start=1)]
-    figure.legend(
-        panels[0].lines[:1] * len(names),
-        names,
-        loc="outside right upper",
-        handlelength=0,
-        markerscale=0,
-    )
+    handles = panels[0].lines[:1] * len(names)
+    figure.legend(handles, names, loc="outside right upper", handlelength=0, markerscale=0)

@@ -10,8 +10,6 @@ from univ_ray.terminal import print_table, say
 
 Rows = Iterator[Sequence[object]]
 _COSTS = ("width", "parameters", "multiply_adds", "training_seconds")
-
-
 _VERDICTS = 4  # The report has them all.
 
 
@@ -37,11 +35,12 @@ def write_tables(findings: Findings, out: Location) -> list[Location]:
 
 
 def _intervals(findings: Findings) -> Rows:
-    table, margins = findings.table, findings.evidence.score_margins
+    table = findings.table
     yield "method", "target", "metric", "score", "low", "high"
     for row, method in enumerate(table.methods):
         for column, target in enumerate(table.targets):
-            score, margin = float(table.values[row, column]), float(margins[row, column])
+            score = float(table.values[row, column])
+            margin = float(findings.evidence.score_margins[row, column])
             ends = max(0.0, score - margin), min(100.0, score + margin)
             yield method, target, findings.metrics[target], score, *ends
 
@@ -57,16 +56,15 @@ def _seeds(findings: Findings) -> Rows:
 def _universality(findings: Findings) -> Rows:
     ends = [(name, end, sign) for name in AGGREGATES for end, sign in (("low", -1), ("high", 1))]
     yield ["method", *AGGREGATES, *(f"{name}_{end}" for name, end, _ in ends), *_COSTS]
-    for method, values in zip(
-        findings.methods, findings.table.universality().values(), strict=True
-    ):
+    aggregates = findings.table.universality()
+    for method, values in zip(findings.methods, aggregates.values(), strict=True):
         margins = findings.evidence.aggregate_margins[method.name]
         bounds = (values[name] + sign * margins[name] for name, _, sign in ends)
         yield [method.name, *values.values(), *bounds, *(getattr(method, c) for c in _COSTS)]
 
 
 def print_findings(findings: Findings) -> None:
-    table, margins = findings.table, findings.evidence.aggregate_margins
+    table = findings.table
     rows = zip(table.methods, table.values, findings.evidence.score_margins, strict=True)
     print_table(
         ["method", *(f"{target}\n{findings.metrics[target]}" for target in table.targets)],
@@ -75,7 +73,7 @@ def print_findings(findings: Findings) -> None:
     summary = []
     for method, values in zip(findings.methods, table.universality().values(), strict=True):
         gain, *others = (aggregate_text(name, values[name]) for name in AGGREGATE_TITLES)
-        margin = margin_text("mnrg", margins[method.name]["mnrg"])
+        margin = margin_text("mnrg", findings.evidence.aggregate_margins[method.name]["mnrg"])
         summary.append([method.name, method.width or "", f"{gain} {margin}", *others])
     if len(summary) > 1:  # One method has nothing to gain over.
         print_table(["method", "width", *AGGREGATE_TITLES.values()], summary)

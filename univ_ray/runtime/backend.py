@@ -11,7 +11,7 @@ class _Unconnected(Backend):
 
 @dataclass
 class UnconnectedWorkers(BackendConfig):
-    """Leaves it to the workers to meet through a file.
+    """A backend that leaves it to the workers to meet through a file.
 
     torch's own meeting place listens on every interface, even for a single worker. Without it,
     Ray's controller also has no torch to import, which saves seconds for each trainer.

@@ -11,7 +11,7 @@ _LEASE_SECONDS = 60
 
 
 class LeaseTable:
-    """A lease lapses unless it is renewed, so a scheduler that dies blocks nobody for long."""
+    """Leases on stages. One lapses unless renewed, so a dead scheduler blocks nobody for long."""
 
     def __init__(self) -> None:
         self.leases: dict[str, tuple[str, float]] = {}
@@ -19,20 +19,20 @@ class LeaseTable:
     def hold(
         self, owner: str, wanted: Sequence[str], most: int, now: float | None = None
     ) -> list[str]:
-        """The first `most` of `wanted` that are free. The owner's other leases end."""
+        """Lease the first `most` of `wanted` that are free. The owner's other leases end."""
         now = time.monotonic() if now is None else now
         self.leases = {
-            folder: (who, since)
-            for folder, (who, since) in self.leases.items()
+            key: (who, since)
+            for key, (who, since) in self.leases.items()
             if who != owner and now - since < _LEASE_SECONDS
         }
-        granted = [folder for folder in wanted if folder not in self.leases][:most]
+        granted = [key for key in wanted if key not in self.leases][:most]
         self.leases |= dict.fromkeys(granted, (owner, now))
         return granted
 
 
 class Leases:
-    """One scheduler's line to the lease table. It can be handed to other processes."""
+    """One scheduler's client of the lease table. It can be handed to other processes."""
 
     def __init__(self, actor: Any = None) -> None:
         import ray

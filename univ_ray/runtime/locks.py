@@ -15,7 +15,8 @@ from univ_ray.errors import InputError
 from univ_ray.storage import Location
 from univ_ray.terminal import say
 
-_RENEW_SECONDS, _LAPSE_SECONDS = 3.0, 30.0
+_RENEW_SECONDS = 3.0
+_LAPSE_SECONDS = 30.0
 
 
 @contextlib.contextmanager
@@ -28,9 +29,8 @@ def sole_use(folder: Location) -> Iterator[None]:
             else:
                 stack.enter_context(FileLock(Path(folder.path, ".lock"), blocking=False))
         except Timeout:
-            raise InputError(
-                f"{folder}: another job is writing there. Wait, or choose another folder."
-            ) from None
+            message = f"{folder}: another job is writing there. Wait, or choose another folder."
+            raise InputError(message) from None
         except OSError as error:
             raise InputError(f"{folder}: cannot be written ({error}). Choose another.") from None
         yield
@@ -38,11 +38,12 @@ def sole_use(folder: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lease(leases: Location) -> Iterator[None]:
-    """Object stores have no locks, but they list what was written at once.
+    """Hold a lease in an object store, which has no locks but lists what was written at once.
 
     So each job writes a file of its own and then looks for others: of two, one sees the other.
     """
-    own, ended = leases / uuid.uuid4().hex, threading.Event()
+    own = leases / uuid.uuid4().hex
+    ended = threading.Event()
 
     def renew() -> None:
         while not ended.wait(_RENEW_SECONDS):
@@ -68,8 +69,9 @@ def _lease(leases: Location) -> Iterator[None]:
 
 
 def _outlast(others: list[Location]) -> None:
-    """A lease lapses if it stays unchanged for a while, so no two clocks are compared."""
-    first, deadline = {one: one.read_json() for one in others}, time.monotonic() + _LAPSE_SECONDS
+    """Wait for the leases to lapse by staying unchanged, so that no two clocks are compared."""
+    first = {one: one.read_json() for one in others}
+    deadline = time.monotonic() + _LAPSE_SECONDS
     if others:
         say("An earlier job left its lease; waiting to see whether it still runs.", stderr=True)
     while any(one.exists() for one in others) and time.monotonic() < deadline:

@@ -3,11 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from univ_ray.errors import InputError
 from univ_ray.settings import Section
@@ -116,7 +112,7 @@ def make_plan(nodes: list[dict[str, float]], demand: Demand, settings: ResourceS
 
 
 def wishes(demand: Demand, settings: ResourceSettings) -> list[Plan]:
-    """What to ask of an autoscaler, the best first. Its kinds of node cannot be looked up."""
+    """List what to ask of an autoscaler, the best first. Its kinds of node cannot be looked up."""
     lanes = max(1, min(demand.lanes, settings.concurrent or _USUAL_LANES))
     devices = [True, False] if settings.gpu is None else [settings.gpu]
     return [

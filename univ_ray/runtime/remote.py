@@ -36,7 +36,7 @@ def _in_a_task(needs: dict[str, Any], *call: Any) -> Any:
 
 
 def _in_an_actor(needs: dict[str, Any], *call: Any) -> Any:
-    """Ray ends a task's process once it has had a GPU, so only an actor stays warm."""
+    """Call in an actor, which stays warm: Ray ends a task's process once it has had a GPU."""
     import ray
 
     try:

@@ -17,7 +17,7 @@ _TICK_SECONDS = 1.0
 def run_stages(
     stages: Sequence[Stage], plan: Plan, leases: Leases | None = None
 ) -> Iterator[list[Stage]]:
-    """Run those that are not done. Yields the running ones on each change, and every second.
+    """Run the stages that are not done. Yield the running ones on each change, and every second.
 
     `stages` is in the order that `with_needs` gives. The caller's thread does all the reporting,
     which keeps MLflow to one writer.
@@ -73,7 +73,7 @@ def _lane_for(stage: Stage, plan: Plan, in_use: Sequence[Plan]) -> Plan:
 
 
 def _most_urgent_first(stages: list[Stage]) -> list[Stage]:
-    """By the cost of the longest chain that waits for each, so that no lane idles at the end."""
+    """Sort by the cost of the longest chain behind each, so that no lane idles at the end."""
     behind: dict[str, float] = {}
     for stage in reversed(stages):
         behind[stage.key] = behind.get(stage.key, 0) + stage.cost

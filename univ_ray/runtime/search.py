@@ -114,7 +114,8 @@ def _trial(values: dict[str, Any], objective: Objective, plan: Plan, leases: Lea
     from ray import tune
 
     configure_data()
-    leases, gains = leases.for_another(), []
+    leases = leases.for_another()
+    gains = []
 
     def run(stages: Sequence[Stage]) -> None:
         try:

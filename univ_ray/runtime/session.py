@@ -109,7 +109,8 @@ def _own_ray(settings: ResourceSettings) -> dict[str, Any]:
 @contextlib.contextmanager
 def _keeping_sigterm() -> Iterator[None]:
     """Put the handler back that `ray.init` replaces with a native stack dump and an exit."""
-    handler, came = signal.getsignal(signal.SIGTERM), False
+    handler = signal.getsignal(signal.SIGTERM)
+    came = False
     try:
         yield
     except SystemExit:

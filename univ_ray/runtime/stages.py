@@ -36,12 +36,15 @@ class Stage(Generic[R]):
         needs: Sequence[Stage] = (),
         cost: float = 0,
     ) -> None:
-        """`inputs` and `needs` must hold all that the result depends on.
+        """Derive the key from `inputs` and `needs`, which must hold all that the result depends on.
 
         `cost` weighs the stage in the estimate of the time left, in forward passes of a small
         network over one 32-pixel image.
         """
-        self.store, self.label, self.needs, self.cost = store, label, tuple(needs), cost
+        self.store = store
+        self.label = label
+        self.needs = tuple(needs)
+        self.cost = cost
         self._identity = {
             "kind": self.kind,
             "format": self.format,
@@ -65,10 +68,6 @@ class Stage(Generic[R]):
         if not self.done or self._marker is None:
             raise RuntimeError(f"{self.kind} {self.label} has not run")
         return self._parsed(self._marker["result"])
-
-    @property
-    def seconds(self) -> float:
-        return self._marker["seconds"] if self.done and self._marker else 0.0
 
     @property
     def reads(self) -> Sequence[Location]:
@@ -115,7 +114,7 @@ def _result_type(run: Callable[..., Any]) -> TypeAdapter[Any]:
 
 
 def with_needs(stages: Iterable[Stage]) -> list[Stage]:
-    """The stages and all that they rest on, each once, and each after what it needs."""
+    """List the stages and all that they rest on, each once, and each after what it needs."""
     ordered: dict[str, Stage] = {}
 
     def visit(stage: Stage) -> None:

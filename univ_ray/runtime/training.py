@@ -32,7 +32,7 @@ class TrainingStage(Stage[H]):
     curve: tuple[dict[str, float], ...] = ()
 
     def parameters(self) -> dict[str, Any]:
-        """What MLflow shows beside the curve."""
+        """Return what MLflow shows beside the curve."""
         raise NotImplementedError
 
     def refresh(self) -> None:
@@ -51,7 +51,8 @@ class TrainingStage(Stage[H]):
         """
         from ray.train import TrainingFailedError
 
-        failures, reached = 0, self._checkpoints()
+        failures = 0
+        reached = self._checkpoints()
         while True:
             try:
                 self._fit_once(plan, work)
@@ -83,6 +84,7 @@ class TrainingStage(Stage[H]):
             self.tidy()
         release_gpus()
         private = is_private()
+        resources = {"CPU": plan.booked_cpus} | ({"GPU": 1} if plan.gpu else {})
         with tempfile.TemporaryDirectory() as scratch:
             rendezvous = f"file://{scratch}/rendezvous" if private else None
             TorchTrainer(
@@ -92,8 +94,7 @@ class TrainingStage(Stage[H]):
                     num_workers=plan.workers,
                     use_gpu=plan.gpu,
                     label_selector=self.placement,
-                    resources_per_worker={"CPU": plan.booked_cpus}
-                    | ({"GPU": 1} if plan.gpu else {}),
+                    resources_per_worker=resources,
                 ),
                 run_config=train.RunConfig(
                     name=_RAY_RUN,
@@ -105,8 +106,7 @@ class TrainingStage(Stage[H]):
             ).fit()
 
     def fit_briefly(self, plan: Plan, work: Work) -> H:
-        """In one task and without checkpoints, for work that is shorter than a trainer's start."""
-
+        """Run in one task with no checkpoints, for work that is shorter than a trainer's start."""
         run_remotely(plan, work_alone, work, plan, self.folder)
         return self._parsed((self.folder / PROGRESS_FILE).read_json())
 
@@ -117,7 +117,7 @@ def _must_recur(error: BaseException) -> bool:
 
 
 def _what_happened(causes: list[BaseException]) -> str:
-    """Ray's own error stands for a worker that could not give one."""
+    """Describe a failure. Ray's own error stands for a worker that could not give one."""
     if any(type(cause).__module__.startswith("ray.") for cause in causes[:-1] or causes):
         return "a worker was lost"
     return f"a worker failed ({cause_of(causes[0])})"

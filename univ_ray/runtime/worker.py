@@ -36,17 +36,17 @@ class History:
         return TypeAdapter(History).validate_python((folder / PROGRESS_FILE).read_json() or {})
 
 
+@dataclass(eq=False)
 class Worker:
     """One worker alone, with no checkpoints."""
 
-    def __init__(
-        self, folder: Location, device: torch.device, rank: int = 0, size: int = 1
-    ) -> None:
-        self.folder = folder
-        self.device = device
-        self.rank = rank
-        self.size = size
-        self.history = History(workers=size)
+    folder: Location
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    def __post_init__(self) -> None:
+        self.history = History(workers=self.size)
         self._published = 0.0
 
     def log(self, **point: float) -> None:

@@ -45,7 +45,7 @@ class DoctorSettings(Section):
 def doctor(settings: DoctorSettings) -> None:
     """Print each check's outcome, and raise a `StageError` if one failed."""
     failures = 0
-    for title, found in _examined(settings):
+    for title, found in _run_checks(settings):
         say(title, "bold")
         for one in found:
             say(f"  {one.state:<8}{one.subject:<10}{one}")
@@ -55,9 +55,10 @@ def doctor(settings: DoctorSettings) -> None:
     say("A job can run here.")
 
 
-def _examined(settings: DoctorSettings) -> Iterator[tuple[str, list[Diagnosis]]]:
+def _run_checks(settings: DoctorSettings) -> Iterator[tuple[str, list[Diagnosis]]]:
     with contextlib.ExitStack() as stack:
-        own, scratch = [_tracking(settings)], None
+        own = [_tracking(settings)]
+        scratch = None
         try:
             scratch = stack.enter_context(_scratch(settings.out))
         except (OSError, InputError) as error:
@@ -73,8 +74,8 @@ def _examined(settings: DoctorSettings) -> Iterator[tuple[str, list[Diagnosis]]]
         preflight.wait_for_a_lane(plan, say)
         release_gpus()
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        for examination in [_Examination(nodes, plan.gpu, scratch) for nodes in _kinds_of_node()]:
-            yield examination.title, examination.outcome(deadline)
+        for checks in [_NodeChecks(nodes, plan.gpu, scratch) for nodes in _kinds_of_node()]:
+            yield checks.title, checks.outcome(deadline)
 
 
 def _tracking(settings: DoctorSettings) -> Diagnosis:
@@ -103,14 +104,15 @@ def _kinds_of_node() -> list[list[dict[str, Any]]]:
     return list(kinds.values())
 
 
-class _Examination:
+class _NodeChecks:
     """The checks of one kind of node. They start at once, beside the other kinds'."""
 
     def __init__(self, nodes: list[dict[str, Any]], gpu: bool, scratch: Location | None) -> None:
         self.cpus = int(nodes[0]["Resources"].get("CPU", 0))
         self.gpus = min(self.cpus, int(nodes[0]["Resources"].get("GPU", 0))) * gpu
         self.title = f"{len(nodes)} node(s) with {self.cpus} CPU(s) and {self.gpus} GPU(s)"
-        self.nodes, self.scratch = nodes[:_NODES_OF_A_KIND], scratch
+        self.nodes = nodes[:_NODES_OF_A_KIND]
+        self.scratch = scratch
         self.found: list[Diagnosis] = []
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
@@ -124,7 +126,8 @@ class _Examination:
         return [*self.found, Diagnosis.failed("training", found, remedy)]
 
     def _run(self) -> None:
-        node, of_gpu = self.nodes[0], diagnoses.gpu if self.gpus else diagnoses.unused_gpu
+        node = self.nodes[0]
+        of_gpu = diagnoses.gpu if self.gpus else diagnoses.unused_gpu
         try:
             asked = preflight.ask(node, self.scratch, more=[of_gpu], gpus=min(1, self.gpus))
             answers = preflight.answer(node, asked)
@@ -135,7 +138,7 @@ class _Examination:
             self.found.append(Diagnosis.failed("training", cause_of(error), _TRAINING_REMEDY))
 
     def _train(self, scratch: Location) -> Diagnosis:
-        stage = _Rehearsal(scratch, "doctor", {"node": self.nodes[0]["NodeID"]})
+        stage = _TestStep(scratch, "doctor", {"node": self.nodes[0]["NodeID"]})
         stage.placement = preflight.on_nodes(self.nodes)
         workers = self.gpus * len(self.nodes) or 1
         stage.execute(Plan(1, workers, threads=1, gpu=bool(self.gpus)))
@@ -144,22 +147,21 @@ class _Examination:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Rehearsed(History):
+class _StepResult(History):
     precision: str
 
 
-class _Rehearsal(TrainingStage[_Rehearsed]):
+class _TestStep(TrainingStage[_StepResult]):
     """One training step and a checkpoint, by the way that every network takes."""
 
     kind = "doctor"
     attempts = 1
 
-    def run(self, plan: Plan) -> _Rehearsed:
-        return self.fit(plan, _rehearse)
+    def run(self, plan: Plan) -> _StepResult:
+        return self.fit(plan, _train_one_step)
 
 
-def _rehearse(worker: Worker) -> _Rehearsed:
-
+def _train_one_step(worker: Worker) -> _StepResult:
     from univ_ray.models.devices import has_bf16
     from univ_ray.models.network import Network
     from univ_ray.training.losses import Task
@@ -178,4 +180,4 @@ def _rehearse(worker: Worker) -> _Rehearsed:
     if len(set(gathered(total))) > 1:
         raise StageError("the workers' weights differ after an all-reduce")
     automatic = "bf16" if has_bf16(worker.device) else "fp32"
-    return _Rehearsed(precision=automatic if trainer.precision == "auto" else trainer.precision)
+    return _StepResult(precision=automatic if trainer.precision == "auto" else trainer.precision)

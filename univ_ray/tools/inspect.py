@@ -12,7 +12,7 @@ from univ_ray.terminal import print_table, say
 _LISTED = 40
 
 
-def inspect(path: str, as_json: bool = False, sheet: Path | None = None) -> dict[str, Any]:
+def inspect(path: str, as_json: bool = False, sheet: Path | None = None) -> None:
     samples = read_samples(path)
     if sheet:
         with replacing(sheet) as partial:
@@ -20,7 +20,7 @@ def inspect(path: str, as_json: bool = False, sheet: Path | None = None) -> dict
     found = survey(samples)
     if as_json:
         print(json.dumps(found, indent=1))
-        return found
+        return
 
     say(f"{found['images']:,} readable images, {len(found['classes']):,} classes, {found['task']}")
     for note in found["notes"]:
@@ -31,12 +31,9 @@ def inspect(path: str, as_json: bool = False, sheet: Path | None = None) -> dict
     say(f"{len(found['skipped']):,} files skipped")
     _list(["path", "reason"], [list(one.values()) for one in found["skipped"]], text_columns=2)
     say(f"{len(found['duplicates']):,} images appear in more than one split")
-    copies = [
-        [" = ".join(f"{c['path']} ({c['split']})" for c in same)] for same in found["duplicates"]
-    ]
-    _list(["copies"], copies)
+    copies = [[f"{c['path']} ({c['split']})" for c in same] for same in found["duplicates"]]
+    _list(["copies"], [[" = ".join(same)] for same in copies])
     say(f"Contact sheet: {sheet}" if sheet else "For a contact sheet, add --sheet sheet.png")
-    return found
 
 
 def _list(header: list[str], rows: list[list[Any]], text_columns: int = 1) -> None:

@@ -6,9 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from univ_ray.data.feature_files import (
-    read_feature_files,
-)
+from univ_ray.data.feature_files import read_feature_files
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.tables import to_csv
 from univ_ray.errors import InputError, some, suggest
@@ -19,7 +17,7 @@ from univ_ray.storage import Location
 
 
 def predict(model: str, paths: Sequence[str], target: str | None = None, top_k: int = 5) -> None:
-    """Prints CSV: for each image, its `top_k` classes, the best first."""
+    """Print CSV: for each image, its `top_k` classes, the best first."""
     folder = Location.of(model).required()
     classifier = _classifier(folder, target)
     of_images = bool(ModelSpec.read(folder).networks)

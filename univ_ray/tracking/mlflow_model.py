@@ -51,7 +51,7 @@ class _ImageModel:
     def predict(
         self, model_input: pd.DataFrame, params: dict[str, Any] | None = None
     ) -> np.ndarray:
-        """From an `image` column of encoded files (base64 over HTTP) to their features."""
+        """Compute the features of an `image` column of encoded files (base64 over HTTP)."""
         files = [base64.b64decode(c) if isinstance(c, str) else c for c in model_input["image"]]
         views = [np.stack([view.read(file) for file in files]) for view in self.model.views]
         return self.model.embed(views)

@@ -20,12 +20,13 @@ from univ_ray.tracking.store import Store, TrackingSettings
 from univ_ray.versions import versions
 
 _KEY_TAG = "univ_ray.key"
-_MAX_PARAMETER, _MAX_NAME = 6000, 200
+_MAX_PARAMETER = 6000
+_MAX_NAME = 200
 _RETRY_SECONDS = 10
 
 
 class Tracker:
-    """Use it from one thread of one process: SQLite has room for one writer.
+    """A job's MLflow runs. Use it from one thread of one process: SQLite takes one writer.
 
     A run is found again by its key, so repeating or resuming a job continues its run.
     """
@@ -38,13 +39,15 @@ class Tracker:
         key: str,
         parameters: Mapping[str, Any],
     ) -> None:
-        self._store, self._wait = Store(settings, out), 60 * settings.wait_minutes
-        self._client, self._experiment = self._store.client, self._store.experiment
+        self._store = Store(settings, out)
+        self._client = self._store.client
+        self._wait_seconds = 60 * settings.wait_minutes
         self._children: dict[str, str] = {}
         self._last_logged: dict[tuple[str, str], int] = {}
         # Each call holds all of a curve, so only the latest for a run has to be kept.
         self._unsent: dict[str, Callable[[], None]] = {}
-        self._fault, self._retry_at = "", 0.0
+        self._fault = ""
+        self._retry_at = 0.0
         parameters = {**parameters, **{f"version.{n}": v for n, v in versions().items()}}
         self.run_id, self._complete = self._open_run(f"{job} {out.name}", key, parameters, {})
         self._store.keep()
@@ -73,9 +76,17 @@ class Tracker:
         curve: Sequence[Mapping[str, float]],
         status: str | None = None,
     ) -> None:
-        """Call it as the curve grows; only the new points are sent. A `status` ends the run."""
+        """Log a growing curve, of which only the new points are sent. A `status` ends the run."""
+
+        def send() -> None:
+            run_id = self._child(key, name, parameters)
+            self._log_new_points(run_id, curve)
+            if status:
+                self._client.set_terminated(run_id, status)
+                del self._children[key]
+
         if not self._complete:
-            self._unsent[key] = partial(self._send_curve, key, name, parameters, curve, status)
+            self._unsent[key] = send
             self._send()
 
     def log_findings(
@@ -85,7 +96,7 @@ class Tracker:
             self._deliver(partial(self._send_findings, findings, models, files))
 
     def _send(self) -> None:
-        """While a server is down, what is unsent waits, and the job goes on."""
+        """Send what is unsent. While a server is down, that waits, and the job goes on."""
         if time.monotonic() < self._retry_at:
             return
         try:
@@ -102,7 +113,9 @@ class Tracker:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _deliver(self, send: Callable[[], None]) -> None:
-        self._unsent[""], self._retry_at, deadline = send, 0, time.monotonic() + self._wait
+        self._unsent[""] = send
+        self._retry_at = 0
+        deadline = time.monotonic() + self._wait_seconds
         self._send()
         while self._unsent:
             if time.monotonic() > deadline:
@@ -118,33 +131,16 @@ class Tracker:
             self._client.set_terminated(run_id, status)
         self._store.keep()
 
-    def _send_curve(
-        self,
-        key: str,
-        name: str,
-        parameters: Mapping[str, Any],
-        curve: Sequence[Mapping[str, float]],
-        status: str | None,
-    ) -> None:
-        run_id = self._child(key, name, parameters)
+    def _log_new_points(self, run_id: str, curve: Sequence[Mapping[str, float]]) -> None:
         for metric in sorted({name for point in curve for name in point} - {"step", "epoch"}):
             if (run_id, metric) not in self._last_logged:
                 history = self._client.get_metric_history(run_id, metric)
-                self._last_logged[run_id, metric] = max(
-                    (point.step for point in history), default=0
-                )
+                self._last_logged[run_id, metric] = max((p.step for p in history), default=0)
             last = self._last_logged[run_id, metric]
-            new = [
-                (metric, p[metric], int(p["step"]))
-                for p in curve
-                if metric in p and p["step"] > last
-            ]
-            if new:
+            points = (point for point in curve if metric in point and point["step"] > last)
+            if new := [(metric, point[metric], int(point["step"])) for point in points]:
                 self._log_metrics(run_id, new)
                 self._last_logged[run_id, metric] = new[-1][2]
-        if status:
-            self._client.set_terminated(run_id, status)
-            del self._children[key]
 
     def _send_findings(
         self, findings: Findings, models: Mapping[str, Location], files: list[Location]
@@ -197,12 +193,13 @@ class Tracker:
 
         name = re.sub(r"[/:.%\"']", "_", _name(method.name))
         query = f"source_run_id = '{run_id}'"  # An earlier attempt may have begun it.
-        begun = self._client.search_logged_models([self._experiment], query)
+        begun = self._client.search_logged_models([self._store.experiment], query)
         logged = next(iter(begun), None) or self._client.create_logged_model(
-            self._experiment, name, source_run_id=run_id
+            self._store.experiment, name, source_run_id=run_id
         )
         with tempfile.TemporaryDirectory() as scratch:
-            saved, wrapped = Path(scratch, "saved"), Path(scratch, "model")
+            saved = Path(scratch, "saved")
+            wrapped = Path(scratch, "model")
             model.copy_to(Location.of(saved))
             mlflow_model.save(saved, method.width, wrapped)
             if not self._store.upload(Location.of(wrapped), logged.artifact_location):
@@ -218,22 +215,21 @@ class Tracker:
     def _child(self, key: str, name: str, parameters: Mapping[str, Any]) -> str:
         if key not in self._children:
             tags = {"mlflow.parentRunId": self.run_id}
-            self._children[key], _ = self._open_run(
-                name, digest([self.run_id, key]), parameters, tags
-            )
+            child_key = digest([self.run_id, key])
+            self._children[key], _ = self._open_run(name, child_key, parameters, tags)
         return self._children[key]
 
     def _open_run(
         self, name: str, key: str, parameters: Mapping[str, Any], tags: dict[str, str]
     ) -> tuple[str, bool]:
-        """The run's id, and whether it had already finished."""
+        """Find or create a run. Return its id, and whether it had already finished."""
         from mlflow.entities import Param
 
         client = self._client
         tags = tags | {_KEY_TAG: key, "mlflow.source.name": "univ-ray", "mlflow.source.type": "JOB"}
-        found = client.search_runs([self._experiment], f"tags.`{_KEY_TAG}` = '{key}'")
+        found = client.search_runs([self._store.experiment], f"tags.`{_KEY_TAG}` = '{key}'")
         run = next(iter(found), None) or client.create_run(
-            self._experiment, tags=tags, run_name=name[:_MAX_NAME]
+            self._store.experiment, tags=tags, run_name=name[:_MAX_NAME]
         )
         if run.info.status not in ("FINISHED", "RUNNING"):
             client.update_run(run.info.run_id, "RUNNING")
@@ -253,6 +249,6 @@ class Tracker:
 
 
 def _name(text: str) -> str:
-    """Within what MLflow allows in a key. A changed name gets a suffix, so that two never merge."""
+    """Make a name that MLflow allows. A changed one gets a suffix, so that two never merge."""
     allowed = re.sub(r"[^\w.\- /]|(?<![^/])[./]|/$", "_", text)[:100]
     return text if allowed == text else f"{allowed}-{digest(text)[:4]}"

@@ -11,10 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-)
+from pydantic import Field, NonNegativeFloat
 
 from univ_ray.errors import InputError
 from univ_ray.settings import Section
@@ -38,7 +35,8 @@ class TrackingSettings(Section):
 class Store:
     def __init__(self, settings: TrackingSettings, out: Location) -> None:
         given = _given_uri(settings)
-        self.out, self.is_embedded = out, not given
+        self.out = out
+        self.is_embedded = not given
         self._kept = self._working = out / "mlflow.db"
         if out.scheme and not given:  # SQLite needs a disk.
             self._scratch = tempfile.TemporaryDirectory()

@@ -54,7 +54,7 @@ class Subject:
         return tuple(stage.key for stages in self.rounds(values) for stage in stages)
 
     def gains(self, values: dict[str, Any], run: Runner) -> Iterator[float]:
-        """Over the given settings, so that trials that stop after different rounds compare."""
+        """Yield the mean gain over the given settings, so that trials of any length compare."""
         gains = []
         for own, given in zip(self.rounds(values), self.rounds({}), strict=True):
             run(own)
@@ -120,13 +120,11 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
         best = _best(trials, len(rounds))
         _write_config(subject, best)
         start = fmean(map(_score, rounds))
-        section = search_section(
-            space, [(t.values, t.gains, t.error) for t in trials], len(rounds), start, best
-        )
+        outcomes = [(trial.values, trial.gains, trial.error) for trial in trials]
+        section = search_section(space, outcomes, len(rounds), start, best)
         comparison, before = subject.planned({})
-        after = replace(
-            subject.planned(best)[1], name=f"{before.name}-tuned", about=values_text(best)
-        )
+        _, tuned = subject.planned(best)
+        after = replace(tuned, name=f"{before.name}-tuned", about=values_text(best))
         final = replace(comparison, methods=[before, after], reference=before.name)
         conclude("tune", replace(final, more_stages=(), sections=lambda: [section]), tracker)
     terminal.say(f"Config  univ-ray {job.name} --config {Location.of(settings.out) / 'best.yaml'}")
@@ -150,7 +148,7 @@ def _score(stages: Sequence[Stage]) -> float:
 
 
 def _keys_at_the_ends(subject: Subject, space: Mapping[str, Range]) -> list[tuple[str, ...]]:
-    """Planning them refuses a value that the job cannot take, and a setting with no effect."""
+    """Plan each range's ends, which refuses a bad value and a setting that has no effect."""
     # A setting may count only under some value of another, as rho does under w-ovr.
     others = [{}, *({o: v} for o, r in space.items() if r.scale == "choice" for v in r.ends)]
     every = []
@@ -179,7 +177,7 @@ def _read_trials(folder: Location) -> list[Trial]:
 
 
 def _log(tracker: Tracker, number: int, trial: Trial, rounds: int) -> str:
-    """Returns the trial as a line for the terminal."""
+    """Log the trial to MLflow, and return it as a line for the terminal."""
     curve = [{"step": step, "gain": gain} for step, gain in enumerate(trial.gains, start=1)]
     status = "FAILED" if trial.error else "FINISHED" if len(curve) == rounds else "KILLED"
     tracker.log_curve(f"trial {number}", f"trial {number}", trial.values, curve, status)
@@ -189,7 +187,7 @@ def _log(tracker: Tracker, number: int, trial: Trial, rounds: int) -> str:
 
 
 def _best(trials: Sequence[Trial], rounds: int) -> dict[str, Any]:
-    """Nothing changes unless a trial that saw every target beats the given settings."""
+    """Pick the best values: none, unless a trial that saw every target beats the given settings."""
     if all(trial.error for trial in trials):
         raise StageError(f"Every trial failed. The last: {trials[-1].error}")
     better = [trial for trial in trials if len(trial.gains) == rounds and trial.gains[-1] > 0]
@@ -197,12 +195,9 @@ def _best(trials: Sequence[Trial], rounds: int) -> dict[str, Any]:
 
 
 def _write_config(subject: Subject, best: Mapping[str, Any]) -> None:
-    given, out = subject.settings, Location.of(subject.settings.out)
-    settings = with_values(
-        given, {**best, "out": (out / "best").uri, "cache": stage_store(given).uri}
-    )
+    out = Location.of(subject.settings.out)
+    folders = {"out": (out / "best").uri, "cache": stage_store(subject.settings).uri}
+    settings = with_values(subject.settings, {**best, **folders})
     values = settings.model_dump(exclude_unset=True, exclude={"tracking": {"uri"}})
-    text = (
-        f"# For `univ-ray {subject.job.name} --config`.\n{yaml.safe_dump(values, sort_keys=False)}"
-    )
-    (out / "best.yaml").write_bytes(text.encode())
+    comment = f"# For `univ-ray {subject.job.name} --config`.\n"
+    (out / "best.yaml").write_bytes((comment + yaml.safe_dump(values, sort_keys=False)).encode())

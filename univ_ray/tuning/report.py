@@ -22,25 +22,18 @@ def values_text(values: Mapping[str, Any]) -> str:
 def search_section(
     space: Mapping[str, Range], trials: Trials, rounds: int, start: float, best: Mapping[str, Any]
 ) -> Section:
-    rows = [
-        [
-            number,
-            *(_short(values[name]) for name in space),
-            len(gains),
-            start + gains[-1] if gains else "",
-            error,
-        ]
-        for number, (values, gains, error) in enumerate(trials, start=1)
-    ]
+    rows: list[list[Any]] = []
+    for number, (values, gains, error) in enumerate(trials, start=1):
+        score = start + gains[-1] if gains else ""
+        rows.append([number, *(_short(values[name]) for name in space), len(gains), score, error])
     header = ["trial", *space, "targets", "validation", "error"]
     text = (
         f"The given settings score {start:.2f}% on validation data. The best of them and "
         f"{len(trials)} trials: {values_text(best)}. Only then was test data read."
     )
     caption = "Validation score against each setting. Hollow trials were stopped early."
-    picture = plot(
-        caption, _scatter, space, trials, rounds, start, height=3 * -(-len(space) // _ACROSS)
-    )
+    height = 3 * -(-len(space) // _ACROSS)
+    picture = plot(caption, _scatter, space, trials, rounds, start, height=height)
     return Section("Search", text, [Table(header, rows, "Every trial", "trials.csv")], [picture])
 
 

@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import (
-    PositiveInt,
-)
+from pydantic import PositiveInt
 
 from univ_ray.config import changed, flatten, setting_names, validated
 from univ_ray.errors import InputError, suggest
@@ -37,8 +35,7 @@ READY = {
 # These decide what the score means, so a higher one would not be a better setting.
 _FIXED = {
     *("targets", "seed", "seeds", "split_seed", "score_on", "shots", "unseen", "generalised"),
-    "captions",
-    *("probe.metric", "probe.retrieved", "probe.shots"),
+    *("captions", "probe.metric", "probe.retrieved", "probe.shots"),
 }
 
 
@@ -53,7 +50,7 @@ class SearchSettings(Section):
 
 
 class TuneSettings(Section):
-    """Beside these, a search takes the settings of the job that it searches."""
+    """The settings of `tune`. It also takes those of the job that it searches."""
 
     search: SearchSettings = SearchSettings()
 
