@@ -37,27 +37,26 @@ class SourceProblem:
 
 
 class Builder:
-    """It only describes stages. Equal descriptions have equal keys, and are trained once."""
+    """Describes one seed's stages. Equal descriptions have equal keys, and are trained once."""
 
     def __init__(self, source: Source, seed: int) -> None:
-        self.source, self.settings, self.seed = source, source.settings, seed
+        self.source = source
+        self.settings = source.settings
+        self.seed = seed
 
     def problems(self, names: Sequence[str]) -> list[SourceProblem]:
         return [problem for name in names for problem in self._problems(name)]
 
     def network(self, problem: SourceProblem, replica: int = 0, **changes: Any) -> Train:
-        """`changes` are to the `TrainingSpec`."""
-        source, name = self.source, f"{problem.name} {replica + 1}" if replica else problem.name
+        """Describe a network trained on `problem`, with `changes` to its `TrainingSpec`."""
+        source, settings = self.source, self.settings
+        name = f"{problem.name} {replica + 1}" if replica else problem.name
         rate = _PRETRAINED_RATE if source.pretrained else 1.0
-        recipe = TrainingSpec(
-            source.spec, self.settings.train, self._seed(name), source.width, rate
-        )
-        recipe = replace(recipe, variation=problem.variation, **changes)
-        label = f"{name}, seed {self.seed}" if len(self.settings.every_seed) > 1 else name
-        resources = self.settings.resources
-        return Train(
-            label, problem.data, problem.labels, recipe, source.pretrained, resources=resources
-        )
+        spec = TrainingSpec(source.spec, settings.train, self._seed(name), source.width, rate)
+        spec = replace(spec, variation=problem.variation, **changes)
+        label = f"{name}, seed {self.seed}" if len(settings.every_seed) > 1 else name
+        data, labels = problem.data, problem.labels
+        return Train(label, data, labels, spec, source.pretrained, resources=settings.resources)
 
     def reference(self, replica: int = 0) -> Train:
         return self.network(self._problems("original")[0], replica)
@@ -71,15 +70,13 @@ class Builder:
         teachers: Sequence[Train] = (),
         **changes: Any,
     ) -> Train:
-        """A second phase, by default on the same problem. `changes` are to the `TrainingSpec`."""
+        """Describe a second phase, by default on the same problem, with `changes` to its spec."""
         settings = first.recipe.settings.model_copy(update={"epochs": epochs})
-        recipe = replace(first.recipe, settings=settings, seed=first.recipe.seed + 1, **changes)
+        spec = replace(first.recipe, settings=settings, seed=first.recipe.seed + 1, **changes)
         if problem:
-            recipe = replace(recipe, variation=problem.variation, loss="softmax")
+            spec = replace(spec, variation=problem.variation, loss="softmax")
         data, labels = (problem.data, problem.labels) if problem else (first.source, first.problems)
-        return Train(
-            f"{first.label} {step}", data, labels, recipe, first, teachers, first.resources
-        )
+        return Train(f"{first.label} {step}", data, labels, spec, first, teachers, first.resources)
 
     def _problems(self, name: str) -> list[SourceProblem]:
         source, settings = self.source, self.settings
@@ -91,9 +88,8 @@ class Builder:
         if name == "parts":
             parts = groupings.by_splitting(source.classes, settings.parts, self.seed)
             stages = [self._given(f"part {i}", part) for i, part in enumerate(parts, start=1)]
-            return [
-                SourceProblem(s.label, Subset(source.data, s, 1 / len(parts)), [s]) for s in stages
-            ]
+            share = 1 / len(parts)
+            return [SourceProblem(s.label, Subset(source.data, s, share), [s]) for s in stages]
         if name == "selected":
             pool = source.extra if settings.extra else source.data
             stage = SelectedProblem(self.features(pool), settings.ftdg, self.seed)
@@ -122,7 +118,7 @@ class Builder:
         return Features(self.reference(), data, self.settings.precision)
 
     def _seed(self, name: str) -> int:
-        """From the name, so that adding a network leaves the others' seeds, and stages, alone."""
+        """Derive a seed from the name, so that adding a network leaves the others' stages alone."""
         return int(digest([self.seed, name]), 16) % 2**31
 
 

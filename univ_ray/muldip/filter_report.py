@@ -23,7 +23,8 @@ class Analysed(NamedTuple):
 def filter_section(found: Sequence[Analysed]) -> Section:
     first = found[0].result
     layers = [*(f"layer {n}" for n in range(1, len(first.layers))), "output"]
-    shown = np.unique(np.linspace(0, len(layers) - 1, _LAYERS_SHOWN).astype(int)).tolist()
+    spread = np.unique(np.linspace(0, len(layers) - 1, _LAYERS_SHOWN).astype(int)).tolist()
+    shown = {layers[i]: i for i in spread}
     text = (
         f"Each network against the reference, on {first.images:,} source images. "
         "A filter is unique if it correlates below 0.5 with all the other's in its layer. "
@@ -42,22 +43,17 @@ def filter_section(found: Sequence[Analysed]) -> Section:
         }
         for key, title in (("best_match", "mean best match"), ("unique", "unique filters (%)"))
     }
-    told = {
+    bits_of = {
         "reference": first.reference,
         **{one.name: one.result.own for one in found},
         "scrambled labels": first.chance,
     }
-    ordered = {name: (range(1, len(bits) + 1), sorted(bits)[::-1]) for name, bits in told.items()}
+    ordered = {name: (range(1, len(b) + 1), sorted(b)[::-1]) for name, b in bits_of.items()}
+    header = ["network", "layer", "best_match", "unique_percent"]
+    means = [(name, 1000 * fmean(bits)) for name, bits in bits_of.items()]
     tables = [
-        Table(
-            ["network", "layer", "best_match", "unique_percent"], rows, "Every layer", "filters.csv"
-        ),
-        Table(
-            ["network", "millibits"],
-            [[name, 1000 * fmean(bits)] for name, bits in told.items()],
-            "Mean discriminability",
-            "discriminability.csv",
-        ),
+        Table(header, rows, "Every layer", "filters.csv"),
+        Table(["network", "millibits"], means, "Mean discriminability", "discriminability.csv"),
     ]
     pictures = [
         plot("Likeness to the reference's filters", line_panels, "", panels),
@@ -70,8 +66,7 @@ def filter_section(found: Sequence[Analysed]) -> Section:
     ]
     for one in found:
         caption = f"{one.name}: its filters (rows) against their best matches in the reference"
-        pictures.append(plot(caption, _matrices, one, {layers[i]: i for i in shown}, height=2.2))
-        pictures.append(_patches(one, {layers[i]: i for i in shown}))
+        pictures += [plot(caption, _matrices, one, shown, height=2.2), _patches(one, shown)]
     return Section("Filters", text, tables, pictures)
 
 
@@ -85,7 +80,8 @@ def _matrices(figure: Figure, one: Analysed, layers: dict[str, int]) -> None:
 
 def _patches(one: Analysed, layers: dict[str, int]) -> Picture:
     """For each layer a row: its most shared filter and its most unique, each beside its match."""
-    rows, blank = [], np.full((1, 1, 3), 255, np.uint8)
+    rows = []
+    blank = np.full((1, 1, 3), 255, np.uint8)
     for index in layers.values():
         groups = [half for pair in one.arrays[f"patches {index}"] for half in np.split(pair, 2)]
         rows.append([patch for group in groups for patch in (*group, blank)][:-1])

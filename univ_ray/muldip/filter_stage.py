@@ -16,12 +16,13 @@ from univ_ray.runtime.stages import Stage
 from univ_ray.storage import Location
 
 _ARRAYS = "arrays.safetensors"
-_PATCHES, _MATRIX_SIDE = 4, 64
+_PATCHES = 4
+_MATRIX_SIDE = 64
 
 
 @dataclass(frozen=True)
 class Likeness:
-    """Of one layer's filters to the reference's."""
+    """How like the reference's filters those of one layer are."""
 
     best_match: float
     unique: float  # percent
@@ -44,16 +45,19 @@ class Analysis(Stage[Compared]):
     def __init__(
         self, network: NetworkStage, reference: NetworkStage, source: DataStage, images: int
     ) -> None:
-        needs, cost = [network, reference, source], 4 * network.forward_cost(images)
+        needs = [network, reference, source]
+        cost = 4 * network.forward_cost(images)
         super().__init__(source.store, network.label, {"images": images}, needs, cost)
-        self.folders, self.source, self.images = (network.folder, reference.folder), source, images
+        self.folders = (network.folder, reference.folder)
+        self.source = source
+        self.images = images
 
     def run(self, plan: Plan) -> Compared:
         sample = self.source.shards.of("val").share(0, self.images, np.random.default_rng(0))
         return run_remotely(plan, _analyse, *self.folders, sample, plan.device, self.folder)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """`correlation N` and `patches N`, for each layer N from 0."""
+        """Load `correlation N` and `patches N`, for each layer N from 0."""
         return safetensors.numpy.load((self.folder / _ARRAYS).read_bytes())
 
 
@@ -81,13 +85,12 @@ def _analyse(
         order = np.argsort(-best)[: max(1, int((best > -1).sum()))]
         spread = order[np.linspace(0, len(order) - 1, min(len(order), _MATRIX_SIDE)).astype(int)]
         arrays[f"correlation {index}"] = correlation[np.ix_(spread, partner[spread])]
-        arrays[f"patches {index}"] = np.array(
-            [
-                ours[index].patches(images, own, _PATCHES)
-                + theirs[index].patches(images, partner[own], _PATCHES)
-                for own in (order[0], order[-1])  # the most shared, and the most unique
-            ]
-        )
+        patches = [
+            ours[index].patches(images, own, _PATCHES)
+            + theirs[index].patches(images, partner[own], _PATCHES)
+            for own in (order[0], order[-1])  # the most shared, and the most unique
+        ]
+        arrays[f"patches {index}"] = np.array(patches)
         layers.append(Likeness(float(match.best.mean()), 100 * match.unique_share))
     (out / _ARRAYS).write_bytes(safetensors.numpy.save(arrays))
 

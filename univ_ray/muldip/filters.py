@@ -22,9 +22,7 @@ Maps = list[torch.Tensor]  # for each layer, n x filters x side x side
 class Match:
     """One layer of two networks."""
 
-    correlation: (
-        np.ndarray
-    )  # this network's filters x the other's; NaN for a filter that is constant
+    correlation: np.ndarray  # this network's filters x the other's; NaN for a constant filter
 
     @property
     def best(self) -> np.ndarray:
@@ -40,25 +38,24 @@ class Match:
 
 @torch.inference_mode()
 def activations(network: Network, images: np.ndarray) -> Iterator[Maps]:
-    """Of its inner layers and, last, its output, a batch of uint8 images at a time."""
-    device, size = network.mean.device, network.spec.view.size
-    layers, step = inner_layers(network.backbone, size), max(1, _PIXELS_AT_ONCE // size**2)
+    """Yield the inner layers' maps and, last, the output, a batch of uint8 images at a time."""
+    size = network.spec.view.size
+    layers = inner_layers(network.backbone, size)
+    step = max(1, _PIXELS_AT_ONCE // size**2)
     for start in range(0, len(images), step):
         with tapped(network.backbone, layers) as seen:
-            output = network(as_input(upload(images[start : start + step], device)))
+            output = network(as_input(upload(images[start : start + step], network.mean.device)))
         yield [as_map(maps) for maps in (*(seen[name] for name in layers), output)]
 
 
 def matches(one: Iterable[Maps], other: Iterable[Maps]) -> list[Match]:
-    """Correlations over all images and positions (Li et al., 2016), from running sums."""
+    """Correlate filters over all images and positions (Li et al., 2016), from running sums."""
     sums: list[list[torch.Tensor]] = []
     for ours, theirs in zip(one, other, strict=True):
         added = [_moments(*pair) for pair in zip(ours, theirs, strict=True)]
-        sums = (
-            [list(map(torch.add, a, b)) for a, b in zip(sums, added, strict=True)]
-            if sums
-            else added
-        )
+        if sums:
+            added = [list(map(torch.add, a, b)) for a, b in zip(sums, added, strict=True)]
+        sums = added
     found = []
     for count, *totals in sums:
         x, y, xx, yy, xy = ((total / count).cpu().numpy() for total in totals)
@@ -71,14 +68,8 @@ def matches(one: Iterable[Maps], other: Iterable[Maps]) -> list[Match]:
 
 def _moments(ours: torch.Tensor, theirs: torch.Tensor) -> list[torch.Tensor]:
     x, y = (maps.transpose(0, 1).flatten(1).double() for maps in (ours, theirs))
-    return [
-        x.new_tensor(x.shape[1]),
-        x.sum(1),
-        y.sum(1),
-        x.square().sum(1),
-        y.square().sum(1),
-        x @ y.T,
-    ]
+    count = x.new_tensor(x.shape[1])
+    return [count, x.sum(1), y.sum(1), x.square().sum(1), y.square().sum(1), x @ y.T]
 
 
 @dataclass(frozen=True)
@@ -90,13 +81,13 @@ class Peaks:
     side: int
 
     def patches(self, images: np.ndarray, which: int, count: int) -> list[np.ndarray]:
-        """Three cells of the layer's grid around the peak, in the images that excite it most."""
-        size, found = images.shape[1], []
+        """Cut three cells of the layer's grid around the peak, from a filter's top images."""
+        size = images.shape[1]
+        found = []
         extent = min(size, max(6, round(3 * size / self.side)))
         for index in np.argsort(-self.values[:, which], kind="stable")[:count]:
-            centre = (
-                (np.array(divmod(self.places[index, which], self.side)) + 0.5) * size / self.side
-            )
+            cell = np.array(divmod(self.places[index, which], self.side))
+            centre = (cell + 0.5) * size / self.side
             top, left = (centre - extent / 2).round().astype(int).clip(0, size - extent)
             found.append(images[index, top : top + extent, left : left + extent])
         return found
@@ -104,23 +95,23 @@ class Peaks:
 
 def peaks(batches: Iterable[Maps]) -> list[Peaks]:
     found = [[(*maps.flatten(2).max(2), maps.shape[2]) for maps in layers] for layers in batches]
+    by_layer = (zip(*layer, strict=True) for layer in zip(*found, strict=True))
     return [
         Peaks(torch.cat(values).cpu().numpy(), torch.cat(places).cpu().numpy(), sides[0])
-        for values, places, sides in (
-            zip(*layer, strict=True) for layer in zip(*found, strict=True)
-        )
+        for values, places, sides in by_layer
     ]
 
 
 def discriminability(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each class that occurs, the mean information in bits between a feature and that class.
+    """Measure the mean information in bits between a feature and each class that occurs.
 
     A feature is cut at its quartiles.
     """
     edges = np.quantile(features, np.arange(1, _BINS) / _BINS, axis=0)
     bins = (features > edges[:, None]).sum(0)
     members = (labels == np.unique(labels)[:, None]) / len(labels)
-    share, information = members.sum(1, keepdims=True), np.zeros(1)
+    share = members.sum(1, keepdims=True)
+    information = np.zeros(1)
     for inside in (bins == value for value in range(_BINS)):
         chance, both = inside.mean(0), members @ inside
         for joint, prior in ((both, share), ((chance - both).clip(min=0), 1 - share)):

@@ -10,7 +10,7 @@ _PASSES = 8
 
 
 def first_rows(batches: Iterable[Batch], classes: int, count: int) -> list[np.ndarray]:
-    """Up to `count` rows of each class. Shards are shuffled, so this is a random sample."""
+    """Take up to `count` rows of each class. Shards are shuffled, so this is a random sample."""
     rows: list[list[np.ndarray]] = [[] for _ in range(classes)]
     for features, labels in batches:
         for row, label in zip(features, labels.tolist(), strict=True):
@@ -20,20 +20,19 @@ def first_rows(batches: Iterable[Batch], classes: int, count: int) -> list[np.nd
 
 
 def class_means(batches: Iterable[Batch], start: np.ndarray) -> np.ndarray:
-    """Classes x features. A class without rows keeps its row of `start`."""
+    """Average each class's rows. A class without any keeps its row of `start`."""
     sums, counts = np.zeros(start.shape), np.zeros(len(start))
     for features, labels in batches:
         order = np.argsort(labels, kind="stable")
         present, firsts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
         sums[present] += np.add.reduceat(features[order], firsts, dtype=np.float64)
         counts[present] += sizes
-    return np.where(counts[:, None] > 0, sums / counts.clip(min=1)[:, None], start).astype(
-        np.float32
-    )
+    means = sums / counts.clip(min=1)[:, None]
+    return np.where(counts[:, None] > 0, means, start).astype(np.float32)
 
 
 def subclass_centres(passes: Callable[[], Iterable[Batch]], classes: int, each: int) -> np.ndarray:
-    """Classes x `each` x features, by Lloyd's algorithm for all the classes together."""
+    """Find centres, classes x `each` x features, by Lloyd's algorithm for all classes together."""
     starts = first_rows(passes(), classes, each)
     centres = np.stack([np.resize(rows, (each, rows.shape[1])) for rows in starts])
     for _ in range(_PASSES):
@@ -43,7 +42,7 @@ def subclass_centres(passes: Callable[[], Iterable[Batch]], classes: int, each: 
 
 
 def subclasses(centres: np.ndarray, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Class c's sub-classes are numbered from `c * each`."""
+    """Find each row's nearest sub-class. Those of class c are numbered from `c * each`."""
     each = centres.shape[1]
     distances = [np.square(centres[labels, k] - features).sum(1) for k in range(each)]
     return labels * each + np.argmin(distances, axis=0)

@@ -24,8 +24,10 @@ class Tapped(NetworkStage):
     def __init__(self, network: NetworkStage, readout: ReadOut) -> None:
         label = f"{network.label}, read out"
         super().__init__(network.store, label, keyed(readout), [network])
-        self.network, self.readout = network, readout
-        self.view, self.passes = network.view, network.passes * (1 + readout.flip)
+        self.network = network
+        self.readout = readout
+        self.view = network.view
+        self.passes = network.passes * (1 + readout.flip)
 
     def run(self, plan: Plan) -> NetworkSize:
         return run_remotely(plan, _tap, self.network.folder, self.readout, self.folder)
@@ -38,11 +40,14 @@ class Reduced(NetworkStage):
     uses_gpu = True
 
     def __init__(self, networks: Sequence[NetworkStage], source: DataStage, width: int) -> None:
-        self.view, self.passes = networks[0].view, sum(network.passes for network in networks)
+        self.view = networks[0].view
+        self.passes = sum(network.passes for network in networks)
         cost = self.forward_cost(min(len(source.samples), _REDUCTION_IMAGES))
         label = f"{networks[0].label}, reduced"
         super().__init__(source.store, label, {"width": width}, [source, *networks], cost)
-        self.networks, self.source, self.width = networks, source, width
+        self.networks = networks
+        self.source = source
+        self.width = width
 
     def run(self, plan: Plan) -> NetworkSize:
         rows = max(_REDUCTION_IMAGES, 4 * self.width)
@@ -63,7 +68,6 @@ def _tap(folder: Location, readout: ReadOut, out: Location) -> NetworkSize:
 def _reduce(
     folders: list[Location], sample: Shards, width: int, device: str, out: Location
 ) -> NetworkSize:
-
     from univ_ray.models.network import Network
     from univ_ray.muldip.reduction import reduced
 

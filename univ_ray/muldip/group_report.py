@@ -14,15 +14,16 @@ from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.training.problems import ProblemStage
 from univ_ray.training.stage import Train
 
-_GROUPS, _CLASSES, _SHARDS = 40, 8, 8
+_GROUPS = 40
+_CLASSES = 8
+_SHARDS = 8
 
 
 def group_sections(source: Source, networks: Sequence[Stage]) -> list[Section]:
     trained = [s for s in with_needs(networks) if isinstance(s, Train) and s.source is source.data]
     problems = {stage.key: stage for network in trained for stage in network.problems}.values()
-    merging = [
-        s for s in problems if s.result.group_of and len(s.result.groups) < len(source.classes)
-    ]
+    classes = len(source.classes)
+    merging = [s for s in problems if s.result.group_of and len(s.result.groups) < classes]
     if not merging:
         return []
     examples = _examples(source.data.shards)
@@ -31,8 +32,9 @@ def group_sections(source: Source, networks: Sequence[Stage]) -> list[Section]:
 
 
 def _table(stage: ProblemStage, names: list[str], examples: dict[int, np.ndarray]) -> Table:
-    problem, rows = stage.result, []
+    problem = stage.result
     group_of = np.array(problem.group_of)
+    rows = []
     for group in np.argsort(-np.bincount(group_of), kind="stable")[:_GROUPS]:
         members = np.flatnonzero(group_of == group).tolist()
         images = [examples[member] for member in members if member in examples][:_CLASSES]
@@ -43,7 +45,7 @@ def _table(stage: ProblemStage, names: list[str], examples: dict[int, np.ndarray
 
 
 def _examples(shards: Shards) -> dict[int, np.ndarray]:
-    """Shards are shuffled, so the first few have an image of nearly every class."""
+    """Take an image of each class from the first few shards. Shuffled, they have nearly all."""
     examples: dict[int, np.ndarray] = {}
     for rows, images in map(shards.read, shards.of("train").pieces[:_SHARDS]):
         for label, index in zip(*np.unique(single_labels(rows), return_index=True), strict=True):

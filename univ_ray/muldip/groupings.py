@@ -5,20 +5,46 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from univ_ray.data.hierarchy import Hierarchy
+from univ_ray.data.hierarchy import Hierarchy, read_groups, read_hierarchy, read_nodes
+from univ_ray.data.named import locate
 from univ_ray.errors import InputError
+from univ_ray.muldip.settings import HierarchySettings
 from univ_ray.neighbours import kmeans
 from univ_ray.training.problems import Problem
 
 
+def from_files(files: HierarchySettings, classes: Sequence[str]) -> dict[str, Problem]:
+    """Read the groupings that the user's files define, by name."""
+    if (files.nodes or files.super_nodes or files.level) and not files.is_a:
+        raise InputError("hierarchy.nodes, .super_nodes and .level need hierarchy.is_a. Set it.")
+    names = locate(files.names) if files.names else None
+    hierarchy = read_hierarchy(locate(files.is_a), names, classes) if files.is_a else None
+
+    tables = {}
+    for name, groups, nodes in (
+        ("categorical", files.groups, files.nodes),
+        ("superordinate", files.super_groups, files.super_nodes),
+    ):
+        if groups and nodes:
+            raise InputError(f"{groups} and {nodes} both define the {name} grouping. Keep one.")
+        if groups:
+            tables[name] = Problem.from_keys(read_groups(locate(groups), classes))
+        elif nodes and hierarchy:
+            listed = read_nodes(locate(nodes), hierarchy)
+            tables[name] = by_nodes(classes, hierarchy, listed)
+    if hierarchy:
+        tables["hierarchical"] = by_level(classes, hierarchy, files.level)
+    return tables
+
+
 def by_nodes(classes: Sequence[str], hierarchy: Hierarchy, level_nodes: set[str]) -> Problem:
-    """Categorical grouping: the nearest ancestor in the list. A class under none stays alone."""
+    """Group by the nearest listed ancestor (categorical). A class under none stays alone."""
     keys = [hierarchy.nearest(node, level_nodes) or node for node in hierarchy.nodes_of(classes)]
     return Problem.from_keys(keys, hierarchy.name)
 
 
 def by_level(classes: Sequence[str], hierarchy: Hierarchy, level: int | None = None) -> Problem:
-    """Hierarchical grouping: the ancestor `level` steps below the root. Higher classes stay.
+    """Group by the ancestor `level` steps below the root (hierarchical). Higher classes stay.
 
     With no level, the one that merges something and comes closest to `default_group_count`.
     """
@@ -37,7 +63,7 @@ def by_level(classes: Sequence[str], hierarchy: Hierarchy, level: int | None = N
 
 
 def by_clustering(class_vectors: np.ndarray, clusters: int, seed: int) -> Problem:
-    """k-means on a vector for each class: its mean features, or its name's."""
+    """Group by k-means on a vector for each class: its mean features, or its name's."""
     check_cluster_count(clusters, len(class_vectors))
     every = {"max_points_per_centroid": len(class_vectors)}  # No class is to be sampled away.
     found = kmeans(class_vectors, clusters, seed, niter=50, nredo=10, **every)
@@ -45,14 +71,14 @@ def by_clustering(class_vectors: np.ndarray, clusters: int, seed: int) -> Proble
 
 
 def at_random(classes: int, groups: int, seed: int) -> Problem:
-    """The control: groups of equal size that mean nothing."""
+    """Deal the classes into groups of equal size that mean nothing, as a control."""
     check_cluster_count(groups, classes)
     order = np.random.default_rng(seed).permutation(classes)
     return Problem.from_keys([f"group {place % groups}" for place in order])
 
 
 def by_splitting(classes: Sequence[str], parts: int, seed: int) -> list[Problem]:
-    """Disjoint parts of the classes, of equal size."""
+    """Split the classes into disjoint parts of equal size."""
     if len(classes) < 2 * parts:
         raise InputError(
             f"Splitting into {parts} parts needs {2 * parts} classes, and the source has "
@@ -63,7 +89,7 @@ def by_splitting(classes: Sequence[str], parts: int, seed: int) -> list[Problem]
 
 
 def default_group_count(classes: int) -> int:
-    """The thesis's best clustering put 483 classes into 100 groups."""
+    """Give a fifth of the classes: the thesis's best clustering put 483 into 100 groups."""
     return max(2, round(classes / 5))
 
 

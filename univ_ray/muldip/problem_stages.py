@@ -51,7 +51,10 @@ class NamedProblem(ProblemStage):
             "seed": seed,
         }
         super().__init__(store, "names", inputs)
-        self.names, self.encoder, self.clusters, self.seed = names, encoder, clusters, seed
+        self.names = names
+        self.encoder = encoder
+        self.clusters = clusters
+        self.seed = seed
 
     def run(self, plan: Plan) -> Problem:
         from univ_ray.models.text import embed_texts
@@ -60,11 +63,12 @@ class NamedProblem(ProblemStage):
 
 
 class _SeenProblem(ProblemStage):
-    """One that is found in a trained network's features of the training images."""
+    """A problem that is found in a trained network's features of the training images."""
 
     def __init__(self, name: str, features: Features, **inputs: Any) -> None:
         super().__init__(features.store, name, {"name": name, **inputs}, [features])
-        self.features, self.classes = features, features.data.samples.classes
+        self.features = features
+        self.classes = features.data.samples.classes
 
     @property
     def shards(self) -> Shards:
@@ -74,7 +78,8 @@ class _SeenProblem(ProblemStage):
 class ClusteredProblem(_SeenProblem):
     def __init__(self, features: Features, clusters: int, seed: int) -> None:
         super().__init__("clustering", features, clusters=clusters, seed=seed)
-        self.clusters, self.seed = clusters, seed
+        self.clusters = clusters
+        self.seed = seed
 
     def run(self, plan: Plan) -> Problem:
         start = np.zeros((len(self.classes), self.features.network.result.width), np.float32)
@@ -101,7 +106,8 @@ class FinerProblem(_SeenProblem):
 class SelectedProblem(_SeenProblem):
     def __init__(self, features: Features, settings: FtdgSettings, seed: int) -> None:
         super().__init__("selected", features, seed=seed, **keyed(settings))
-        self.settings, self.seed = settings, seed
+        self.settings = settings
+        self.seed = seed
 
     def run(self, plan: Plan) -> Problem:
         table = self.features.data.samples.table.filter(pc.field("split") == "train")
@@ -118,7 +124,9 @@ class Subset(DataStage):
     def __init__(self, data: DataStage, problem: ProblemStage, share: float = 1) -> None:
         """`share` is the part of the images that is kept, where that is known beforehand."""
         super().__init__(data.store, problem.label, data.samples, data.codec, {}, [data, problem])
-        self.data, self.problem, self.size = data, problem, share * data.size
+        self.data = data
+        self.problem = problem
+        self.size = share * data.size
 
     def run(self, plan: Plan) -> Written:
         kept = np.array(self.problem.result.group_of) != LEFT_OUT
@@ -132,16 +140,16 @@ def _class_means(shards: Shards, start: np.ndarray) -> np.ndarray:
 
 def _subclass_of_rows(shards: Shards, rows: int, classes: int, each: int) -> np.ndarray:
     passes = partial(read_batches, shards.of("train"), single_labels)
-    centres, labels = finer.subclass_centres(passes, classes, each), np.zeros(rows, np.int64)
+    centres = finer.subclass_centres(passes, classes, each)
+    labels = np.zeros(rows, np.int64)
     for table, features in map(shards.read, shards.pieces):
         labels[table["row"].to_numpy()] = finer.subclasses(centres, features, single_labels(table))
     return labels
 
 
 def _select(shards: Shards, sizes: np.ndarray, settings: FtdgSettings, seed: int) -> list[int]:
-    examples = finer.first_rows(
-        read_batches(shards, single_labels), len(sizes), _EXAMPLES_PER_CLASS
-    )
+    batches = read_batches(shards, single_labels)
+    examples = finer.first_rows(batches, len(sizes), _EXAMPLES_PER_CLASS)
     return select_classes(examples, sizes, settings, seed)
 
 

@@ -26,7 +26,7 @@ def built_in_recipes() -> dict[str, MethodRecipe]:
 
 
 def recipe_named(method: str, settings: MuldipSettings) -> MethodRecipe:
-    """`muldip:narrow=false` is that recipe with that change."""
+    """Look a method's recipe up. `muldip:narrow=false` is that recipe with that change."""
     if taken := settings.recipes.keys() & built_in_recipes().keys():
         raise InputError(f"recipes.{min(taken)}: a built-in method has that name. Choose another.")
     known = built_in_recipes() | settings.recipes
@@ -44,7 +44,7 @@ def recipe_named(method: str, settings: MuldipSettings) -> MethodRecipe:
 
 
 def chosen_recipes(settings: MuldipSettings) -> dict[str, MethodRecipe]:
-    """Universality is measured against the reference, so that is always there."""
+    """List the methods' recipes, and always the reference: universality is measured against it."""
     return {name: recipe_named(name, settings) for name in ["reference", *settings.methods]}
 
 
@@ -74,8 +74,11 @@ def _first_phase(recipe: MethodRecipe, builder: Builder) -> list[Train]:
 def _second_phase(
     recipe: MethodRecipe, builder: Builder, trained: list[Train], index: int
 ) -> Train:
-    fsft, first, step = builder.settings.fsft, trained[index], recipe.then or ""
-    alpha, epochs = fsft.alpha if recipe.alpha is None else recipe.alpha, _epochs(recipe, builder)
+    fsft = builder.settings.fsft
+    first = trained[index]
+    step = recipe.then or ""
+    alpha = fsft.alpha if recipe.alpha is None else recipe.alpha
+    epochs = _epochs(recipe, builder)
     if step in _GROWN_LAYERS:
         return builder.retrained(first, step, epochs, kept_rate=alpha, grow=_GROWN_LAYERS[step])
 
@@ -93,8 +96,9 @@ def _second_phase(
 
 
 def _student(recipe: MethodRecipe, builder: Builder, teachers: list[Train]) -> Train:
-    """It starts from the first teacher's backbone."""
-    (problem,), epochs = builder.problems(["original"]), _epochs(recipe, builder)
+    """Distil the teachers into a network that starts from the first one's backbone."""
+    (problem,) = builder.problems(["original"])
+    epochs = _epochs(recipe, builder)
     rate = builder.reference().recipe.kept_rate if recipe.alpha is None else recipe.alpha
     changes = {"kept_rate": rate, "width": builder.source.width, "grow": 0}
     return builder.retrained(teachers[0], "distilled", epochs, problem, teachers, **changes)

@@ -14,19 +14,17 @@ _FOLDS = 5
 def select_classes(
     examples: Sequence[np.ndarray], sizes: np.ndarray, settings: FtdgSettings, seed: int
 ) -> list[int]:
-    """`examples` holds some features of each class, and `sizes` counts all its images."""
-    rng, least = np.random.default_rng(seed), settings.min_images or np.median(sizes) / 2
-    pool, owners = (
-        np.concatenate(examples),
-        np.repeat(np.arange(len(sizes)), list(map(len, examples))),
-    )
+    """Choose classes from `examples`, some features of each, and `sizes`, their image counts."""
+    rng = np.random.default_rng(seed)
+    least = settings.min_images or np.median(sizes) / 2
+    pool = np.concatenate(examples)
+    owners = np.repeat(np.arange(len(sizes)), list(map(len, examples)))
     large = np.flatnonzero(sizes >= max(least, _FOLDS)).tolist()
-    coherent = [
-        c
-        for c in large
-        if _accuracy(examples[c], pool[rng.choice(np.flatnonzero(owners != c), len(examples[c]))])
-        > settings.accuracy
-    ]
+    coherent = []
+    for c in large:
+        negatives = pool[rng.choice(np.flatnonzero(owners != c), len(examples[c]))]
+        if _accuracy(examples[c], negatives) > settings.accuracy:
+            coherent.append(c)
     if len(coherent) < 2:
         raise InputError(
             f"FTDG needs two classes. Of {len(sizes):,}, {len(large):,} are large enough, and "
@@ -38,8 +36,9 @@ def select_classes(
 
 
 def most_diverse(points: np.ndarray, count: int, first: int) -> list[int]:
-    """Greedily, the point that is farthest on average from those already chosen."""
-    chosen, distances = [first], np.zeros(len(points))
+    """Choose points greedily, each the farthest on average from those already chosen."""
+    chosen = [first]
+    distances = np.zeros(len(points))
     while len(chosen) < count:
         distances += cdist(points[chosen[-1:]], points)[0]
         distances[chosen[-1]] = -np.inf

@@ -2,10 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    PositiveInt,
-)
+from pydantic import Field, PositiveInt
 
 from univ_ray.jobs.settings import TargetSettings
 from univ_ray.models.spec import ReadOut

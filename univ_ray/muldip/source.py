@@ -15,18 +15,21 @@ from univ_ray.models.names import NamedNetwork, is_saved_model
 from univ_ray.models.spec import SMALL_WIDTH, ModelSpec, NetworkSpec, default_view
 from univ_ray.models.stages import Import
 from univ_ray.muldip import groupings
-from univ_ray.muldip.given import NEEDED_SETTING, given_groupings
 from univ_ray.muldip.settings import MuldipSettings
 from univ_ray.storage import Location
 from univ_ray.training.problems import Problem
 
+_NEEDED = {"categorical": "groups", "superordinate": "super_groups", "hierarchical": "is_a"}
+
 
 class Source:
     def __init__(self, settings: MuldipSettings, catalogue: Catalogue) -> None:
-        self.settings, self.catalogue, self.store = settings, catalogue, stage_store(settings)
+        self.settings = settings
+        self.catalogue = catalogue
+        self.store = stage_store(settings)
         samples = catalogue.source(settings.source, settings.split_seed, settings.targets)
         self.classes = samples.classes
-        self.tables = catalogue.once(given_groupings, settings.hierarchy, self.classes)
+        self.tables = catalogue.once(groupings.from_files, settings.hierarchy, self.classes)
         self.clusters = settings.clusters or groupings.default_group_count(len(self.classes))
         groupings.check_cluster_count(self.clusters, len(self.classes))
         self.pretrained = self._pretrained()
@@ -36,7 +39,7 @@ class Source:
 
     @cached_property
     def class_names(self) -> list[str]:
-        """As a person would say them, where the classes are ids."""
+        """The classes' names as a person would say them, where the classes are ids."""
         file = self.settings.hierarchy.names
         known = self.catalogue.once(read_names, locate(file)) if file else {}
         return [known.get(name, name).split(",")[0].replace("_", " ") for name in self.classes]
@@ -58,11 +61,11 @@ class Source:
     def grouping(self, name: str) -> Problem:
         """Give a grouping that the user's files define."""
         if name not in self.tables:
-            raise InputError(f"The {name} grouping needs hierarchy.{NEEDED_SETTING[name]}. Set it.")
+            raise InputError(f"The {name} grouping needs hierarchy.{_NEEDED[name]}. Set it.")
         return self.tables[name]
 
     def with_extra_groups(self) -> Problem:
-        """Over `enlarged`: the source's own classes, and groups of the added ones."""
+        """Label `enlarged` with the source's own classes, and groups of the added ones."""
         file = self.settings.hierarchy.extra_groups
         added = sorted(set(self.extra.samples.classes) - set(self.classes))
         if not file:
@@ -92,8 +95,9 @@ class Source:
         return Import(self.store, NamedNetwork(name))
 
     def _network(self) -> tuple[NetworkSpec, int]:
-        """Its description, and its usual width."""
-        size, backbone = self.settings.image_size, self.settings.train.backbone
+        """Return the network's spec, and its usual width."""
+        size = self.settings.image_size
+        backbone = self.settings.train.backbone
         if self.pretrained:
             spec = self.pretrained.spec
             if size not in (None, spec.view.size):

@@ -1,4 +1,4 @@
-"""Training the two branches, in the loop that trains the image networks."""
+"""Training the two branches, with the trainer of the image networks."""
 
 from typing import cast
 
@@ -22,16 +22,14 @@ _CLASSIFIER_GAIN = 16
 def new_space(
     settings: AlignmentSettings, images: np.ndarray, texts: Rows, features: TextFeatures
 ) -> Space:
-    """`images` and `texts` are samples of the training features."""
+    """Build untrained branches, adapted to samples of the training features."""
     to = {"image-to-text": texts, "text-to-image": images}.get(settings.loss)
 
     def branch(sample: Rows) -> Branch:
         sizes = settings.hidden, settings.width if to is None else to.shape[1]
         hidden, width = (0, 0) if sample is to else sizes
-        sparse, dropouts = (
-            not isinstance(sample, np.ndarray),
-            (settings.dropout, settings.input_dropout),
-        )
+        sparse = not isinstance(sample, np.ndarray)
+        dropouts = settings.dropout, settings.input_dropout
         made = Branch(sample.shape[1], hidden, width, sparse, *dropouts)
         made.adapt(torch.tensor(dense(sample)))
         return made
@@ -44,14 +42,15 @@ class Objective(nn.Module):
 
     def __init__(self, space: Space, settings: AlignmentSettings, clusters: int) -> None:
         super().__init__()
-        self.space, self.settings = space, settings
+        self.space = space
+        self.settings = settings
         count = (1 if settings.shared else 2) if clusters else 0
         self.classifiers = nn.ModuleList(nn.Linear(settings.width, clusters) for _ in range(count))
 
     def forward(
         self, images: torch.Tensor, texts: torch.Tensor, clusters: torch.Tensor, epoch: int
     ) -> torch.Tensor:
-        """Features, n x d and n x c x d; and each pair's NAMECONs, n x c x 2p."""
+        """Compute the loss from features, n x d and n x c x d, and pairs' NAMECONs, n x c x 2p."""
         own = self.settings
         if own.loss == "two-way":
             return self._two_way(images, texts)
@@ -75,7 +74,8 @@ class Objective(nn.Module):
     def _two_way(self, images: torch.Tensor, texts: torch.Tensor) -> torch.Tensor:
         """Each side is rebuilt from the other through its own branch's weights, transposed."""
         image, text = self.space.image, self.space.text
-        seen, read = image.raw(images), text.raw(texts.flatten(0, 1)).unflatten(0, texts.shape[:2])
+        seen = image.raw(images)
+        read = text.raw(texts.flatten(0, 1)).unflatten(0, texts.shape[:2])
 
         def error(branch: Branch, middle: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
             last = cast(nn.Linear, cast(nn.Sequential, branch.rest)[2])
@@ -103,9 +103,8 @@ class Aligner(Trainer):
         objective = Objective(space, settings, clusters)
         super().__init__(objective, steps, device)
         self.steps_per_epoch = steps // settings.epochs
-        self.optimizers = build_optimizers(
-            "adamw", [(space, 1.0)], objective.classifiers, settings.learning_rate
-        )
+        rate = settings.learning_rate
+        self.optimizers = build_optimizers("adamw", [(space, 1.0)], objective.classifiers, rate)
 
     def loss(self, *batch: torch.Tensor) -> torch.Tensor:
         return self.parallel(*batch, self.step // self.steps_per_epoch)

@@ -19,7 +19,10 @@ def cca(
     ridge: float,
     width: int,
 ) -> Space:
-    """`owners` is each caption's row in `images`. `ridge` is in units of the mean variance."""
+    """Find the space in which images and captions correlate most.
+
+    `owners` is each caption's row in `images`. `ridge` is in units of the mean variance.
+    """
     counts = np.bincount(owners, minlength=len(images)).astype(np.float32)
     means = counts @ images / len(owners), np.asarray(texts.mean(0), np.float32).ravel()
     centred = images - means[0]
@@ -33,10 +36,9 @@ def cca(
     branches = []
     for directions, mean in zip((left @ u, right @ v.T), means, strict=True):
         weights = (directions * correlations**_POWER)[:, :width].T
-        branches.append(Branch(len(mean), width=len(weights)))
-        branches[-1].rest.load_state_dict(
-            {"weight": weights, "bias": -weights @ torch.tensor(mean)}
-        )
+        branch = Branch(len(mean), width=len(weights))
+        branch.rest.load_state_dict({"weight": weights, "bias": -weights @ torch.tensor(mean)})
+        branches.append(branch)
     return Space(branches[0], branches[1], features)
 
 

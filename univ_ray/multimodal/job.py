@@ -45,13 +45,10 @@ METHODS = {
 def plan(settings: NamrankSettings, catalogue: Catalogue) -> Comparison:
     presets = {name: variant(name, METHODS, settings.alignment) for name in settings.methods}
     (path,), (target,) = settings.targets, short_names(settings.targets)
-    data = catalogue.once(
-        _read, path, bool(settings.models), settings.captions, settings.split_seed
-    )
+    images = bool(settings.models)
+    data = catalogue.once(_read, path, images, settings.captions, settings.split_seed)
     base = _base(settings, data)
-    rows = vectors(
-        Model([base] if base and settings.models else []), target, data.samples, settings
-    )
+    rows = vectors(Model([base] if base and images else []), target, data.samples, settings)
     texts = Texts(stage_store(settings), data, settings.text, settings.encoder)
 
     methods = []
@@ -66,10 +63,8 @@ def plan(settings: NamrankSettings, catalogue: Catalogue) -> Comparison:
             else Align(name, rows, texts, options, seed, settings.resources)
             for seed in settings.every_seed
         ]
-        model, scorers = (
-            Model([ImageBranch(base, spaces[0])] if base else []),
-            [{target: s} for s in spaces],
-        )
+        model = Model([ImageBranch(base, spaces[0])] if base else [])
+        scorers = [{target: space} for space in spaces]
         files = [space_file(spaces[0].folder)]
         methods.append(Method(name, preset.about, [model], scorers, attachments=files))
     return Comparison(
@@ -112,15 +107,11 @@ def _recalls(methods: Sequence[Method], target: str) -> Section:
         if isinstance(stage := method.scorers[0][target], Align):
             points = [point for point in stage.result.curve if "validation" in point]
             curves[method.name] = [p["epoch"] for p in points], [p["validation"] for p in points]
-    header = [
-        "method",
-        *(f"{found} R@{k}" for found in ("captions", "images") for k in DEPTHS),
-        "mean",
-    ]
+    columns = [f"{found} R@{k}" for found in ("captions", "images") for k in DEPTHS]
     panels = {"mean recall (%)": curves}
     return Section(
         "Recall",
         "How often a right caption, or the right image, is among the first K that are found.",
-        [Table(header, rows, file="recalls.csv")],
+        [Table(["method", *columns, "mean"], rows, file="recalls.csv")],
         [plot("Validation while training", line_panels, "epoch", panels)] if curves else [],
     )

@@ -12,7 +12,7 @@ _HARDEST = 10
 def ranking(
     images: torch.Tensor, texts: torch.Tensor, margin: float, reverse: float
 ) -> torch.Tensor:
-    """Hinges on Euclidean distances, averaged over each pair's hardest negatives."""
+    """Average hinges on Euclidean distances over each pair's hardest negatives."""
     distances = (2 - 2 * _similarities(images, texts)).clamp_min(1e-6).sqrt()
     own, of_texts, of_images = _own_and_others(distances, torch.inf)
 
@@ -26,9 +26,8 @@ def ranking(
 def infonce(
     images: torch.Tensor, texts: torch.Tensor, temperature: float, reverse: float
 ) -> torch.Tensor:
-    own, of_texts, of_images = _own_and_others(
-        _similarities(images, texts) / temperature, -torch.inf
-    )
+    logits = _similarities(images, texts) / temperature
+    own, of_texts, of_images = _own_and_others(logits, -torch.inf)
 
     def surprise(others: torch.Tensor) -> torch.Tensor:
         return functional.softplus(others.logsumexp(-1) - own).mean()
@@ -37,12 +36,12 @@ def infonce(
 
 
 def namecons(logits: torch.Tensor, clusters: torch.Tensor) -> torch.Tensor:
-    """Cross-entropy against equal shares of `clusters`, a list for each row of `logits`."""
+    """Compute cross-entropy against equal shares of `clusters`, a list for each row of logits."""
     return -logits.log_softmax(-1).gather(-1, clusters).mean()
 
 
 def emphasis(schedule: str, epoch: int, epochs: int) -> tuple[bool, bool]:
-    """Whether an epoch trains on the pairs, and on the NAMECONs."""
+    """Tell whether an epoch trains on the pairs, and whether on the NAMECONs."""
     late, odd = epoch >= epochs // 2, bool(epoch % 2)
     return {
         "parallel": (True, True),

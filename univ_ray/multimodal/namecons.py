@@ -12,7 +12,7 @@ _SPARSE_WIDTH = 256
 
 
 def nearest_clusters(rows: Rows, clusters: int, nearest: int, seed: int) -> np.ndarray:
-    """Rows x `nearest`. Sparse rows are clustered along their principal directions."""
+    """Find each row's `nearest` clusters; sparse rows' along their principal directions."""
     seed %= 2**31
     if not isinstance(rows, np.ndarray) and rows.shape[1] > _SPARSE_WIDTH:
         rows = normalize(TruncatedSVD(_SPARSE_WIDTH, random_state=seed).fit_transform(rows))

@@ -66,14 +66,15 @@ def search(
 
 
 def build_index(model: str, collection: str, index: str, settings: RunSettings) -> None:
-    """A NAMRank model also takes a file of the features that it was fitted on."""
+    """Index a collection. A NAMRank model also takes a file of features like its training ones."""
     where = locate(collection)
     is_ready = where.name.lower().endswith(".parquet") and not holds_images(where)
     has_space = members(model) == [model] and space_file(Location.of(model)).exists()
     if not has_space or (not is_ready and ModelSpec.read(Location.of(model)).networks):
         embed(model, collection, index, settings, as_index=True)
         return
-    space, listed = _space(model), [read_feature_files(collection, labelled=False)]
+    space = _space(model)
+    listed = [read_feature_files(collection, labelled=False)]
     inputs = len(space.image.mean)
     codec = VectorCodec(space.of_images(np.zeros((1, inputs), np.float32)).shape[1])
     about = origin(model, collection) | {"images": ""}
@@ -83,7 +84,7 @@ def build_index(model: str, collection: str, index: str, settings: RunSettings) 
 
 
 def find_images(index: str, query: Query, top_k: int, model: str | None, sheet: str | None) -> None:
-    """Prints CSV. `model` is needed only if it has moved since the index was built."""
+    """Print the best hits as CSV. `model` is needed only if it has moved since indexing."""
     embeddings = Embeddings(Location.of(index))
     model = full_name(model, embeddings.about["images"]) if model else embeddings.about["model"]
     if weights_digest(model) != embeddings.about["weights"]:
@@ -92,7 +93,7 @@ def find_images(index: str, query: Query, top_k: int, model: str | None, sheet: 
         )
     if sheet and not embeddings.about["images"]:
         raise InputError(f"{index}: it was built from features, so it has no images for --sheet.")
-    hits = embeddings.best(_rater(model, query), top_k)
+    hits = embeddings.best(_scorer(model, query), top_k)
     hits = [(name, score) for name, score in hits if score or not query.concept]
     _print("id", hits)
     if sheet:
@@ -102,16 +103,16 @@ def find_images(index: str, query: Query, top_k: int, model: str | None, sheet: 
 
 
 def find_captions(model: str, captions: str, image: str, top_k: int) -> None:
-    space, wanted = _space(model), _of_image(model, image)
+    space = _space(model)
+    wanted = _of_image(model, image)
     texts = list(dict.fromkeys(one.text for one in read_captions(locate(captions)) if one.text))
     starts = range(0, len(texts), _TEXTS_AT_ONCE)
-    scores = np.hstack(
-        [[], *(space.of_texts(texts[s : s + _TEXTS_AT_ONCE]) @ wanted for s in starts)]
-    )
+    parts = (space.of_texts(texts[s : s + _TEXTS_AT_ONCE]) @ wanted for s in starts)
+    scores = np.hstack([[], *parts])
     _print("caption", [(texts[i], scores[i]) for i in np.argsort(-scores, kind="stable")[:top_k]])
 
 
-def _rater(model: str, query: Query) -> Callable[[np.ndarray], np.ndarray]:
+def _scorer(model: str, query: Query) -> Callable[[np.ndarray], np.ndarray]:
     if query.concept:
         columns = _concept_columns(model, query.concept)
         return lambda signatures: signatures[:, columns].max(1)

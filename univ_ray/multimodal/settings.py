@@ -2,12 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from univ_ray.jobs.settings import JobSettings
 from univ_ray.settings import (
@@ -20,6 +15,9 @@ from univ_ray.settings import (
     Several,
 )
 
+Loss = Literal["ranking", "infonce", "image-to-text", "text-to-image", "two-way", "cca"]
+Schedule = Literal["parallel", "sequential", "sequential-parallel", "alternating"]
+
 
 class TextSettings(Section):
     features: Literal["tfidf", "words", "sentence"] = "tfidf"
@@ -28,16 +26,12 @@ class TextSettings(Section):
 
 
 class AlignmentSettings(Section):
-    loss: Literal["ranking", "infonce", "image-to-text", "text-to-image", "two-way", "cca"] = (
-        "ranking"
-    )
+    loss: Loss = "ranking"
     lam_pairs: NonNegativeFloat = 1
     lam_reverse: NonNegativeFloat = 1
     lam_visual: NonNegativeFloat = 0.001
     lam_textual: NonNegativeFloat = 0.001
-    schedule: Literal["parallel", "sequential", "sequential-parallel", "alternating"] = (
-        "sequential-parallel"
-    )
+    schedule: Schedule = "sequential-parallel"
     shared: bool = True
     visual_clusters: Several | None = None
     textual_clusters: Several | None = None

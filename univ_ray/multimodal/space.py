@@ -24,7 +24,9 @@ _ROWS_AT_ONCE = 1024
 class Space(nn.Module):
     def __init__(self, image: Branch, text: Branch, features: TextFeatures) -> None:
         super().__init__()
-        self.image, self.text, self.features = image, text, features
+        self.image = image
+        self.text = text
+        self.features = features
 
     def of_images(self, features: np.ndarray) -> np.ndarray:
         return self.mapped(self.image, features)

@@ -32,7 +32,9 @@ class Texts(Stage):
     def __init__(
         self, store: Location, data: Captioned, settings: TextSettings, encoder: str
     ) -> None:
-        self.data, self.settings, self.encoder = data, settings, encoder
+        self.data = data
+        self.settings = settings
+        self.encoder = encoder
         inputs: dict[str, Any] = {"captions": data.fingerprint, "features": settings.features}
         if settings.features == "words":
             if not settings.vectors:
@@ -53,9 +55,8 @@ class Texts(Stage):
 
     @property
     def reads(self) -> Sequence[Location]:
-        given = {"words": self.settings.vectors, "sentence": self.encoder}.get(
-            self.settings.features
-        )
+        files = {"words": self.settings.vectors, "sentence": self.encoder}
+        given = files.get(self.settings.features)
         return [where for where in map(Location.of, filter(None, [given])) if where.exists()]
 
     def paired_with(self, vectors: Vectors) -> Pairs:
@@ -80,7 +81,9 @@ class Namecons(Stage):
         images = int(np.sum(texts.data.samples.splits() == "train"))
         points = images if visual else int(np.sum(texts.data.splits() == "train"))
         self.count = count or max(2, images // 6)  # the thesis's best share
-        self.vectors, self.texts, self.options = vectors, texts, (visual, self.count, nearest, seed)
+        self.vectors = vectors
+        self.texts = texts
+        self.options = (visual, self.count, nearest, seed)
         label = "visual" if visual else "textual"
         if not nearest <= self.count <= points:
             raise InputError(
@@ -105,7 +108,9 @@ class Correlate(Stage[ScoredSpace]):
     def __init__(
         self, label: str, vectors: Vectors, texts: Texts, settings: AlignmentSettings
     ) -> None:
-        self.vectors, self.texts, self.settings = vectors, texts, settings
+        self.vectors = vectors
+        self.texts = texts
+        self.settings = settings
         inputs = vectors.inputs | keyed(settings, settings.in_effect())
         super().__init__(texts.store, label, inputs, [*vectors.needs, texts], vectors.data.size)
 
@@ -135,8 +140,12 @@ class Align(TrainingStage[Aligned]):
         seed: int,
         resources: ResourceSettings,
     ) -> None:
-        self.vectors, self.texts, self.settings = vectors, texts, settings
-        self.seed, self.resources, self.epochs = seed, resources, settings.epochs
+        self.vectors = vectors
+        self.texts = texts
+        self.settings = settings
+        self.seed = seed
+        self.resources = resources
+        self.epochs = settings.epochs
         counts = {True: settings.visual_clusters, False: settings.textual_clusters}
         self.namecons = [
             Namecons(vectors, texts, visual, count, settings.nearest, seed)
@@ -150,7 +159,7 @@ class Align(TrainingStage[Aligned]):
 
     @property
     def max_workers(self) -> int:
-        """A worker draws negatives from its own share of a batch, so their number is a setting."""
+        """The number set, as a worker draws its negatives from its own share of a batch."""
         return self.resources.workers or 1
 
     @property

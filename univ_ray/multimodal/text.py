@@ -23,7 +23,7 @@ _WORD = r"(?u)\b\w+\b"
 
 @dataclass(frozen=True)
 class TextFeatures:
-    """`table` holds each word's idf, or its vector. With no words, `encoder` does the work."""
+    """A text encoder: each word's idf or vector in `table` or, with no words, `encoder`."""
 
     words: list[str]
     table: np.ndarray
@@ -45,14 +45,12 @@ class TextFeatures:
         return cls(list(vectors), np.stack(list(vectors.values())))
 
     def __call__(self, texts: Sequence[str]) -> Rows:
-        """At unit length; all zeros for a text with no known word."""
+        """Encode texts at unit length; all zeros for a text with no known word."""
         if not self.words:
             return embed_texts(texts, self.encoder)
         counter = CountVectorizer(token_pattern=_WORD, vocabulary=self.words, dtype=np.float32)
-        counts = counter.transform(texts)
-        return normalize(
-            counts @ (self.table if self.table.ndim == 2 else sparse.diags(self.table))
-        )
+        table = self.table if self.table.ndim == 2 else sparse.diags(self.table)
+        return normalize(counter.transform(texts) @ table)
 
 
 def dense(rows: Rows) -> np.ndarray:
@@ -60,7 +58,7 @@ def dense(rows: Rows) -> np.ndarray:
 
 
 def read_word_vectors(file: Location, wanted: set[str]) -> dict[str, np.ndarray]:
-    """GloVe's, word2vec's or fastText's text: a word and its numbers on each line. It streams."""
+    """Stream GloVe's, word2vec's or fastText's text: a word and its numbers on each line."""
     vectors: dict[str, np.ndarray] = {}
     lines = io.TextIOWrapper(file.required().open(), "utf-8-sig", errors="replace")
     for number, line in enumerate(lines, start=1):

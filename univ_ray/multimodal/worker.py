@@ -26,16 +26,19 @@ from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.runtime.worker import Worker
 from univ_ray.storage import Location
 
-_TEXTS_FILE, _CLUSTERS_FILE = "texts.safetensors", "clusters.safetensors"
+_TEXTS_FILE = "texts.safetensors"
+_CLUSTERS_FILE = "clusters.safetensors"
 _CAPTIONS = 5  # of an image in a batch, at most
-_SAMPLE_ROWS, _SHUFFLE_BYTES = 4096, 2**26
+_SAMPLE_ROWS = 4096
+_SHUFFLE_BYTES = 2**26
 
 
 def write_texts(
     texts: list[str], training: np.ndarray, settings: TextSettings, encoder: str, out: Location
 ) -> None:
     features = TextFeatures.fit([texts[i] for i in np.flatnonzero(training)], settings, encoder)
-    rows, about = features(texts), json.dumps([features.words, features.encoder]).encode()
+    rows = features(texts)
+    about = json.dumps([features.words, features.encoder]).encode()
     tensors = {"table": features.table, "about": np.frombuffer(about, np.uint8)}
     if isinstance(rows, np.ndarray):
         tensors["rows"] = rows
@@ -56,7 +59,8 @@ def write_namecons(
 
 
 def correlate(pairs: Pairs, settings: AlignmentSettings, out: Location) -> ScoredSpace:
-    (texts, features), (images, positions) = _read_texts(pairs), pairs.of_split("train")
+    texts, features = _read_texts(pairs)
+    images, positions = pairs.of_split("train")
     own, owners = pairs.captions(positions)
     space = cca(images, texts[own], owners, features, settings.ridge, settings.directions)
     return _conclude(space, pairs, texts, out)
@@ -71,7 +75,8 @@ def align(
     worker: Worker,
 ) -> ScoredSpace | None:
     """Train the branches. `namecons` has the visual and the textual ones' folders and counts."""
-    (texts, features), shards = _read_texts(pairs), pairs.images.of("train")
+    texts, features = _read_texts(pairs)
+    shards = pairs.images.of("train")
     held = shards.rows * shards.row_bytes <= resources.hold_gb * 2**30
     size = min(settings.batch_size, shards.rows)
     batching = shards, pairs.positions, size, held, seed, _SHUFFLE_BYTES, held
@@ -80,7 +85,8 @@ def align(
     torch.manual_seed(seed)
     rows, sample = shards.span(0, _SAMPLE_ROWS).read_all()
     space = new_space(settings, sample, texts[pairs.starts[pairs.positions(rows)]], features)
-    steps, clusters = loader.steps_per_epoch * settings.epochs, sum(count for _, count in namecons)
+    steps = loader.steps_per_epoch * settings.epochs
+    clusters = sum(count for _, count in namecons)
     aligner = Aligner(space, settings, clusters, steps, worker.device)
 
     def validate() -> dict[str, float]:

@@ -21,7 +21,7 @@ from univ_ray.storage import Location, digest
 
 
 class BoxFeatures(FeatureStage):
-    """Of each image and its boxes, cut from the original file; then NaNs, up to one length."""
+    """Features of each image and its boxes, cut from the original file, padded with NaNs."""
 
     kind = "boxes"
     uses_gpu = True
@@ -29,7 +29,10 @@ class BoxFeatures(FeatureStage):
     def __init__(
         self, network: NetworkStage, data: Ingest, boxes: dict[str, list[Box]], precision: str
     ) -> None:
-        self.network, self.data, self.boxes, self.precision = network, data, boxes, precision
+        self.network = network
+        self.data = data
+        self.boxes = boxes
+        self.precision = precision
         self.regions = 1 + max(map(len, boxes.values()))
         cost = network.forward_cost(data.size + sum(map(len, boxes.values())))
         inputs = {"boxes": digest(boxes), "precision": precision}

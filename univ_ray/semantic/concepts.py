@@ -23,10 +23,11 @@ class Levels:
 
 
 def concepts_of(classes: Sequence[str], hierarchy: Hierarchy | None) -> list[Concept]:
-    """The classes, and each ancestor that holds more of them than any of its children does."""
+    """List the classes, and each ancestor that holds more of them than any of its children."""
     if not hierarchy:
         return [Concept(name, name, [index]) for index, name in enumerate(classes)]
-    graph, nodes = hierarchy.graph, hierarchy.nodes_of(classes)
+    graph = hierarchy.graph
+    nodes = hierarchy.nodes_of(classes)
     held: dict[str, set[int]] = {}
     for index, node in enumerate(nodes):
         for above in (node, *nx.ancestors(graph, node)):
@@ -43,12 +44,13 @@ def concepts_of(classes: Sequence[str], hierarchy: Hierarchy | None) -> list[Con
 
 
 def levels_of(nodes: Sequence[str], hierarchy: Hierarchy, places: Sequence[list[str]]) -> Levels:
-    """`nodes` are the bank's concepts, and `places` the nodes of each target class.
+    """Give a level to each of the bank's `nodes`, from `places`, each target class's nodes.
 
     A class's basic-level concepts are the highest at or below it. Those above them are
     superordinate, and all the others are subordinate.
     """
-    graph, index = hierarchy.graph, {node: number for number, node in enumerate(nodes)}
+    graph = hierarchy.graph
+    index = {node: number for number, node in enumerate(nodes)}
     above = {node: nx.ancestors(graph, node) for node in nodes if node in graph}
     matched = []
     for own in places:

@@ -13,7 +13,7 @@ from univ_ray.terminal import say
 
 
 def describe(model: str, paths: Sequence[str], top_k: int = 5) -> None:
-    """Prints the `top_k` strongest concepts of each level."""
+    """Print the `top_k` strongest concepts of each level."""
     bank = signature_of(model)
     listed = [read_samples(path, labelled=False) for path in paths]
     members = {n: np.flatnonzero(np.array(bank.levels) == n) for n in (*get_args(Level), "concept")}
@@ -22,9 +22,7 @@ def describe(model: str, paths: Sequence[str], top_k: int = 5) -> None:
             say(image, "bold")
             for level, own in members.items():
                 best = own[np.argsort(-signature[own], kind="stable")[:top_k]]
-                if found := [
-                    f"{bank.names[i].partition(',')[0]} {signature[i]:.2g}"
-                    for i in best
-                    if signature[i]
-                ]:
+                best = best[signature[best] != 0]
+                found = [f"{bank.names[i].partition(',')[0]} {signature[i]:.2g}" for i in best]
+                if found:
                     say(f"  {level:<14} {', '.join(found)}")

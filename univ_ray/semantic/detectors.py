@@ -16,9 +16,10 @@ _POOL = 50_000
 def examples(
     listing: pa.Table, concepts: Sequence[Sequence[int]], settings: DetectorSettings, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Row numbers and, for each concept (a set of classes), 1, 0, or -1 where a row is not its."""
+    """Choose rows, and label them for each concept (a set of classes): 1, 0, or -1 if unused."""
     rng = np.random.default_rng(seed)
-    pool, chosen = rng.permutation(len(listing))[:_POOL], []
+    pool = rng.permutation(len(listing))[:_POOL]
+    chosen = []
     for classes in concepts:
         own, unclear = (_rows_with(listing[name], classes) for name in ("labels", "ignored"))
         positives = rng.permutation(own)[: settings.positives]
@@ -35,7 +36,7 @@ def examples(
 def fit_detectors(
     features: np.ndarray, truth: np.ndarray, lam: float | None, device: str = "cpu"
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """Weights, concepts x features; biases; and the penalty."""
+    """Fit the detectors. Return their weights (concepts x features), biases and penalty."""
     count = truth.shape[1]
     # One column would be taken for class labels.
     probe = LinearProbe(lam, "logistic", device).fit(features, np.tile(truth, 1 + (count == 1)))

@@ -68,12 +68,9 @@ class Bank(Concepts):
 
 
 def plan(settings: SemanticSettings, catalogue: Catalogue) -> Comparison:
-    usual = [
-        name for name in METHODS if name != "lsf" and (name != "dcl" or settings.hierarchy.is_a)
-    ]
-    presets = {
-        name: variant(name, METHODS, settings.signature) for name in settings.methods or usual
-    }
+    left_out = {"lsf"} if settings.hierarchy.is_a else {"lsf", "dcl"}
+    chosen = settings.methods or [name for name in METHODS if name not in left_out]
+    presets = {name: variant(name, METHODS, settings.signature) for name in chosen}
     targets = catalogue.targets(settings.targets, settings.split_seed)
     classes = tuple(dict.fromkeys(name for samples in targets.values() for name in samples.classes))
     source = None
@@ -108,9 +105,8 @@ def plan(settings: SemanticSettings, catalogue: Catalogue) -> Comparison:
         network = SignatureNetwork(bank.base, bank.parts[0], spec) if spec else bank.base
         # The saved model knows no boxes, so probes that were fitted with them would mislead.
         boxed = bool(preset.by_regions and options.boxes)
-        methods.append(
-            Method(name, preset.about, [Model([network])], scorers, saves_probes=not boxed)
-        )
+        models = [Model([network])]
+        methods.append(Method(name, preset.about, models, scorers, saves_probes=not boxed))
 
     most = largest_alpha(len(bank.names))
     return Comparison(
@@ -126,7 +122,7 @@ def plan(settings: SemanticSettings, catalogue: Catalogue) -> Comparison:
 
 
 def _bank(settings: SemanticSettings, source: Samples | None, hierarchy: Hierarchy | None) -> Bank:
-    """The concepts of `bank`, as they are, and then those of the source that it lacks."""
+    """Gather the concepts of `bank`, as they are, and then those of the source that it lacks."""
     if bool(settings.bank) == bool(settings.models) or not (settings.bank or source):
         raise InputError(
             "Give --model and --source to train a bank; or bank=NAME_OR_DIR for a ready one, "
@@ -137,11 +133,8 @@ def _bank(settings: SemanticSettings, source: Samples | None, hierarchy: Hierarc
     if settings.bank:
         model_names([settings.bank], settings)
         saved = is_saved_model(settings.bank)
-        if (
-            saved
-            and ModelSpec.of_networks(Location.of(settings.bank)).networks[0].backbone
-            != "signature"
-        ):
+        first = ModelSpec.of_networks(Location.of(settings.bank)).networks[0] if saved else None
+        if first and first.backbone != "signature":
             raise InputError(f"{settings.bank}: it has no bank. Give one such as OUT/models/dense.")
         base = Import(stage_store(settings), NamedNetwork(settings.bank, headless=saved))
         ready = [ReadyBank(base)]
@@ -150,9 +143,8 @@ def _bank(settings: SemanticSettings, source: Samples | None, hierarchy: Hierarc
         base = as_one_network(imported(name, settings, source))
     old = ready[0].concepts() if ready else Concepts([], [], 0)
     if not (source and settings.source):
-        return Bank(
-            old.names, old.nodes, old.exclusive, base, [ready] * len(settings.every_seed), []
-        )
+        unchanged = [ready] * len(settings.every_seed)
+        return Bank(old.names, old.nodes, old.exclusive, base, unchanged, [])
 
     if len(source.classes) < 2:
         raise InputError(f"{source.root}: detectors need negatives, so give it a second class.")
@@ -178,7 +170,7 @@ def _spec(
     levels: Levels,
     classes: Sequence[str],
 ) -> SignatureSpec:
-    """Only what the rule reads, so that changing the rest computes nothing anew."""
+    """Keep only what the rule reads, so that changing the rest computes nothing anew."""
     most = largest_alpha(len(bank.names))
     if preset.rule == "cbs" and (options.alpha or 0) > most:
         raise InputError(

@@ -17,7 +17,7 @@ def semantic_sections(
     classes: Sequence[str],
     retrievals: Mapping[str, Mapping[str, Probe]],
 ) -> list[Section]:
-    """`retrievals` are by method and target."""
+    """Build the report's sections. `retrievals` are by method and target."""
     return [_concepts(names, levels, classes), _storage(retrievals), _retrieval(retrievals)]
 
 
@@ -58,14 +58,7 @@ def _retrieval(retrievals: Mapping[str, Mapping[str, Probe]]) -> Section:
             depths = [int(name.partition("@")[2]) for name in curve]
             panels.setdefault(f"mAP@K on {target} (%)", {})[method] = depths, [*curve.values()]
             rows.append((method, target, *curve.values()))
-    pictures = [
-        plot(
-            "Retrieval by cosine similarity",
-            line_panels,
-            "K",
-            dict(list(panels.items())[n : n + 2]),
-        )
-        for n in range(0, len(panels), 2)
-    ]
+    pairs = [dict(list(panels.items())[n : n + 2]) for n in range(0, len(panels), 2)]
+    pictures = [plot("Retrieval by cosine similarity", line_panels, "K", pair) for pair in pairs]
     table = Table(("method", "target", *curve), rows, "The curves as numbers", "retrieval.csv")
     return Section("Retrieval", "Each scored image queries all the others.", [table], pictures)

@@ -2,11 +2,7 @@
 
 from typing import Annotated, Literal, get_args
 
-from pydantic import (
-    Field,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from univ_ray.data.taxonomy import TaxonomySettings
 from univ_ray.jobs.settings import TargetSettings

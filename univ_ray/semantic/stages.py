@@ -37,7 +37,7 @@ class Concepts:
 
 @dataclass(frozen=True)
 class Stored:
-    """The means for one image."""
+    """The mean size of one image's signature."""
 
     kept: float  # values
     bytes: float
@@ -51,10 +51,11 @@ class ReadyBank(Stage[Concepts]):
 
     def __init__(self, model: Import) -> None:
         super().__init__(model.store, model.label, {"of": model.key})
-        self.model, self.name = model, model.network.name
+        self.model = model
+        self.name = model.network.name
 
     def concepts(self) -> Concepts:
-        """List them, which needs no weights."""
+        """List the bank's concepts, which needs no weights."""
         if self.done:
             return self.result
         if is_saved_model(self.name):
@@ -83,7 +84,7 @@ class ReadyBank(Stage[Concepts]):
 
 
 class Detectors(Stage):
-    """For one block of concepts. Blocks train side by side, and no later one changes them."""
+    """Trains one block of concepts. Blocks train side by side; no later one changes them."""
 
     kind = "detectors"
     uses_gpu = True
@@ -91,7 +92,9 @@ class Detectors(Stage):
     def __init__(
         self, features: Features, concepts: Sequence[Concept], settings: DetectorSettings, seed: int
     ) -> None:
-        self.features, self.settings, self.seed = features, settings, seed
+        self.features = features
+        self.settings = settings
+        self.seed = seed
         self.classes = [concept.classes for concept in concepts]
         inputs = {"concepts": digest(self.classes), "seed": seed, **keyed(settings)}
         label = f"for {concepts[0].name.partition(',')[0]} and {len(concepts) - 1} more"
@@ -120,10 +123,13 @@ class Signatures(FeatureStage):
     def __init__(
         self, name: str, features: FeatureStage, bank: Sequence[Stage], spec: SignatureSpec
     ) -> None:
-        self.features, self.data, self.bank, self.spec = features, features.data, bank, spec
-        label, needs = f"{name} of {self.data.label}", [features, *bank]
+        self.features = features
+        self.data = features.data
+        self.bank = bank
+        self.spec = spec
+        label = f"{name} of {self.data.label}"
         inputs = {"spec": digest(spec.model_dump(mode="json"))}
-        super().__init__(features.store, label, inputs, needs, self.data.size / 4)
+        super().__init__(features.store, label, inputs, [features, *bank], self.data.size / 4)
 
     @property
     def codec(self) -> VectorCodec:
@@ -155,7 +161,8 @@ def write_signatures(
     for piece in features.pieces:
         rows, vectors = features.read(piece)
         shape = (-1, vectors.shape[1] // width, width) if spec.pooling else (-1, width)
-        whole, encoded = upload(vectors, torch.device(device)).view(shape), []
+        whole = upload(vectors, torch.device(device)).view(shape)
+        encoded = []
         for batch in whole.split(signature.rows_at_once(vectors.shape[1] // width)):
             found = signature(batch).cpu().numpy()
             encoded.append(codec.encode(found))
@@ -166,7 +173,7 @@ def write_signatures(
 
 
 def _stored_bytes(file: Location) -> int:
-    """Of a shard's `features` column."""
+    """Count the bytes of a shard's `features` column."""
     about = pq.read_metadata(file.open()).to_dict()
     columns = (column for group in about["row_groups"] for column in group["columns"])
     return sum(c["total_compressed_size"] for c in columns if "features" in c["path_in_schema"])

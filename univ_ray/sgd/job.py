@@ -1,8 +1,6 @@
 """Linear classifiers by SGD, on features that need not fit in memory."""
 
-from pydantic import (
-    PositiveInt,
-)
+from pydantic import PositiveInt
 
 from univ_ray.config import Preset, variant
 from univ_ray.data.catalogue import Catalogue

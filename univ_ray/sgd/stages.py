@@ -41,19 +41,19 @@ class Compress(Stage[Codes]):
     kind = "codes"
 
     def __init__(self, vectors: Vectors, run: int) -> None:
-        data, inputs = vectors.data, {"normalize": vectors.normalize, "run": run}
+        data = vectors.data
+        inputs = {"normalize": vectors.normalize, "run": run}
         super().__init__(data.store, data.label, inputs, vectors.needs, len(data.samples))
-        self.vectors, self.run_length = vectors, run
+        self.vectors = vectors
+        self.run_length = run
 
     def run(self, plan: Plan) -> Codes:
         shards = self.vectors.shards.of("train")
         centroids = run_remotely(plan, _learn_centroids, shards, self.run_length)
-        (self.folder / _CENTROIDS_FILE).write_bytes(
-            safetensors.numpy.save({"centroids": centroids})
-        )
-        list(
-            map_items(shards.pieces, partial(_write_codes, replace(shards, pieces=()), self.folder))
-        )
+        content = safetensors.numpy.save({"centroids": centroids})
+        (self.folder / _CENTROIDS_FILE).write_bytes(content)
+        write = partial(_write_codes, replace(shards, pieces=()), self.folder)
+        list(map_items(shards.pieces, write))
         return Codes(len(centroids))
 
     @property
@@ -81,16 +81,21 @@ class Descend(TrainingStage[Descended]):
         pq: int | None,
         resources: ResourceSettings,
     ) -> None:
-        self.vectors, self.settings, self.seed, self.resources = vectors, settings, seed, resources
-        self.codes, self.epochs = Compress(vectors, pq) if pq else None, settings.epochs
-        data, needs = vectors.data, [*vectors.needs, *filter(None, [self.codes])]
+        self.vectors = vectors
+        self.settings = settings
+        self.seed = seed
+        self.resources = resources
+        self.codes = Compress(vectors, pq) if pq else None
+        self.epochs = settings.epochs
+        data = vectors.data
+        needs = [*vectors.needs, *filter(None, [self.codes])]
         inputs = {**vectors.inputs, "seed": seed, **keyed(settings, settings.in_effect())}
         inputs["workers"] = resources.workers  # Averaging their weights is another algorithm.
         super().__init__(data.store, f"{method} on {data.label}", inputs, needs, len(data.samples))
 
     @property
     def max_workers(self) -> int:
-        """Only as many as the key says, whatever the machine has."""
+        """The number of workers that the key says, whatever the machine has."""
         return self.resources.workers or 1
 
     def parameters(self) -> dict[str, Any]:
@@ -115,9 +120,8 @@ class Descend(TrainingStage[Descended]):
 
         label = partial(truth_of, classes=len(samples.classes), task=samples.task)
         size = min(default_batch_size(training.rows), training.rows // plan.workers) * plan.workers
-        loader = Loader(
-            training, label, max(size, plan.workers), held, self.seed, _SHUFFLE_BYTES, brief
-        )
+        size = max(size, plan.workers)
+        loader = Loader(training, label, size, held, self.seed, _SHUFFLE_BYTES, brief)
         scoring = replace(loader, shards=exact, held=sum(sizes) <= room, _held={})
         centroids = read_centroids(self.codes.folder) if self.codes else None
         data = list(samples.classes), samples.task, loader, scoring, centroids

@@ -40,7 +40,7 @@ def train_classifier(
             features = quantizer.decode(rows) if quantizer else rows
             yield upload(features, worker.device), upload(labels, worker.device)
 
-    def rate(weights: Weights) -> float:
+    def validate(weights: Weights) -> float:
         """Validate on the first worker alone, so that all of them stop together."""
         own = 0 if worker.rank else _answers(scoring, "val", weights, task).score(settings.metric)
         return gathered(own)[0]
@@ -49,17 +49,16 @@ def train_classifier(
         return on_device(loader.training(epoch, worker.rank, worker.size))
 
     moments = Moments.of(on_device(loader.every_row("train", _ROWS_AT_ONCE)), len(classes))
-    rules = Rules(
-        settings.protocol, settings.lam or 0, settings.rho, settings.decay, settings.average
-    )
+    lam = settings.lam or 0
+    rules = Rules(settings.protocol, lam, settings.rho, settings.decay, settings.average)
     steps = settings.step or [DEFAULT_STEPS[settings.protocol]]
     search = StepSearch(rules, steps, moments, loader.seed + worker.rank)
     if checkpoint := worker.resume():
         search.restore(checkpoint)
-    for epoch in search.run(batches, settings.epochs, rate, settings.patience, worker.size):
+    for epoch in search.run(batches, settings.epochs, validate, settings.patience, worker.size):
         worker.history.epochs.append(epoch.span)
-        rated = {} if epoch.score is None else {"validation": epoch.score}
-        worker.log(step=search.epoch, epoch=search.epoch, **rated)
+        scores = {} if epoch.score is None else {"validation": epoch.score}
+        worker.log(step=search.epoch, epoch=search.epoch, **scores)
         worker.checkpoint(search.checkpoint)
     if worker.rank:
         return None

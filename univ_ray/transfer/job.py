@@ -22,11 +22,11 @@ def plan(settings: TransferSettings, catalogue: Catalogue) -> Comparison:
         raise InputError(
             f"reference={reference!r} is not a model. {suggest(reference, names.values())}"
         )
-    targets, methods = catalogue.targets(settings.targets, settings.split_seed), []
+    targets = catalogue.targets(settings.targets, settings.split_seed)
+    methods = []
     for given, name in names.items():
         model = imported(given, settings, images=next(iter(targets.values())))
         models = [model] * len(settings.every_seed)
-        methods.append(
-            Method(name, described(model), models, probes(name, models, targets, settings))
-        )
+        scorers = probes(name, models, targets, settings)
+        methods.append(Method(name, described(model), models, scorers))
     return Comparison(settings, settings.probe.about, methods, reference)

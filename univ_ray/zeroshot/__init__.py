@@ -11,7 +11,7 @@ __all__ = ["LabelEmbedding"]
 
 
 def __getattr__(name: str) -> Any:
-    """Only on demand: reading side information must not wait for torch."""
+    """Import the estimator on demand: reading side information must not wait for torch."""
     if name not in __all__:
         raise AttributeError(name)
     from univ_ray.zeroshot.embedding import LabelEmbedding

@@ -18,7 +18,7 @@ from univ_ray.zeroshot.coding import Coding
 def add_classes(
     model: str, attributes: str | None, describe: Sequence[Sequence[str]] | None, out: str
 ) -> None:
-    """`describe` holds pairs of a name and a description. The model itself is left as it is."""
+    """Write a copy of a model with new classes. `describe` pairs names with descriptions."""
     folder, new = Location.of(model).required(), Location.of(out)
     spec = ModelSpec.read(folder)
     if new.exists() and (not new.is_dir() or new.walk()):
@@ -54,17 +54,16 @@ def _vectors(
             raise InputError(f"{model}: it embeds text. Give --describe NAME TEXT.")
         from univ_ray.models.text import embed_texts
 
-        return [name for name, _ in describe], embed_texts(
-            [t for _, t in describe], embedding["encoder"]
-        )
+        texts = [text for _, text in describe]
+        return [name for name, _ in describe], embed_texts(texts, embedding["encoder"])
     if not attributes:
         raise InputError(f"{model}: it embeds attributes. Give --attributes FILE.")
-    table, wanted = read_attributes(Location.of(attributes).required()), embedding["attributes"]
-    unnamed = table.names == [str(number + 1) for number in range(len(wanted))]
-    lacking = f"{table.file}: it has no column for"
-    return table.classes, table.values if unnamed else table.values[
-        :, matched(wanted, table.names, lacking)
-    ]
+    table = read_attributes(Location.of(attributes).required())
+    wanted = embedding["attributes"]
+    if table.names == [str(number + 1) for number in range(len(wanted))]:  # unnamed columns
+        return table.classes, table.values
+    columns = matched(wanted, table.names, f"{table.file}: it has no column for")
+    return table.classes, table.values[:, columns]
 
 
 def _extended(probe: Classifier, names: list[str], vectors: np.ndarray) -> Classifier:

@@ -39,7 +39,7 @@ class Attributes:
 
 
 def matched(wanted: Sequence[str], known: Sequence[str], missing: str) -> list[int]:
-    """Where each name is among `known`: as it is spelt or, failing that, in any spelling."""
+    """Find each name among `known`: as it is spelt or, failing that, in any spelling."""
     places: dict[tuple[bool, str], list[int]] = {}
     for index, name in enumerate(known):
         for key in ((True, name), (False, plain_name(name))):
@@ -55,7 +55,7 @@ def matched(wanted: Sequence[str], known: Sequence[str], missing: str) -> list[i
 
 
 def read_attributes(where: Location) -> Attributes:
-    """AwA's or CUB's folder or matrix, att_splits.mat, or a table with a row for each class."""
+    """Read AwA's or CUB's folder or matrix, att_splits.mat, or a table with a row per class."""
     if where.is_dir():
         files = [where / name for name in _IN_A_FOLDER if (where / name).exists()]
         if not files:
@@ -67,8 +67,9 @@ def read_attributes(where: Location) -> Attributes:
 
 
 def read_class_list(file: Location, classes: Sequence[str]) -> list[int]:
-    """A class a line, perhaps after its number. Returns their places among `classes`."""
-    known, names = {plain_name(name) for name in classes}, []
+    """Read a class a line, perhaps after its number, and return their places among `classes`."""
+    known = {plain_name(name) for name in classes}
+    names = []
     for _, words in read_lines(file):
         whole = " ".join(words).strip('",;')
         numbered = plain_name(whole) not in known and words[0].isdecimal() and len(words) > 1
@@ -79,11 +80,10 @@ def read_class_list(file: Location, classes: Sequence[str]) -> list[int]:
 
 
 def beside(file: Location, name: str) -> Location | None:
-    """CUB keeps its lists one or two folders above its matrix."""
+    """Find `name` beside a file. CUB keeps its lists one or two folders above its matrix."""
     folder = file if file.is_dir() else file.parent
-    places = (
-        folder / up / name for up in (".", "..", "../..")[: 1 + 2 * (folder.name == "attributes")]
-    )
+    ups = (".", "..", "../..") if folder.name == "attributes" else (".",)
+    places = (folder / up / name for up in ups)
     return next((place for place in places if place.exists()), None)
 
 
@@ -91,7 +91,8 @@ def _from_matrix(file: Location) -> Attributes:
     listed, named = beside(file, "classes.txt"), beside(file, "predicates.txt")
     if not listed:
         raise InputError(f"{file}: there is no classes.txt beside it to name its rows. Add it.")
-    classes, rows = _numbered(listed), read_rows(file)
+    classes = _numbered(listed)
+    rows = read_rows(file)
     if len(rows) != len(classes):
         raise InputError(f"{file}: {len(rows)} rows, and {listed} has {len(classes)} classes.")
     named = named or beside(file, "attributes.txt")
@@ -140,9 +141,8 @@ def _from_table(file: Location) -> Attributes:
     if not rows or not columns:
         raise InputError(f"{file}: it needs a row for each class: its name, and then numbers.")
     values = _numbers(rows, header, columns, file)
-    return Attributes(
-        file, [row.cells[label] for row in rows], [header[i] for i in columns], values
-    )
+    classes = [row.cells[label] for row in rows]
+    return Attributes(file, classes, [header[i] for i in columns], values)
 
 
 def _is_value(cell: str) -> bool:

@@ -31,7 +31,8 @@ class Coding:
         yes_or_no = np.isin(seen, (0, 1)).all(0) & seen.any(0)
         threshold = np.where(yes_or_no, 0.5, 0.5 if yes_or_no.all() else seen[:, ~yes_or_no].mean())
         plain = cls(values, threshold, np.zeros(seen.shape[1], np.float32), None, False)
-        coded, axes = plain(seen), None
+        coded = plain(seen)
+        axes = None
         middle = coded.mean(0) * centre
         if dimensions and shorten == "svd":
             axes = np.linalg.svd(coded - middle, full_matrices=False).Vh[:dimensions].T
@@ -46,8 +47,6 @@ class Coding:
         coded = (vectors - self.centre).astype(np.float32)
         if self.axes is not None:
             coded = coded @ self.axes
-        return (
-            coded / np.linalg.norm(coded, axis=1, keepdims=True).clip(min=1e-30)
-            if self.normalize
-            else coded
-        )
+        if self.normalize:
+            coded = coded / np.linalg.norm(coded, axis=1, keepdims=True).clip(min=1e-30)
+        return coded

@@ -22,7 +22,9 @@ from univ_ray.linear.objectives import RANKING_RULES, signs_of
 from univ_ray.linear.solver import Design
 from univ_ray.zeroshot.coding import Coding
 
-_BATCH, _DRAWS, _LEAST_EPOCHS = 64, 80_000, 3
+_BATCH = 64
+_DRAWS = 80_000
+_LEAST_EPOCHS = 3
 _CHOICES = {
     "objective": (*RANKING_RULES, "ridge", "dap"),
     "values": ("continuous", "binary", "signed"),
@@ -89,7 +91,7 @@ class LabelEmbedding(BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike, class_vectors: ArrayLike) -> LabelEmbedding:
-        """`y` indexes the rows of `class_vectors`. A row that no image has plays no part."""
+        """Fit to `y`, row numbers of `class_vectors`. A row that no image has plays no part."""
         self._check_settings()
         features, y = validate_data(self, X, y, dtype=np.float32, force_writeable=True)
         vectors = check_array(class_vectors, dtype=np.float64, input_name="class_vectors")
@@ -99,7 +101,8 @@ class LabelEmbedding(BaseEstimator):
         if len(seen) < 2:
             raise ValueError("y holds only one class, and a classifier needs two.")
         keys = _keys(vectors)
-        vectors, seed = vectors[seen], int(check_random_state(self.random_state).randint(2**31))
+        vectors = vectors[seen]
+        seed = int(check_random_state(self.random_state).randint(2**31))
         self.learnt_: dict[tuple[bytes, int], np.ndarray] = {}
         if self.objective == "dap":
             self._fit_attributes(features, labels, vectors, seed)
@@ -109,9 +112,8 @@ class LabelEmbedding(BaseEstimator):
         self.coding_ = Coding.fit(vectors, *options, seed)
         design = Design(torch.as_tensor(features, device=self.device))
         rows, variances = design.rows[:, :-1], design.variances[:-1]
-        truth, given = (
-            torch.as_tensor(a, device=self.device) for a in (labels, self.coding_(vectors))
-        )
+        truth = torch.as_tensor(labels, device=self.device)
+        given = torch.as_tensor(self.coding_(vectors), device=self.device)
         if self.objective == "ridge":
             lam = self.lam or 0.03 / features.shape[1]
             weights = rows.T @ given[truth] / len(rows) / (variances[:, None] + lam)
@@ -122,24 +124,20 @@ class LabelEmbedding(BaseEstimator):
             weights, learnt = self._descend(rows * gains, truth, given, seed)
             weights *= gains[:, None]
             if self.mu is not None:
-                self.learnt_ = {
-                    keys[c]: own for c, own in zip(seen, learnt.cpu().numpy(), strict=True)
-                }
-        coefficients, intercepts = design.unproject(
-            torch.cat([weights, weights.new_zeros(1, weights.shape[1])])
-        )
+                self.learnt_ = dict(zip((keys[c] for c in seen), learnt.cpu().numpy(), strict=True))
+        no_bias = weights.new_zeros(1, weights.shape[1])
+        coefficients, intercepts = design.unproject(torch.cat([weights, no_bias]))
         self.coef_, self.intercept_ = coefficients.T.cpu().numpy(), intercepts.cpu().numpy()
         return self
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        """Rows x dimensions. With attributes as class vectors, these score the attributes."""
+        """Embed the rows. With attributes as class vectors, the columns score the attributes."""
         check_is_fitted(self)
-        return (
-            validate_data(self, X, dtype=np.float32, reset=False) @ self.coef_.T + self.intercept_
-        )
+        features = validate_data(self, X, dtype=np.float32, reset=False)
+        return features @ self.coef_.T + self.intercept_
 
     def embed_classes(self, class_vectors: ArrayLike) -> np.ndarray:
-        """A vector that was trained on with `mu` gives the embedding that was learnt for it."""
+        """Embed class vectors. One that was trained on with `mu` gives its learnt embedding."""
         check_is_fitted(self)
         vectors = check_array(class_vectors, dtype=np.float64, input_name="class_vectors")
         if vectors.shape[1] != len(self.coding_.centre):
@@ -154,25 +152,25 @@ class LabelEmbedding(BaseEstimator):
         return self.transform(X) @ self.embed_classes(class_vectors).T
 
     def predict(self, X: ArrayLike, class_vectors: ArrayLike) -> np.ndarray:
-        """Row numbers of `class_vectors`."""
+        """Predict each row's class, as a row number of `class_vectors`."""
         return self.decision_function(X, class_vectors).argmax(1)
 
     def score(self, X: ArrayLike, y: ArrayLike, class_vectors: ArrayLike) -> float:
-        """The mean per-class accuracy."""
+        """Return the mean per-class accuracy."""
         found = self.predict(X, class_vectors)
         return float(recall_score(y, found, labels=np.unique(np.asarray(y)), average="macro"))
 
     def _descend(
         self, rows: torch.Tensor, truth: torch.Tensor, given: torch.Tensor, seed: int
     ) -> list[torch.Tensor]:
-        """W and the embeddings, averaged. Each class is drawn equally often."""
+        """Learn W and the embeddings by averaged SGD. Each class is drawn equally often."""
         scale = float(given.square().sum(1).mean().sqrt()) or 1.0
-        prior, rule = given / scale, RANKING_RULES[self.objective]
-        weights, classes = rows.new_zeros(rows.shape[1], prior.shape[1]), prior.clone()
-        averages, rng = (
-            [weights.clone(), classes.clone()],
-            torch.Generator(rows.device).manual_seed(seed),
-        )
+        prior = given / scale
+        rule = RANKING_RULES[self.objective]
+        weights = rows.new_zeros(rows.shape[1], prior.shape[1])
+        classes = prior.clone()
+        averages = [weights.clone(), classes.clone()]
+        rng = torch.Generator(rows.device).manual_seed(seed)
         epochs = self.epochs or max(_LEAST_EPOCHS, _DRAWS // len(rows))
         chances = 1 / truth.bincount()[truth].double()
         drawn = torch.multinomial(chances, epochs * len(rows), replacement=True, generator=rng)

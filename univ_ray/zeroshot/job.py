@@ -1,7 +1,6 @@
 """Recognising classes that have no training images, or very few, from what is known about them."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -53,15 +52,11 @@ def plan(settings: ZeroshotSettings, catalogue: Catalogue) -> Comparison:
 
     methods = []
     for name, (preset, options) in presets.items():
-        approach = partial(
-            Approach, [information[kind] for kind in preset.kinds], preset.early, options
-        )
+        known = [information[kind] for kind in preset.kinds]
+        approaches = [Approach(known, preset.early, options, seed) for seed in settings.every_seed]
         scorers = [
-            {
-                t: Recognition(f"{name} on {t}", rows, s, approach(seed))
-                for t, s in scenarios.items()
-            }
-            for seed in settings.every_seed
+            {t: Recognition(f"{name} on {t}", rows, s, approach) for t, s in scenarios.items()}
+            for approach in approaches
         ]
         methods.append(Method(name, preset.about, [model], scorers))
 
@@ -87,12 +82,13 @@ def _possible(settings: ZeroshotSettings) -> list[str]:
 
 
 def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Samples, np.ndarray]:
-    """The samples with only train and test splits, and a mask of the unseen classes."""
+    """Return the samples with only train and test splits, and a mask of the unseen classes."""
     if samples.task != "single-label":
         raise InputError(
             f"{samples.root}: it is multi-label, and this job needs one class an image."
         )
-    classes, given = np.arange(len(samples.classes)), samples.splits()
+    classes = np.arange(len(samples.classes))
+    given = samples.splits()
     test = given == ("test" if "test" in given else "val")
     test &= not test.all()
     trained = np.isin(classes, single_labels(samples.table)[~test])
@@ -100,15 +96,15 @@ def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Sampl
     if not listed and settings.attributes and trained.all():
         listed = beside(locate(settings.attributes), "testclasses.txt")
     if listed:
-        unseen, note = (
-            np.isin(classes, read_class_list(listed, samples.classes)),
-            f"those in {listed}",
-        )
+        unseen = np.isin(classes, read_class_list(listed, samples.classes))
+        note = f"those in {listed}"
     elif not trained.all():
-        unseen, note = ~trained, "those without training images"
+        unseen = ~trained
+        note = "those without training images"
     else:
         order = np.random.default_rng(settings.split_seed).permutation(classes)
-        unseen, note = order < max(2, len(classes) // 4), "a seeded quarter; set `unseen` to choose"
+        unseen = order < max(2, len(classes) // 4)
+        note = "a seeded quarter; set `unseen` to choose"
     if bare := [name for name, bad in zip(samples.classes, ~trained & ~unseen, strict=True) if bad]:
         raise InputError(f"{listed}: {some(bare)} have no training images. List them as unseen.")
     if unseen.sum() < 2 or (~unseen).sum() < _LEAST_SEEN:
@@ -122,8 +118,8 @@ def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Sampl
             f"shots={max(settings.shots)}: an unseen class has only {fewest} images, and half of "
             f"them are for testing. Choose at most {fewest // 2}."
         )
-    table, splits = samples.table, pa.array(np.where(test, "test", "train"))
-    table = table.set_column(table.column_names.index("split"), "split", splits)
+    splits = pa.array(np.where(test, "test", "train"))
+    table = samples.table.set_column(samples.table.column_names.index("split"), "split", splits)
     return replace(samples, table=table, notes=(f"Its unseen classes are {note}.",)), unseen
 
 
@@ -141,10 +137,9 @@ def _curves(
             line = points.setdefault(f"{method.name.partition(':')[0]} by {own.shorten}", [])
             line.append((own.dimensions, score(method, next(iter(scenarios)))))
     by_length = {name: tuple(zip(*sorted(line), strict=True)) for name, line in points.items()}
+    measure = "mean per class (%)"
     return [
-        plot(
-            f"Accuracy on the unseen classes, by {x}", line_panels, x, {"mean per class (%)": lines}
-        )
+        plot(f"Accuracy on the unseen classes, by {x}", line_panels, x, {measure: lines})
         for x, lines in (("shots", by_shots), ("dimensions", by_length))
         if any(len(line[0]) > 1 for line in lines.values())
     ]

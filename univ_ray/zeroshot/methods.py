@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 
@@ -54,32 +53,26 @@ METHODS = {
 }
 
 
+@dataclass
 class Estimator:
     """One method, ready to be fitted on any of a data set's rows."""
 
-    def __init__(
-        self,
-        information: Sequence[SideInformation],
-        early: bool,
-        settings: EmbeddingSettings,
-        classes: list[str],
-        seed: int,
-        device: str,
-    ) -> None:
-        self.information, self.early, self.settings, self.classes = (
-            information,
-            early,
-            settings,
-            classes,
-        )
-        self.vectors = [one.vectors(seed) for one in information]
-        self.run_options: dict[str, Any] = {"random_state": seed % 2**32, "device": device}
+    information: Sequence[SideInformation]
+    early: bool
+    settings: EmbeddingSettings
+    classes: list[str]
+    seed: int
+    device: str
+
+    def __post_init__(self) -> None:
+        self.vectors = [one.vectors(self.seed) for one in self.information]
 
     def fit(self, features: np.ndarray, labels: np.ndarray, few_shot: bool = False) -> Classifier:
-        """For all the classes. Only few-shot learning moves their embeddings."""
+        """Fit a classifier of all the classes. Only few-shot learning moves their embeddings."""
         from univ_ray.zeroshot.embedding import LabelEmbedding
 
         options = self.settings.model_dump(exclude=set() if few_shot else {"mu"})
+        options |= {"random_state": self.seed % 2**32, "device": self.device}
         parts = self.vectors
         if self.early:  # Each part is coded alone, so that the wider does not outweigh the other.
             coding = options["values"], options["centre"], options["normalize"]
@@ -87,7 +80,7 @@ class Estimator:
             options["values"] = "continuous"
         weights, biases = [], []
         for vectors in parts:
-            model = LabelEmbedding(**options, **self.run_options).fit(features, labels, vectors)
+            model = LabelEmbedding(**options).fit(features, labels, vectors)
             embedded = model.embed_classes(vectors)
             weights.append(embedded @ model.coef_)
             biases.append(embedded @ model.intercept_)

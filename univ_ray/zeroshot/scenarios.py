@@ -29,19 +29,20 @@ class Problem:
 
     @property
     def novel(self) -> np.ndarray:
-        """By row."""
+        """A mask of the rows of unseen classes."""
         return self.unseen[self.labels]
 
     def rows(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.features[kept], self.labels[kept]
 
     def drawn(self, among: np.ndarray, share: float) -> np.ndarray:
-        chosen, rng = np.zeros(len(among), bool), np.random.default_rng(self.seed)
+        chosen = np.zeros(len(among), bool)
+        rng = np.random.default_rng(self.seed)
         chosen[among] = stratified_choice(self.labels[among], share, rng)
         return chosen
 
     def folds(self) -> list[Problem]:
-        """Of the training rows alone, with each part of their classes as the unseen ones."""
+        """Split the training rows for cross-validation, each part of their classes unseen once."""
         features, labels = self.rows(~self.novel & ~self.withheld)
         classes = np.random.default_rng(self.seed).permutation(np.unique(labels))
         parts = np.array_split(classes, min(FOLDS, len(classes) // 2))
@@ -57,9 +58,11 @@ def zero_shot(problem: Problem, estimator: Estimator) -> Outcome:
 
 
 def few_shot(problem: Problem, estimator: Estimator, shots: int, draws: int) -> Outcome:
-    """Half of each unseen class is tested on, and the shots are drawn from the other half."""
-    test, rng = problem.drawn(problem.novel, 0.5), np.random.default_rng(problem.seed)
-    pool, found = np.flatnonzero(problem.novel & ~test), []
+    """Test on half of each unseen class, with shots drawn from the other half."""
+    test = problem.drawn(problem.novel, 0.5)
+    rng = np.random.default_rng(problem.seed)
+    pool = np.flatnonzero(problem.novel & ~test)
+    found = []
     for _ in range(draws):
         known = ~problem.novel & ~problem.withheld
         for label in np.flatnonzero(problem.unseen):
@@ -70,12 +73,13 @@ def few_shot(problem: Problem, estimator: Estimator, shots: int, draws: int) -> 
 
 
 def generalised(problem: Problem, estimator: Estimator) -> Outcome:
-    """Seen classes would win nearly always, so they get a handicap (Chao et al., 2016)."""
+    """Test among all classes, handicapping the seen ones lest they win (Chao et al., 2016)."""
     problem = _with_seen_test_rows(problem)
     handicap = _best_handicap(_with_seen_test_rows(problem.folds()[0]), estimator)
     classifier, labels, scores = _scored_among_all(problem, estimator)
     lowered = np.float32(handicap) * ~problem.unseen
-    right, novel = (scores - lowered).argmax(1) == labels, problem.unseen[labels]
+    right = (scores - lowered).argmax(1) == labels
+    novel = problem.unseen[labels]
     measured = metrics.measure(lambda counts: _harmonic(labels, right, novel, counts), len(labels))
     calibrated = replace(classifier, biases=classifier.biases - lowered)
     return Outcome(measured, {"handicap": handicap}, calibrated)
@@ -83,18 +87,17 @@ def generalised(problem: Problem, estimator: Estimator) -> Outcome:
 
 def _among_unseen(problem: Problem, classifier: Classifier, test: np.ndarray) -> Measured:
     features, labels = problem.rows(test)
-    truth, scores = (
-        problem.unseen.cumsum()[labels] - 1,
-        classifier.among(problem.unseen).margins(features),
-    )
+    truth = problem.unseen.cumsum()[labels] - 1
+    scores = classifier.among(problem.unseen).margins(features)
     return Answers.of(truth, scores, "single-label").measured(_METRIC)
 
 
 def _attribute_scores(
     problem: Problem, estimator: Estimator, classifier: Classifier
 ) -> dict[str, float]:
-    """Over the attributes that some unseen classes have and some lack."""
-    embedding, (features, labels) = classifier.embedding, problem.rows(problem.novel)
+    """Measure the mean AUC of the attributes that some unseen classes have and some lack."""
+    embedding = classifier.embedding
+    features, labels = problem.rows(problem.novel)
     if "attributes" not in embedding or embedding["axes"] is not None:
         return {}
     present = (estimator.vectors[0] > embedding["threshold"])[labels]
@@ -116,7 +119,8 @@ def _scored_among_all(
     problem: Problem, estimator: Estimator
 ) -> tuple[Classifier, np.ndarray, np.ndarray]:
     test = problem.novel | problem.withheld
-    classifier, (features, labels) = estimator.fit(*problem.rows(~test)), problem.rows(test)
+    classifier = estimator.fit(*problem.rows(~test))
+    features, labels = problem.rows(test)
     absent = np.bincount(problem.labels, minlength=len(problem.unseen)) == 0  # from a fold
     return classifier, labels, np.where(absent, -np.inf, classifier.margins(features))
 
@@ -124,7 +128,8 @@ def _scored_among_all(
 def _best_handicap(fold: Problem, estimator: Estimator) -> float:
     _, labels, scores = _scored_among_all(fold, estimator)
     seen, unseen = (np.where(mask, scores, -np.inf) for mask in (~fold.unseen, fold.unseen))
-    leads, guesses = seen.max(1) - unseen.max(1), (seen.argmax(1), unseen.argmax(1))
+    leads = seen.max(1) - unseen.max(1)
+    guesses = (seen.argmax(1), unseen.argmax(1))
     once = np.ones((1, len(labels)), int)
 
     def harmonic_mean(handicap: float) -> float:

@@ -2,24 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from univ_ray.data.taxonomy import TaxonomySettings
 from univ_ray.jobs.settings import JobSettings
-from univ_ray.settings import (
-    SENTENCE_ENCODER,
-    Listed,
-    Names,
-    OneModel,
-    PathList,
-    PathText,
-    Section,
-)
+from univ_ray.settings import SENTENCE_ENCODER, Listed, Names, OneModel, PathList, PathText, Section
 
 
 class EmbeddingSettings(Section):

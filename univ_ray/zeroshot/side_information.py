@@ -1,4 +1,4 @@
-"""SideInformation information: each kind gives a vector for every class."""
+"""Side information: each kind gives a vector for every class."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,19 +59,17 @@ def read_side_information(
     if kind == "hierarchy":
         return SideInformation(kind, _ancestors(settings, classes))
     if kind == "text":
-        file = settings.descriptions
-        texts = (
-            read_groups(locate(file), classes, _TEXT_COLUMNS)
-            if file
-            else list(map(plain_name, classes))
-        )
+        texts = list(map(plain_name, classes))
+        if settings.descriptions:
+            texts = read_groups(locate(settings.descriptions), classes, _TEXT_COLUMNS)
         return SideInformation(kind, texts, {"encoder": settings.encoder})
     return SideInformation(kind, list(classes))
 
 
 def _ancestors(settings: ZeroshotSettings, classes: Sequence[str]) -> list[list[str]]:
-    """Each class itself, its node, and all above that."""
-    files, hierarchy = settings.hierarchy, read_taxonomy(settings.hierarchy, classes)
+    """List for each class itself, its node, and all above that."""
+    files = settings.hierarchy
+    hierarchy = read_taxonomy(files, classes)
     found = placed(hierarchy, files, classes)
     if files.under:  # All that is known of such a class is that it is one of these.
         found = [nodes or hierarchy.nodes_of([files.under]) for nodes in found]

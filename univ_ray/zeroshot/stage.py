@@ -54,13 +54,14 @@ class Recognition(Stage[Scored]):
         }
         cost = len(vectors.data.samples) * (scenario.draws + scenario.generalised)
         super().__init__(vectors.data.store, label, inputs, vectors.needs, cost)
-        self.vectors, self.scenario, self.approach = vectors, scenario, approach
+        self.vectors = vectors
+        self.scenario = scenario
+        self.approach = approach
 
     def run(self, plan: Plan) -> Scored:
         data = self.vectors.shards, list(self.vectors.data.samples.classes), self.vectors.score_on
-        return run_remotely(
-            plan, _recognise, *data, self.scenario, self.approach, plan.device, self.folder
-        )
+        how = self.scenario, self.approach, plan.device
+        return run_remotely(plan, _recognise, *data, *how, self.folder)
 
 
 def _recognise(
@@ -78,7 +79,8 @@ def _recognise(
     rows, features = shards.read_all()
     # By id: in the shards' order, other unseen images would shuffle the seen ones differently.
     order = np.argsort(rows["id"].to_numpy(), kind="stable")
-    labels, withheld = single_labels(rows)[order], rows["split"].to_numpy()[order] == "test"
+    labels = single_labels(rows)[order]
+    withheld = rows["split"].to_numpy()[order] == "test"
     unseen = np.array(scenario.unseen)
     whole = scenarios.Problem(features[order], labels, withheld, unseen, scenario.split_seed)
     estimator = Estimator(
@@ -88,9 +90,9 @@ def _recognise(
     def outcome(problem: scenarios.Problem) -> Outcome:
         if scenario.shots:
             return scenarios.few_shot(problem, estimator, scenario.shots, scenario.draws)
-        return (scenarios.generalised if scenario.generalised else scenarios.zero_shot)(
-            problem, estimator
-        )
+        if scenario.generalised:
+            return scenarios.generalised(problem, estimator)
+        return scenarios.zero_shot(problem, estimator)
 
     if score_on == "val":
         return Outcome(averaged([outcome(f).measured for f in whole.folds()])).saved(out)
