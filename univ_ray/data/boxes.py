@@ -22,8 +22,9 @@ _TITLES = {
 
 
 def read_boxes(file: Location, ids: Iterable[str]) -> dict[str, list[Box]]:
-    """By image id. Rows for other images are passed over."""
-    rows, find = named_columns(read_rows(file), _TITLES, file), finder(ids, file)
+    """Read the boxes, by image id. Rows for other images are passed over."""
+    rows = named_columns(read_rows(file), _TITLES, file)
+    find = finder(ids, file)
     given = rows[0][1] if rows else {}
     # Beside two corners, a width and a height are usually the whole image's.
     far = ("right", "bottom") if "right" in given else ("width", "height")

@@ -20,6 +20,7 @@ from univ_ray.data.samples import (
     parse_split,
     split_named,
     split_within,
+    with_column,
 )
 from univ_ray.data.tables import column_name, named_columns, read_rows, read_text
 from univ_ray.errors import InputError, some
@@ -31,6 +32,7 @@ _TITLES = {
     "caption": {"caption", "comment", "text", "sentence", "description", "title"},
     "split": set(SPLIT_COLUMNS),
 }
+_SPLIT_LIST = re.compile(r"(?:flickr.*\.)?(train|dev|val|test)(?:images)?\.txt", re.I)
 _TOKEN_LINE = re.compile(r'"?([^\t]+?)#\d+"?[\s,;|]+([^\t]*)')
 _QUOTED = re.compile(r'"((?! )(?:[^"]|"")*)"')  # by a spreadsheet; Flickr puts spaces around quotes
 
@@ -54,12 +56,12 @@ class Captioned:
         return digest([self.samples.fingerprint, self.texts, self.starts.tolist()])
 
     def splits(self) -> np.ndarray:
-        """Of the captions."""
+        """Return each caption's split."""
         return np.repeat(self.samples.splits(), np.diff(self.starts))
 
 
 def read_captions(where: Location) -> list[Caption]:
-    """A file, or COCO's folder of `captions_*.json`."""
+    """Read a file, or COCO's folder of `captions_*.json`."""
     if where.is_dir():
         names = Tree(where).find(r"[^/]*captions[^/]*\.json")
         if not names:
@@ -71,11 +73,13 @@ def read_captions(where: Location) -> list[Caption]:
 
 
 def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
-    """Images without a caption, and captions without an image, are left out and listed."""
+    """Pair images with their captions. Either without the other is left out and listed."""
     ids = samples.table["id"].to_pylist()
     if len(set(ids)) < len(ids):
         raise InputError(f"{samples.root}: some rows have the same id. Give each image its own.")
-    find, texts, splits = finder(ids, file), dict[str, list[str]](), dict[str, str]()
+    find = finder(ids, file)
+    texts: dict[str, list[str]] = {}
+    splits: dict[str, str] = {}
     skipped = list(samples.skipped)
     for name, text, split in read_captions(file):
         image = find(name)
@@ -99,7 +103,7 @@ def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
     table = samples.table.filter(pa.array([one in splits for one in ids])).sort_by("id")
     ids = table["id"].to_pylist()
     given, notes = _completed(np.array([splits[one] for one in ids], "U7"), seed, file)
-    table = table.set_column(table.column_names.index("split"), "split", pa.array(given.tolist()))
+    table = with_column(table, "split", pa.array(given.tolist()))
     return Captioned(
         replace(samples, table=table, skipped=tuple(skipped), notes=tuple(notes)),
         [text for one in ids for text in texts[one]],
@@ -108,7 +112,8 @@ def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
 
 
 def _completed(splits: np.ndarray, seed: int, file: Location) -> tuple[np.ndarray, list[str]]:
-    notes, rng = [], np.random.default_rng(seed)
+    notes = []
+    rng = np.random.default_rng(seed)
     if len(set(splits)) == 1:
         splits[:] = "train"
     if "val" in splits and "test" not in splits:
@@ -128,9 +133,7 @@ def _listed_splits(file: Location) -> list[tuple[str, str]]:
     """Flickr8k's lists beside the captions, such as Flickr_8k.devImages.txt."""
     listed: dict[str, str] = {}
     for path in [] if file.is_dir() else file.parent.children():
-        match = re.fullmatch(
-            r"(?:flickr.*\.)?(train|dev|val|test)(?:images)?\.txt", path.name, re.I
-        )
+        match = _SPLIT_LIST.fullmatch(path.name)
         if not match:
             continue
         split = parse_split(match[1], str(path))
@@ -144,10 +147,8 @@ def _tokens(file: Location) -> list[Caption]:
     """Lines of `IMAGE#NUMBER caption`. They are not CSV: a caption's quotes need not pair up."""
     lines = [(n, line.strip()) for n, line in enumerate(read_text(file).splitlines(), start=1)]
     found = [(n, _TOKEN_LINE.fullmatch(f"{line} ")) for n, line in lines if line.strip(",;|")]
-    while (
-        found and found[0][0] < 10 and not re.search(r"#\d", lines[found[0][0] - 1][1])
-    ):  # a title
-        del found[0]
+    while found and found[0][0] < 10 and not re.search(r"#\d", lines[found[0][0] - 1][1]):
+        del found[0]  # a title
     if sum(bool(match) for _, match in found) <= len(found) / 2:
         return []
     if bad := [number for number, match in found if not match]:
@@ -166,9 +167,9 @@ def _table(file: Location) -> Iterator[Caption]:
     table = read_rows(file)
     rows = named_columns(table, _TITLES, file)
     header = [cell for row in table if rows and row.line < rows[0][0] for cell in row.cells]
-    if any(
-        re.fullmatch(r"(caption|comment|sentence|text)\d+", column_name(c)) for c in header
-    ) or any(re.fullmatch(r"""\[ *["'].*["'] *\]""", cells["caption"]) for _, cells in rows):
+    numbered = (re.fullmatch(r"(caption|comment|sentence|text)\d+", column_name(c)) for c in header)
+    lists = (re.fullmatch(r"""\[ *["'].*["'] *\]""", cells["caption"]) for _, cells in rows)
+    if any(numbered) or any(lists):
         raise InputError(f"{file}: a row holds several captions. Give each a row of its own.")
     if not rows:
         raise InputError(f"{file}: no captions found. A table needs a header of image,caption.")

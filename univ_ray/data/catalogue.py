@@ -23,11 +23,11 @@ class Catalogue:
         return self._known[key]
 
     def source(self, path: str, seed: int, targets: Sequence[str]) -> Samples:
-        """Without the images on which the `targets` are scored."""
+        """List a source, without the images on which the `targets` are scored."""
         return self.once(self._source, path, seed, tuple(targets))
 
     def targets(self, paths: Sequence[str], seed: int, images: bool = True) -> dict[str, Samples]:
-        """By name. If they are not `images`, they are files of ready features."""
+        """List the targets, by name. If they are not `images`, they are files of features."""
         check_paths(paths)
         pairs = zip(short_names(paths), paths, strict=True)
         return {name: self.once(_target, path, seed, images) for name, path in pairs}

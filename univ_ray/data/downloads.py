@@ -75,9 +75,8 @@ def _convert(name: str, folder: Path) -> None:
     parameters = inspect.signature(getattr(datasets, name)).parameters
     schema = pa.schema({"image": pa.binary(), "label": pa.string()})
     for split in _SPLITS[name]:
-        arguments: dict[str, Any] = (
-            {"split": split} if "split" in parameters else {"train": split == "train"}
-        )
+        arguments: dict[str, Any]
+        arguments = {"split": split} if "split" in parameters else {"train": split == "train"}
         if "loader" in parameters:
             arguments["loader"] = lambda path: Path(path).read_bytes()
         dataset = _open(name, **arguments)

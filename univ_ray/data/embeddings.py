@@ -37,9 +37,8 @@ class Embeddings:
         self.parquet = open_parquet(file.required())
         schema = self.parquet.schema_arrow
         pairs = ((name.decode(), value) for name, value in (schema.metadata or {}).items())
-        self.about = {
-            n.removeprefix(_PREFIX): v.decode() for n, v in pairs if n.startswith(_PREFIX)
-        }
+        ours = ((name, value) for name, value in pairs if name.startswith(_PREFIX))
+        self.about = {name.removeprefix(_PREFIX): value.decode() for name, value in ours}
         if "format" not in self.about:
             raise InputError(f"{file}: not an index. Build one with --model and --collection.")
         check_format(int(self.about["format"]), EMBEDDINGS_FORMAT, file)
@@ -47,7 +46,7 @@ class Embeddings:
         self.codec = vector_codec(int(self.about["width"]), is_sparse)
 
     def best(self, rate: Callable[[np.ndarray], np.ndarray], count: int) -> list[tuple[str, float]]:
-        """The rows that `rate` puts highest, read a batch at a time. Among equals, the first."""
+        """Find the rows that `rate` puts highest, a batch at a time. Among equals, the first."""
         found: list[tuple[str, float]] = []
         for batch in self.parquet.iter_batches(self.codec.rows_per_shard):
             scores = rate(self.codec.decode(pa.chunked_array([batch["features"]])))

@@ -10,25 +10,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from univ_ray.data.layouts.parquet import label_column, open_parquet, row_splits
+from univ_ray.data.layouts.parquet import PARQUET_NAME, label_column, open_parquet, row_splits
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.matlab import as_parquet
 from univ_ray.data.named import locate
-from univ_ray.data.samples import File, Samples, Skipped, Task, check_class_count
+from univ_ray.data.samples import INDICES, File, Samples, Skipped, Task, check_class_count
 from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
-_INDICES = pa.list_(pa.int32())
-
 
 def read_feature_files(path: str, labelled: bool = True) -> Samples:
-    """A Parquet file, a folder of them, or res101.mat."""
+    """List the rows of a Parquet file, a folder of them, or res101.mat."""
     where = locate(path)
     if where.name.lower().endswith(".mat"):
         where = as_parquet(where)
     tree = Tree(where if where.is_dir() else where.parent)
-    names = tree.find(r"[^/]*\.parquet") if where.is_dir() else [where.name]
+    names = tree.find(PARQUET_NAME) if where.is_dir() else [where.name]
     if not names:
         raise InputError(f"{where}: it has no Parquet files of features. For images, give --model.")
     tables, kinds = zip(*(_listing(tree.root, f, labelled) for f in tree.stat(names)), strict=True)
@@ -44,7 +42,7 @@ def read_feature_files(path: str, labelled: bool = True) -> Samples:
     check_class_count(where, len(classes))
     indices = pc.index_in(lists.flatten(), pa.array(classes, pa.string()))
     table = table.drop_columns("labels").append_column("labels", _lists(indices, lists))
-    table = table.append_column("ignored", pa.repeat(pa.scalar([], _INDICES), len(table)))
+    table = table.append_column("ignored", pa.repeat(pa.scalar([], INDICES), len(table)))
     skipped = tuple(Skipped(name, "it has no class") for name in unlabelled)
     return Samples(tree.root, table, tuple(classes), task, skipped)
 
@@ -60,9 +58,10 @@ def feature_width(samples: Samples) -> int:
 
 
 def by_row_group(samples: Samples, table: pa.Table) -> list[pa.Table]:
-    """The rows, in parts that can each be read in one pass."""
+    """Split the rows into parts that can each be read in one pass."""
     table = table.sort_by([("file", "ascending"), ("part", "ascending")])
-    parts, start = [], 0
+    parts = []
+    start = 0
     for found in pc.value_counts(table["file"]).to_pylist():
         metadata = open_parquet(samples.root / found["values"]).metadata
         ends = np.cumsum([metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)])
@@ -74,15 +73,19 @@ def by_row_group(samples: Samples, table: pa.Table) -> list[pa.Table]:
 
 
 def with_features(rows: pa.Table, root: Location, codec: VectorCodec) -> Iterator[pa.Table]:
-    """One of those parts, a little at a time, with `features` and, where they are bad, `reason`."""
-    file, stored = root / rows["file"][0].as_py(), rows["part"].to_numpy()
+    """Yield one such part in batches, with `features` and, where they are bad, `reason`."""
+    file = root / rows["file"][0].as_py()
+    stored = rows["part"].to_numpy()
     parquet = open_parquet(file)
-    column, group, start = _feature_column(parquet.schema_arrow, file), 0, 0
-    while start + parquet.metadata.row_group(group).num_rows <= stored[0]:
-        start, group = start + parquet.metadata.row_group(group).num_rows, group + 1
+    column = _feature_column(parquet.schema_arrow, file)
+    group = start = 0
+    while (end := start + parquet.metadata.row_group(group).num_rows) <= stored[0]:
+        start = end
+        group += 1
     for batch in parquet.iter_batches(codec.rows_per_shard, [group], [column]):
         first, last = np.searchsorted(stored, [start, start + len(batch)])
-        lists, start = batch[column].take(stored[first:last] - start), start + len(batch)
+        lists = batch[column].take(stored[first:last] - start)
+        start += len(batch)
         fits = pc.list_value_length(lists).fill_null(0).to_numpy() == codec.width
         matrix = np.full((len(lists), codec.width), np.nan, np.float32)
         matrix[fits] = lists.filter(fits).flatten().to_numpy(False).reshape(-1, codec.width)
@@ -95,16 +98,16 @@ def with_features(rows: pa.Table, root: Location, codec: VectorCodec) -> Iterato
 def _listing(root: Location, file: File, labelled: bool) -> tuple[pa.Table, Task]:
     where = root / file.path
     parquet = open_parquet(where)
-    schema, count = parquet.schema_arrow, parquet.metadata.num_rows
+    schema = parquet.schema_arrow
+    count = parquet.metadata.num_rows
     _feature_column(schema, where)
     parts = pa.array(np.arange(count))
     if named := [name for name in schema.names if name.strip().casefold() == "id"]:
         ids = parquet.read(named[:1])[0].cast(pa.string()).fill_null("")
     else:
         ids = pc.binary_join_element_wise(file.path, parts.cast(pa.string()), "#")
-    labels, task = pa.repeat(pa.scalar([], pa.list_(pa.string())), count), None
-    if labelled:
-        labels, task = _labels(parquet, where)
+    no_labels = pa.repeat(pa.scalar([], pa.list_(pa.string())), count)
+    labels, task = _labels(parquet, where) if labelled else (no_labels, None)
     columns = {
         "id": ids,
         "split": pa.array(row_splits(parquet, where, file.path), pa.string()),
@@ -132,7 +135,8 @@ def _labels(parquet: pq.ParquetFile, file: Location) -> tuple[pa.Array, Task]:
     if several:
         if pc.any(missing).as_py():
             raise InputError(f"{file}: a list in {column!r} holds an empty label. Remove it.")
-        lengths, kinds = pc.unique(pc.list_value_length(cells)), set(pc.unique(values).to_pylist())
+        lengths = pc.unique(pc.list_value_length(cells))
+        kinds = set(pc.unique(values).to_pylist())
         if len(lengths) == 1 and kinds and kinds <= {0, 1} and lengths[0].as_py() > 1:
             raise InputError(f"{file}: {column!r} holds a 0 or 1 for each class. List their names.")
         return _lists(texts, cells), "multi-label"
@@ -147,10 +151,9 @@ def _lists(values: pa.Array, like: pa.Array) -> pa.Array:
 
 
 def _feature_column(schema: pa.Schema, file: Location) -> str:
-    columns = [
-        f.name for f in schema if _is_list(f.type) and pa.types.is_floating(f.type.value_type)
-    ]
-    named = [f.name for f in schema if _is_list(f.type) and f.name.strip().casefold() == "features"]
+    lists = [f for f in schema if _is_list(f.type)]
+    columns = [f.name for f in lists if pa.types.is_floating(f.type.value_type)]
+    named = [f.name for f in lists if f.name.strip().casefold() == "features"]
     if not named and len(columns) != 1:
         raise InputError(
             f"{file}: one column of lists of numbers is needed, and its columns are "

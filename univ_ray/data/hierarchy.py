@@ -23,7 +23,7 @@ class Hierarchy:
     file: Location
 
     def matches(self, classes: Sequence[str]) -> list[list[str]]:
-        """The nodes that each class could be: by its id or, failing that, by its name."""
+        """Find the nodes that each class could be: by its id or, failing that, by its name."""
         by_name: dict[str, list[str]] = {}
         for node in self.graph:
             for text in {node, *self.names.get(node, "").split(","), self.names.get(node, "")}:
@@ -50,7 +50,7 @@ class Hierarchy:
         return replace(self, graph=self.graph.subgraph({top, *nx.descendants(self.graph, top)}))
 
     def kinds_of(self, classes: Sequence[str]) -> list[list[str]]:
-        """As `matches`, for each name's longest ending: a `sooty albatross` is an albatross."""
+        """Match each name's longest known ending: a `sooty albatross` is an albatross."""
         endings = [[name, *plain_name(name).split()] for name in classes]
         endings = [[own[0], *(" ".join(own[i:]) for i in range(2, len(own)))] for own in endings]
         every = [ending for own in endings for ending in own]
@@ -58,7 +58,7 @@ class Hierarchy:
         return [next(filter(None, map(found.get, own)), []) for own in endings]
 
     def lineages(self, classes: Sequence[str]) -> list[list[str]]:
-        """Each class's path from a root: the longest, and among equals that of the lowest ids."""
+        """Find each class's longest path from a root; among equals, that of the lowest ids."""
         paths: dict[str, list[str]] = {}
         for node in nx.topological_sort(self.graph):
             above = (paths[parent] for parent in self.graph.predecessors(node))
@@ -66,7 +66,7 @@ class Hierarchy:
         return [paths[node] for node in self.nodes_of(classes)]
 
     def nearest(self, node: str, among: set[str]) -> str | None:
-        """The fewest steps up from `node`, itself included; among equals the lowest id."""
+        """Find the first of `among` up from `node`, itself included; of equals, the lowest id."""
         for layer in nx.bfs_layers(self.graph.reverse(copy=False), node):
             if reached := among.intersection(layer):
                 return min(reached)
@@ -79,7 +79,7 @@ class Hierarchy:
 def read_groups(
     file: Location, classes: Sequence[str], titles: Set[str] = _PARENT_COLUMNS, whole: bool = True
 ) -> list[str]:
-    """Each class's group, from rows of `class group`. Rows for other classes are passed over.
+    """Read each class's group, from rows of `class group`. Rows for other classes are passed over.
 
     `titles` are what a header may call the group's column. Unless the table must be `whole`,
     a class without a row gets the empty text.
@@ -111,7 +111,7 @@ def read_groups(
 
 
 def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str]) -> Hierarchy:
-    """Rows of `parent child`, or WordNet's data.noun or the folder that holds it."""
+    """Read rows of `parent child`, or WordNet's data.noun or the folder that holds it."""
     known_names = read_names(names) if names else {}
     if is_a.is_dir():
         is_a = is_a / ("dict/data.noun" if (is_a / "dict").exists() else "data.noun")
@@ -129,14 +129,13 @@ def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str
             graph = graph.reverse()
     if not nx.is_directed_acyclic_graph(graph):
         cycle = [parent for parent, _ in nx.find_cycle(graph)]
-        raise InputError(
-            f"{is_a}: it has a cycle, {' > '.join([*cycle, cycle[0]])}. Remove an edge."
-        )
+        path = " > ".join([*cycle, cycle[0]])
+        raise InputError(f"{is_a}: it has a cycle, {path}. Remove an edge.")
     return Hierarchy(graph, known_names, is_a)
 
 
 def read_nodes(file: Location, hierarchy: Hierarchy) -> set[str]:
-    """A node a line, by id (a name may follow) or by name."""
+    """Read a node a line, by id (a name may follow) or by name."""
     lines = filter(None, map(str.strip, read_text(file).splitlines()))
     ids = [(re.split(r"[\s,;]", line)[0], line) for line in lines]
     return set(hierarchy.nodes_of([id_ if id_ in hierarchy.graph else line for id_, line in ids]))
@@ -147,14 +146,17 @@ def _pairs(file: Location, titles: Set[str]) -> tuple[list[Row], bool | None]:
     rows = read_rows(file, max_space_columns=2)
     while len(rows) > 1 and sum(map(bool, rows[0].cells)) < 2:
         del rows[0]
-    parent_first, columns, width = None, [0, 1], 2
+    parent_first = None
+    columns, width = [0, 1], 2
     for index, row in enumerate(rows[:10]):
         header = [column_name(cell) for cell in row.cells]
         parents = [i for i, name in enumerate(header) if name in titles]
         children = [i for i, name in enumerate(header) if name in _CHILD_COLUMNS - titles]
         if parents and children:
-            parent_first, columns = parents[0] < children[0], sorted([parents[0], children[0]])
-            rows, width = rows[index + 1 :], len(header)
+            parent_first = parents[0] < children[0]
+            columns = sorted([parents[0], children[0]])
+            rows = rows[index + 1 :]
+            width = len(header)
             break
     for line, cells in rows:
         complete = len(cells) > columns[1] and all(cells[column] for column in columns)
@@ -167,7 +169,7 @@ def _pairs(file: Location, titles: Set[str]) -> tuple[list[Row], bool | None]:
 
 
 def read_names(file: Location) -> dict[str, str]:
-    """Lines of an id and its names, which may themselves hold commas."""
+    """Read lines of an id and its names, which may themselves hold commas."""
     lines = (line.strip().replace('"', "") for line in read_text(file).splitlines())
     pairs = (re.split(r"[\s,;]+", line, maxsplit=1) for line in lines)
     return {pair[0]: pair[1] for pair in pairs if len(pair) == 2}
@@ -175,13 +177,15 @@ def read_names(file: Location) -> dict[str, str]:
 
 def _read_wordnet(file: Location) -> tuple[nx.DiGraph, dict[str, str]]:
     """The format is WordNet's wndb(5). A node's id is `n` and its offset, as in ImageNet."""
-    graph, names = nx.DiGraph(), {}
+    graph = nx.DiGraph()
+    names = {}
     for number, line in enumerate(read_text(file).splitlines(), start=1):
         if not line.strip() or line.startswith("  "):  # the licence
             continue
         fields = line.partition("|")[0].split()
         try:
-            node, pointers_at = f"n{fields[0]}", 5 + 2 * int(fields[3], 16)
+            node = f"n{fields[0]}"
+            pointers_at = 5 + 2 * int(fields[3], 16)
         except (IndexError, ValueError):
             raise InputError(f"{file}, line {number}: not a line of WordNet's data.noun.") from None
         names[node] = ", ".join(fields[4 : pointers_at - 1 : 2]).replace("_", " ")

@@ -20,7 +20,7 @@ ArrayT = TypeVar("ArrayT", bound=Any)  # of NumPy or of torch
 
 
 class UnreadableImage(ValueError):
-    """The message is the reason."""
+    """An image that cannot be decoded. The message is the reason."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class View:
         return self.cut(decode(content, at_least=2 * self.resize))
 
     def cut(self, image: Image.Image) -> np.ndarray:
-        """uint8 pixels, size x size x 3, with torchvision's rounding of sizes and offsets.
+        """Resize and crop to size x size x 3 uint8, rounding sizes and offsets as torchvision.
 
         As there, a side that is resized to less than `size` is padded with black.
         """
@@ -60,7 +60,7 @@ class View:
 
 
 def central(images: ArrayT, size: int) -> ArrayT:
-    """Of n x side x side x 3, without the margin that a source is stored with."""
+    """Crop n x side x side x 3 to its centre, dropping the margin that a source is stored with."""
     start = round((images.shape[1] - size) / 2)
     return images[:, start : start + size, start : start + size]
 

@@ -26,7 +26,7 @@ class Written:
 
 
 class DataStage(Stage[Written]):
-    """Its folder holds shards of `samples`, and its result lists them."""
+    """A stage whose folder holds shards of `samples`, and whose result lists them."""
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class DataStage(Stage[Written]):
         needs: Sequence[Stage] = (),
     ) -> None:
         super().__init__(store, name, inputs, needs, cost=len(samples))
-        self.samples, self.codec = samples, codec
+        self.samples = samples
+        self.codec = codec
         self.size: float = len(samples)
 
     @property
@@ -50,7 +51,7 @@ class DataStage(Stage[Written]):
 
 
 class Ingest(DataStage):
-    """Of images; with no `codec`, of ready features."""
+    """The stage that stores images as shards; with no `codec`, ready features."""
 
     kind = "ingest"
 
@@ -78,8 +79,9 @@ class Ingest(DataStage):
 
     def _rows(self) -> Dataset:
         """In their shuffled order. Rows that must be read in their own are sorted into it."""
-
-        table, root, codec = shuffled(self.samples, self.seed), self.samples.root, self.codec
+        table = shuffled(self.samples, self.seed)
+        root = self.samples.root
+        codec = self.codec
         # Ray would sample its own cuts, and the order of SGD's batches follows from them.
         cuts = list(range(0, len(table), codec.rows_per_shard))[1:] or [len(table)]
         if isinstance(codec, VectorCodec):
@@ -95,18 +97,18 @@ class Ingest(DataStage):
         return map_tables(from_tables(parts), _decode, root, codec)
 
     def check(self, max_unreadable: float) -> None:
-        check_unreadable(
-            self.samples.root, self.result.unreadable, len(self.samples), max_unreadable
-        )
+        root = self.samples.root
+        check_unreadable(root, self.result.unreadable, len(self.samples), max_unreadable)
         for split in pc.unique(self.samples.table["split"]).to_pylist():
             if self.rows(split) < (2 if split == "train" else 1):
-                raise InputError(f"{self.samples.root}: too few readable {split} images. Add some.")
+                raise InputError(f"{root}: too few readable {split} images. Add some.")
 
 
 def _decode(rows: pa.Table, root: Location, codec: Codec) -> pa.Table:
     """Unreadable rows stay, with their `reason` in place of an `image`."""
     kept, images, skipped = read_images(root, rows, codec.encode)
-    by_id, reasons = dict(zip(kept["id"].to_pylist(), images, strict=True)), dict(skipped)
+    by_id = dict(zip(kept["id"].to_pylist(), images, strict=True))
+    reasons = dict(skipped)
     ids = rows["id"].to_pylist()
     rows = rows.append_column("image", pa.array(map(by_id.get, ids), pa.large_binary()))
     return rows.append_column("reason", pa.array(map(reasons.get, ids), pa.string()))

@@ -39,13 +39,13 @@ class Loader:
         return self.shards.of("train").rows // self.batch_size
 
     def training(self, epoch: int, rank: int, workers: int) -> Iterator[Batch]:
-        rng, size = np.random.default_rng([self.seed, epoch]), self.batch_size // workers
+        rng = np.random.default_rng([self.seed, epoch])
+        size = self.batch_size // workers
         rows = self.steps_per_epoch * size
         if not self.held:
             share = self.shards.of("train").share(rank, rows, rng)
-            return mixed_batches(
-                self._stream(share), size, self.window_bytes // share.row_bytes, rng
-            )
+            window = self.window_bytes // share.row_bytes
+            return mixed_batches(self._stream(share), size, window, rng)
         contents, labels = self._whole("train")
         own = rng.permutation(len(labels))[rank * rows :][:rows]
         return ((contents[batch], labels[batch]) for batch in own.reshape(-1, size))
@@ -62,14 +62,13 @@ class Loader:
 
     def _whole(self, split: str) -> Batch:
         if split not in self._held:
-            shards, end = self.shards.of(split), 0
+            shards = self.shards.of(split)
+            end = 0
             whole: Batch = np.empty(0), np.empty(0)
             for chunk in self._stream(shards):
                 if not end:  # Filled in place: joining the chunks would take twice the memory.
-                    contents, labels = (
-                        np.empty((shards.rows, *a.shape[1:]), a.dtype) for a in chunk
-                    )
-                    whole = contents, labels
+                    empty = [np.empty((shards.rows, *a.shape[1:]), a.dtype) for a in chunk]
+                    whole = empty[0], empty[1]
                 start, end = end, end + len(chunk[1])
                 whole[0][start:end], whole[1][start:end] = chunk
             self._held[split] = whole

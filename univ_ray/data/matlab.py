@@ -32,19 +32,15 @@ def read_matlab(file: Location, *needed: str) -> dict[str, Any]:
 
 
 def as_parquet(features: Location) -> Location:
-    """res101.mat, with the class names and the splits of the att_splits.mat beside it."""
+    """Convert res101.mat, with the class names and splits of the att_splits.mat beside it."""
     splits = (features.parent / "att_splits.mat").required()
-    key = digest(
-        [(str(file), file.info().size, file.info().mtime_ns) for file in (features, splits)]
-    )
+    key = digest([(str(f), f.info().size, f.info().mtime_ns) for f in (features, splits)])
 
     def convert(folder: Path) -> None:
         own = read_matlab(features, "features", "labels")
         about = read_matlab(splits, "allclasses_names", *_SPLITS)
-        names, labels = (
-            np.array(list(map(str, about["allclasses_names"]))),
-            own["labels"].astype(int),
-        )
+        names = np.array(list(map(str, about["allclasses_names"])))
+        labels = own["labels"].astype(int)
         split = np.full(len(labels), "", "U5")
         try:
             for variable, name in _SPLITS.items():

@@ -17,7 +17,7 @@ _DATA_SUFFIX = re.compile(r"\.(csv|tsv|txt|lst|jsonl?|ndjson|parquet|mat|tar|tar
 
 
 def locate(path: str) -> Location:
-    """Where the data is. Named data is generated or downloaded the first time it is asked for."""
+    """Find the data. Named data is generated or downloaded the first time it is asked for."""
     named = _NAMED.fullmatch(path)
     if not named:
         return Location.of(path).required()
@@ -34,8 +34,9 @@ def locate(path: str) -> Location:
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
-    """Each data set's folder or file name, with as many parents as tell it from the others."""
-    parts = [_path_parts(path) for path in paths]
+    """Name each data set by its folder or file, with as many parents as tell it from the others."""
+    texts = [p.replace(":", "/") if _NAMED.fullmatch(p) else Location.of(p).path for p in paths]
+    parts = [posixpath.normpath(text).strip("/").split("/") for text in texts]
     if twice := [path for path, own in zip(paths, parts, strict=True) if parts.count(own) > 1]:
         raise InputError(f"{twice[-1]}: it is given twice. Remove one.")
     depths = [1] * len(paths)
@@ -51,11 +52,6 @@ def short_names(paths: Sequence[str]) -> list[str]:
         if len(counts) == len(paths):
             return chosen
         depths = [depth + (counts[name] > 1) for depth, name in zip(depths, chosen, strict=True)]
-
-
-def _path_parts(path: str) -> list[str]:
-    text = path.replace(":", "/") if _NAMED.fullmatch(path) else Location.of(path).path
-    return posixpath.normpath(text).strip("/").split("/")
 
 
 def made_once(folder: Path, make: Callable[[Path], None]) -> Path:

@@ -18,7 +18,7 @@ Part = tuple[list[str], np.ndarray, list[Skipped]]  # ids, their features, and w
 
 
 def in_storage_order(table: pa.Table, rows: int) -> list[pa.Table]:
-    """Pieces of the table, each of which is cheap to read."""
+    """Cut the table into pieces, each of which is cheap to read."""
     return pieces(table.sort_by([("file", "ascending"), ("part", "ascending")]), rows)
 
 
@@ -31,9 +31,10 @@ def pieces(table: pa.Table, rows: int) -> list[pa.Table]:
 def read_images(
     root: Location, rows: pa.Table, decode: Callable[[bytes], T]
 ) -> tuple[pa.Table, list[T], list[Skipped]]:
-    """The rows that could be read, what `decode` made of each, and the rows that could not."""
+    """Return the rows that could be read, what `decode` made of each, and those that could not."""
     decoded: dict[int, T] = {}
-    skipped, ids = [], rows["id"].to_pylist()
+    skipped = []
+    ids = rows["id"].to_pylist()
     for row, content in _contents(root, rows):
         try:
             if isinstance(content, UnreadableImage):
@@ -48,7 +49,7 @@ def read_images(
 def read_views(
     root: Location, rows: pa.Table, views: list[View]
 ) -> tuple[pa.Table, list[np.ndarray], list[Skipped]]:
-    """As `read_images`, with one rows x size x size x 3 array for each view."""
+    """Read as `read_images` does, with one rows x size x size x 3 array for each view."""
     kept, images, skipped = read_images(root, rows, lambda data: [v.read(data) for v in views])
     return kept, [np.stack(view) for view in zip(*images, strict=True)], skipped
 

@@ -11,7 +11,7 @@ IMAGE_TITLES = {"image", "imagename", "imageid", "id", "file", "filename", "file
 
 
 def finder(ids: Iterable[str], table: Location) -> Callable[[str], str | None]:
-    """From a path or a file name, with or without its suffix, to the image's id."""
+    """Build a look-up from a path or a file name, with or without its suffix, to the image's id."""
     by_stem: dict[str, list[str]] = {}
     for one in ids:
         for key in {stem(one).casefold(), one.rpartition("/")[2].casefold()}:

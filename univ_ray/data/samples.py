@@ -17,6 +17,7 @@ from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
 MAX_CLASSES = 100_000
+INDICES = pa.list_(pa.int32())  # the type of `labels` and `ignored`
 UNSPLIT = "unsplit"
 SPLITS = ("train", "val", "test")
 SPLIT_COLUMNS = ("split", "set", "subset", "partition")
@@ -51,7 +52,7 @@ class Skipped(NamedTuple):
 
 @dataclass(frozen=True)
 class Samples:
-    """Names and labels only, no pixels. Labels index `classes`, which is sorted by name."""
+    """A data set's names and labels, no pixels. Labels index `classes`, which is sorted by name."""
 
     root: Location
     table: pa.Table  # id, split, labels, ignored, file, stamp, part
@@ -73,7 +74,7 @@ class Samples:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes when an image, a label or a split does, and not when the folder is moved."""
+        """A hash that changes with an image, a label or a split, and not when the folder moves."""
         hasher = hashlib.sha256(repr((self.classes, self.task)).encode())
         for batch in self.table.combine_chunks().to_batches(65536):
             hasher.update(repr(batch.to_pydict()).encode())
@@ -98,39 +99,42 @@ def collect(
     classes = sorted({name for row in rows for name in (*row.labels, *row.ignored)})
     check_class_count(root, len(classes))
     index = {name: position for position, name in enumerate(classes)}
-    indices = pa.list_(pa.int32())
-    table = pa.table(
-        {
-            "id": [row.id for row in rows],
-            "split": [row.split for row in rows],
-            "labels": pa.array([sorted({index[n] for n in row.labels}) for row in rows], indices),
-            "ignored": pa.array([[index[n] for n in row.ignored] for row in rows], indices),
-            "file": [row.file.path for row in rows],
-            "stamp": [row.file.stamp for row in rows],
-            "part": pa.array([row.part for row in rows], pa.int64()),
-        }
-    )
-    return Samples(root, table, tuple(classes), task, tuple(skipped), tuple(notes))
+    columns = {
+        "id": [row.id for row in rows],
+        "split": [row.split for row in rows],
+        "labels": pa.array([sorted({index[n] for n in row.labels}) for row in rows], INDICES),
+        "ignored": pa.array([[index[n] for n in row.ignored] for row in rows], INDICES),
+        "file": [row.file.path for row in rows],
+        "stamp": [row.file.stamp for row in rows],
+        "part": pa.array([row.part for row in rows], pa.int64()),
+    }
+    return Samples(root, pa.table(columns), tuple(classes), task, tuple(skipped), tuple(notes))
 
 
 def merged(first: Samples, second: Samples) -> Samples:
-    """Two single-label data sets as one. Classes of the same name become one class."""
+    """Merge two single-label data sets. Classes of the same name become one class."""
     if first.root.scheme != second.root.scheme:
         raise InputError(f"{second.root}: it must be on the same file system as {first.root}.")
-    classes, tables = sorted({*first.classes, *second.classes}), []
+    classes = sorted({*first.classes, *second.classes})
+    tables = []
     for samples in (first, second):
-        table, labels = samples.table, single_labels(samples.table)
-        renumbered = np.searchsorted(classes, samples.classes).astype(np.int32)[labels]
-        columns = {"labels": pa.ListArray.from_arrays(np.arange(len(table) + 1), renumbered)}
+        table = samples.table
+        renumbered = np.searchsorted(classes, samples.classes).astype(np.int32)
+        labels = renumbered[single_labels(table)]
+        offsets = np.arange(len(table) + 1)
+        table = with_column(table, "labels", pa.ListArray.from_arrays(offsets, labels))
         if samples is second:
             paths = [(second.root / file).path for file in table["file"].to_pylist()]
             depth = "../" * (first.root.path.strip("/").count("/") + 1)
-            columns["file"] = pa.array([depth + path.lstrip("/") for path in paths])
-            columns["id"] = pc.binary_join_element_wise(str(second.root), table["id"], "/")
-        for name, column in columns.items():
-            table = table.set_column(table.column_names.index(name), name, column)
+            files = pa.array([depth + path.lstrip("/") for path in paths])
+            ids = pc.binary_join_element_wise(str(second.root), table["id"], "/")
+            table = with_column(with_column(table, "file", files), "id", ids)
         tables.append(table)
     return Samples(first.root, pa.concat_tables(tables), tuple(classes), first.task)
+
+
+def with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    return table.set_column(table.column_names.index(name), name, column)
 
 
 def check_class_count(where: Location, count: int) -> None:
@@ -152,13 +156,13 @@ def parse_split(cell: object, where: str) -> str:
 
 
 def split_within(name: str) -> str | None:
-    """The split in a name such as `seg_train`, `instances_val2017` or `test-00000.parquet`."""
+    """Find the split in a name such as `seg_train`, `instances_val2017` or `test-00000.parquet`."""
     words = re.findall("[a-z]+", name.casefold())
     return next(filter(None, map(split_named, reversed(words))), None)
 
 
 def split_of_file(path: str) -> str:
-    """The split that a file's name gives or, failing that, the nearest folder's."""
+    """Find the split that a file's name gives or, failing that, the nearest folder's."""
     return next(filter(None, map(split_within, reversed(path.split("/")))), UNSPLIT)
 
 
@@ -171,7 +175,7 @@ def single_labels(table: pa.Table) -> np.ndarray:
 
 
 def truth_of(table: pa.Table, classes: int, task: Task) -> np.ndarray:
-    """Class indices, or a multi-label matrix of 1, 0, and -1 where a row does not count."""
+    """Return class indices, or a multi-label matrix of 1, 0, and -1 where a row does not count."""
     if task == "single-label":
         return single_labels(table)
     truth = indicator(table["labels"], classes).astype(np.int8)
@@ -180,7 +184,7 @@ def truth_of(table: pa.Table, classes: int, task: Task) -> np.ndarray:
 
 
 def indicator(column: pa.ChunkedArray, classes: int) -> np.ndarray:
-    """Lists of class indices as a rows x classes matrix of booleans."""
+    """Turn lists of class indices into a rows x classes matrix of booleans."""
     lists = column.combine_chunks()
     matrix = np.zeros((len(lists), classes), dtype=bool)
     matrix[pc.list_parent_indices(lists).to_numpy(), lists.flatten().to_numpy()] = True

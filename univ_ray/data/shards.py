@@ -6,7 +6,7 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from PIL import Image
 
-from univ_ray.data.images import View
+from univ_ray.data.images import ArrayT, View
 from univ_ray.data.samples import Samples
 from univ_ray.storage import Location
 
-Array = TypeVar("Array", bound=Any)
 COLUMNS = ["row", "id", "split", "labels", "ignored"]
 _SHARD_BYTES = 32 * 2**20
 _JPEG_RATIO = 6
@@ -156,12 +155,13 @@ class Shards:
         return replace(self, pieces=tuple(p for p in self.pieces if p.split in splits))
 
     def share(self, rank: int, rows: int, rng: np.random.Generator) -> Shards:
-        """The shards in a random order, cut into runs of exactly `rows`: run number `rank`."""
+        """Shuffle the shards, cut them into runs of exactly `rows`, and return run `rank`."""
         order = tuple(self.pieces[index] for index in rng.permutation(len(self.pieces)))
         return replace(self, pieces=order).span(rank * rows, rows)
 
     def span(self, first: int, rows: int) -> Shards:
-        own, position = [], -first
+        own = []
+        position = -first
         for piece in self.pieces:
             start, stop = max(0, -position), min(piece.stop, rows - position)
             if start < stop:
@@ -170,13 +170,13 @@ class Shards:
         return replace(self, pieces=tuple(own))
 
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
-        """The piece's rows and their images or features."""
+        """Read the piece's rows and their images or features."""
         table = pq.ParquetFile((self.folder / piece.file).open()).read(use_threads=False)
         table = table.slice(piece.start, piece.stop - piece.start)
         return table.select(COLUMNS), self.codec.decode(table[self.codec.column])
 
     def listing(self) -> pa.Table:
-        """The rows, without their images or features."""
+        """Read the rows, without their images or features."""
         files = (pq.ParquetFile((self.folder / piece.file).open()) for piece in self.pieces)
         pairs = zip(files, self.pieces, strict=True)
         return pa.concat_tables(file.read(COLUMNS)[p.start : p.stop] for file, p in pairs)
@@ -201,14 +201,13 @@ class FusedShards(Shards):
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
         # By position: networks that see other image sizes have their rows cut into other shards.
         before = itertools.takewhile(lambda own: own.file != piece.file, self.members[0].pieces)
-        span = sum(own.stop for own in before) + piece.start, piece.stop - piece.start
-        tables, parts = zip(
-            *(member.span(*span).read_all() for member in self.members), strict=True
-        )
+        first = sum(own.stop for own in before) + piece.start
+        spans = (member.span(first, piece.stop - piece.start) for member in self.members)
+        tables, parts = zip(*(span.read_all() for span in spans), strict=True)
         return tables[0], fuse(parts, self.normalize)
 
 
-def fuse(features: Sequence[Array], normalize: bool, library: Any = np) -> Array:
+def fuse(features: Sequence[ArrayT], normalize: bool, library: Any = np) -> ArrayT:
     """Divide each network's features, image by image, by their L-infinity norm; concatenate.
 
     `library` is NumPy or torch, whichever the features belong to.
@@ -219,7 +218,7 @@ def fuse(features: Sequence[Array], normalize: bool, library: Any = np) -> Array
 
 
 def shuffled(samples: Samples, seed: int) -> pa.Table:
-    """The samples in their stored order, numbered by `row`.
+    """Put the samples in their stored order, numbered by `row`.
 
     Shuffling the listing gives a global shuffle without moving a pixel twice.
     """
@@ -234,8 +233,8 @@ def write_shard(file: Location, rows: pa.Table) -> None:
     pq.write_table(rows, file.path, filesystem=file.fs, compression=compression, **options)
 
 
-def write_shards(folder: Location, rows: pa.Table, column: str = Codec.column) -> list[Piece]:
-    """Names follow from the rows, so a retry is harmless."""
+def write_shards(folder: Location, rows: pa.Table, column: str) -> list[Piece]:
+    """Write a shard for each split. Names follow from the rows, so a retry is harmless."""
     written = []
     for split in pc.unique(rows["split"]).to_pylist():
         shard = rows.filter(pc.field("split") == split).select([*COLUMNS, column])
@@ -248,7 +247,7 @@ def write_shards(folder: Location, rows: pa.Table, column: str = Codec.column) -
 def mixed_batches(
     chunks: Iterable[Batch], batch_size: int, window: int, rng: np.random.Generator
 ) -> Iterator[Batch]:
-    """Full batches, shuffled within windows of about `window` rows.
+    """Yield full batches, shuffled within windows of about `window` rows.
 
     Their number depends on the row count alone, so ranks with equal shares take equal steps.
     """

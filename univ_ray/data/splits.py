@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from univ_ray.data.samples import UNSPLIT, Samples, single_labels
+from univ_ray.data.samples import UNSPLIT, Samples, single_labels, with_column
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
@@ -18,8 +18,9 @@ SOURCE_VALIDATION_SHARE = 0.1
 
 
 def as_target(samples: Samples, seed: int) -> Samples:
-    """Train, val and test. Where only train and val were given, val is the test split."""
-    splits, rng = _given_splits(samples), np.random.default_rng(seed)
+    """Split into train, val and test. Where only train and val were given, val becomes test."""
+    splits = _given_splits(samples)
+    rng = np.random.default_rng(seed)
     notes = []
     if "test" not in splits and "val" in splits:
         splits[splits == "val"] = "test"
@@ -32,15 +33,17 @@ def as_target(samples: Samples, seed: int) -> Samples:
 
 
 def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> Samples:
-    """Train and val. The source's validation split is reported, and guides no choice."""
+    """Split into train and val. The source's val split is reported, and guides no choice."""
     if samples.task != "single-label":
         raise InputError(
             f"{samples.root}: it is multi-label, and a source needs one class per image. "
             "Use it as a target."
         )
-    splits, notes = _given_splits(samples), []
+    splits = _given_splits(samples)
+    notes = []
     if (leaked := (splits == "train") & _held_out(samples, targets)).any():
-        samples, splits = replace(samples, table=samples.table.filter(~leaked)), splits[~leaked]
+        samples = replace(samples, table=samples.table.filter(~leaked))
+        splits = splits[~leaked]
         notes.append(f"As the source, it leaves out {leaked.sum():,} that a target holds out.")
         if "train" not in splits:
             raise InputError(
@@ -58,17 +61,14 @@ def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> S
 
 
 def as_examples(samples: Samples, targets: Iterable[Samples] = ()) -> Samples:
-    """What concept detectors learn from: the training images that no target holds out."""
+    """Keep what concept detectors learn from: the training images that no target holds out."""
     free = ~_held_out(samples, targets)
     table = samples.table.filter(free & (_given_splits(samples) == "train"))
-    splits = pa.repeat("train", len(table))
-    return replace(
-        samples, table=table.set_column(table.column_names.index("split"), "split", splits)
-    )
+    return replace(samples, table=with_column(table, "split", pa.repeat("train", len(table))))
 
 
 def stratified_choice(strata: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """A mask over `share` of each stratum: at least one row, and never its last."""
+    """Draw a mask over `share` of each stratum: at least one row, and never its last."""
     chosen = np.zeros(len(strata), dtype=bool)
     order = np.lexsort((rng.random(len(strata)), strata))
     for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
@@ -121,7 +121,8 @@ def _strata(samples: Samples) -> np.ndarray:
 
 
 def _with_splits(samples: Samples, splits: np.ndarray, notes: list[str]) -> Samples:
-    root, table = samples.root, samples.table
+    root = samples.root
+    table = samples.table
     if len(samples.classes) < 2:
         raise InputError(
             f"{root}: two classes are needed, and it has {some(samples.classes) or 'none'}. "
@@ -139,5 +140,5 @@ def _with_splits(samples: Samples, splits: np.ndarray, notes: list[str]) -> Samp
     for split in sorted(set(splits.tolist())):
         if not len(single_labels(table.filter(splits == split))):
             raise InputError(f"{root}: no {split} image has a label. Label or remove that split.")
-    table = table.set_column(table.column_names.index("split"), "split", pa.array(splits.tolist()))
+    table = with_column(table, "split", pa.array(splits.tolist()))
     return replace(samples, table=table, notes=(*samples.notes, *notes))

@@ -16,18 +16,17 @@ from univ_ray.data.images import View, decode
 from univ_ray.data.reading import in_storage_order, read_images
 from univ_ray.data.samples import SPLITS, UNSPLIT, Samples
 
-_TILE, _PER_CLASS, _SHEET_CLASSES, _CAPTION = 64, 8, 120, 14
+_TILE = 64
+_PER_CLASS = 8
+_SHEET_CLASSES = 120
+_CAPTION = 14
 
 
 def survey(samples: Samples) -> dict[str, Any]:
-    """Counts of the readable images, the skipped files, and images shared between splits."""
+    """Count the readable images, and list the skipped files and images shared between splits."""
+    pieces = in_storage_order(samples.table, 1024)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        parts = list(
-            pool.map(
-                lambda rows: read_images(samples.root, rows, _pixel_hash),
-                in_storage_order(samples.table, 1024),
-            )
-        )
+        parts = list(pool.map(lambda rows: read_images(samples.root, rows, _pixel_hash), pieces))
     splits: Counter[str] = Counter()
     counts: dict[str, Counter[str]] = {name: Counter() for name in samples.classes}
     copies = defaultdict(list)
@@ -61,7 +60,7 @@ def _pixel_hash(content: bytes) -> bytes:
 
 
 def contact_sheet(samples: Samples) -> Image.Image:
-    """A strip of sample images for each class, or for an even choice of them if there are many."""
+    """Draw a strip of sample images for each class, or for an even choice of many classes."""
     count = len(samples.classes)
     shown = np.linspace(0, count - 1, min(count, _SHEET_CLASSES)).astype(int).tolist()
     members: dict[int, list[int]] = {label: [] for label in shown}
@@ -84,8 +83,9 @@ def contact_sheet(samples: Samples) -> Image.Image:
 
 
 def sheet_of_hits(samples: Samples, hits: Sequence[tuple[str, float]]) -> Image.Image:
-    """The images of those ids in order, each with its rank and score. One that is gone is blank."""
-    side, across = 2 * _TILE, max(1, min(_PER_CLASS, len(hits)))
+    """Draw the images of those ids in order, with rank and score. One that is gone is blank."""
+    side = 2 * _TILE
+    across = max(1, min(_PER_CLASS, len(hits)))
     width, height = side + 4, side + _CAPTION + 10
     sheet = Image.new("RGB", (across * width, max(1, -(-len(hits) // across)) * height), "white")
     rows = samples.table.filter(pc.field("id").isin(pa.array(dict(hits), pa.string())))

@@ -36,13 +36,13 @@ def read_text(file: Location) -> str:
 
 
 def read_lines(file: Location) -> list[Row]:
-    """Each line that is not blank, split at white space."""
+    """Read each line that is not blank, split at white space."""
     lines = enumerate(read_text(file).splitlines(), start=1)
     return [Row(number, line.split()) for number, line in lines if line.strip()]
 
 
 def read_rows(file: Location, max_space_columns: int | None = None) -> list[Row]:
-    """The rows that hold anything, with trimmed cells, whatever separates them.
+    """Read the rows that hold anything, with trimmed cells, whatever separates them.
 
     Rows are not padded and titles are kept: which row is the header depends on the table's kind.
     Where spaces separate, the last of `max_space_columns` takes the rest of the line.
@@ -62,14 +62,14 @@ def read_rows(file: Location, max_space_columns: int | None = None) -> list[Row]
 
 
 def column_name(cell: str) -> str:
-    """A header cell without its letter case and punctuation: `File Name` is `filename`."""
+    """Drop a header cell's letter case and punctuation: `File Name` is `filename`."""
     return re.sub(r"[\W_]+", "", cell).casefold()
 
 
 def named_columns(
     rows: Sequence[Row], titles: Mapping[str, Set[str]], file: Location
 ) -> list[tuple[int, dict[str, str]]]:
-    """Below the first header that has the first two of `titles`: each row's line and cells."""
+    """List each row's line and cells, below the first header with the first two of `titles`."""
     for index, row in enumerate(rows[:10]):
         header = [column_name(cell) for cell in row.cells]
         found = {name: [i for i, h in enumerate(header) if h in t] for name, t in titles.items()}
@@ -89,7 +89,7 @@ def named_columns(
 
 
 def plain_name(name: str) -> str:
-    """A class's name without its spelling: `001.Grizzly+Bear` is `grizzly bear`."""
+    """Normalise a class name's spelling: `001.Grizzly+Bear` is `grizzly bear`."""
     words = re.sub(r"^\d+\.(?=[^\W\d])|_|(?<=[^\W\d])[+-](?=[^\W\d])", " ", name.strip())
     return " ".join(words.casefold().split())
 
@@ -112,7 +112,7 @@ def padded(row: Row, width: int, file: Location) -> list[str]:
 
 
 def to_csv(rows: Iterable[Sequence[object]]) -> str:
-    """CSV in which no text is taken for a formula by a spreadsheet."""
+    """Format rows as CSV in which no text is taken for a formula by a spreadsheet."""
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerows(map(_cell, row) for row in rows)
     return buffer.getvalue()

@@ -16,7 +16,7 @@ class TaxonomySettings(Section):
 
 
 def read_taxonomy(files: TaxonomySettings, classes: Sequence[str]) -> Hierarchy:
-    """`classes` tell which way its edges run."""
+    """Read the hierarchy that the settings name. `classes` tell which way its edges run."""
     if not files.is_a:
         raise InputError("This method needs a hierarchy. Set hierarchy.is_a.")
     return read_hierarchy(locate(files.is_a), locate(files.names) if files.names else None, classes)
@@ -25,7 +25,7 @@ def read_taxonomy(files: TaxonomySettings, classes: Sequence[str]) -> Hierarchy:
 def placed(
     hierarchy: Hierarchy, files: TaxonomySettings, classes: Sequence[str], whole: bool = True
 ) -> list[list[str]]:
-    """Each class's node from the table; else all that its name fits, which may be none."""
+    """Find each class's node in the table; else all that its name fits, which may be none."""
     under = files.under
     found = hierarchy.below(under).kinds_of(classes) if under else hierarchy.matches(classes)
     if not files.class_nodes:

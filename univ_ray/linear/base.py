@@ -23,13 +23,13 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     random_state: int | None
 
     def class_scores(self, X: ArrayLike) -> np.ndarray:
-        """Rows x classes, also for two classes."""
+        """Score each row for each class: rows x classes, also for two classes."""
         check_is_fitted(self)
         features = validate_data(self, X, dtype=[np.float32, np.float64], reset=False)
         return features @ self.coef_.T + self.intercept_
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
-        """As `class_scores`, but one column for two classes, as scikit-learn expects."""
+        """Score as `class_scores`, but in one column for two classes, as scikit-learn expects."""
         scores = self.class_scores(X)
         binary = scores.shape[1] == 2 and not self.multi_label_
         return (scores[:, 1] - scores[:, 0]) / 2 if binary else scores
@@ -39,7 +39,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return (scores > 0).astype(int) if self.multi_label_ else self.classes_[scores.argmax(1)]
 
     def top_k_score(self, X: ArrayLike, y: ArrayLike, k: int = 5) -> float:
-        """The share of rows whose class is among the `k` best."""
+        """Return the share of rows whose class is among the `k` best."""
         best = np.argsort(-self.class_scores(X), axis=1, kind="stable")[:, :k]
         return float(np.mean((self.classes_[best] == np.asarray(y)[:, None]).any(1)))
 
@@ -53,7 +53,8 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         if several:
             if not np.isin(labels, (-1, 0, 1)).all() or not (labels == 0).any():
                 raise ValueError("A multi-label matrix holds 1 (yes), 0 (no) and -1 (ignored).")
-            self.classes_, truth = np.arange(labels.shape[1]), labels.astype(np.int8)
+            self.classes_ = np.arange(labels.shape[1])
+            truth = labels.astype(np.int8)
         else:
             check_classification_targets(labels)
             self.classes_, truth = np.unique(labels, return_inverse=True)
@@ -78,7 +79,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
 
 def default_scorer(truth: np.ndarray) -> Scorer:
-    """Accuracy, or mAP for a multi-label matrix."""
+    """Build a scorer of accuracy, or of mAP for a multi-label matrix."""
 
     def rate(scores: np.ndarray) -> float:
         if truth.ndim == 1:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from univ_ray.linear import objectives
 
-Rows = tuple[torch.Tensor, torch.Tensor]  # features, and class indices or a multi-label matrix
-Weights = tuple[torch.Tensor, torch.Tensor]  # classes x features, and a bias for each class
+Rows = tuple[Tensor, Tensor]  # features, and class indices or a multi-label matrix
+Weights = tuple[Tensor, Tensor]  # classes x features, and a bias for each class
 
 # For features scaled to a mean squared norm of one.
 DEFAULT_STEPS = {"u-ovr": 1.0, "w-ovr": 0.15, "mul": 0.3, "rnk": 0.3, "war": 0.2}
@@ -28,25 +29,28 @@ class Moments:
     """What one pass over the training rows tells."""
 
     rows: int
-    mean: torch.Tensor
+    mean: Tensor
     scale: float  # the root of the centred rows' mean squared norm
-    positives: torch.Tensor  # each class's share of the rows
-    negatives: torch.Tensor
+    positives: Tensor  # each class's share of the rows
+    negatives: Tensor
 
     @classmethod
     def of(cls, batches: Iterable[Rows], classes: int) -> Moments:
-        rows, spread = 0, 0.0
+        rows = 0
+        spread = 0.0
         mean = positives = ignored = torch.zeros(())
         for features, labels in batches:
             # Merged batch by batch (Chan et al., 1979), so that a large mean costs no precision.
-            exact, count = features.double(), len(features)
+            exact = features.double()
+            count = len(features)
             own = exact.mean(0)
             spread += float((exact - own).square_().sum())
             spread += float((own - mean).square().sum()) * rows * count / (rows + count)
             rows += count
             mean = mean + (own - mean) * (count / rows)
             if labels.ndim == 2:
-                positives, ignored = positives + (labels == 1).sum(0), ignored + (labels < 0).sum(0)
+                positives = positives + (labels == 1).sum(0)
+                ignored = ignored + (labels < 0).sum(0)
             else:
                 positives = positives + labels.bincount(minlength=classes)
         scale = (spread / rows) ** 0.5 or 1.0
@@ -66,11 +70,12 @@ class Descent:
     """One run with one step size, which is per row: a batch of one is the textbook update."""
 
     def __init__(self, rules: Rules, step: float, moments: Moments) -> None:
-        self.rules, self.step, self.moments = rules, step, moments
+        self.rules = rules
+        self.step = step
+        self.moments = moments
         if rules.objective == "w-ovr":
-            self.rule = objectives.weighted_one_vs_rest(
-                rules.rho, moments.positives, moments.negatives
-            )
+            shares = moments.positives, moments.negatives
+            self.rule = objectives.weighted_one_vs_rest(rules.rho, *shares)
         else:
             self.rule = objectives.RANKING_RULES.get(rules.objective, objectives.one_vs_rest)
         self.weights = moments.mean.new_zeros(len(moments.positives), len(moments.mean))
@@ -81,8 +86,8 @@ class Descent:
         self.generator = torch.Generator(self.weights.device)
         self.rows_seen = self.updates = 0
 
-    def update(self, features: torch.Tensor, signs: torch.Tensor) -> None:
-        """`features` are centred and scaled."""
+    def update(self, features: Tensor, signs: Tensor) -> None:
+        """Take one step on a batch, whose `features` are centred and scaled."""
         lam = self.rules.lam
         step = self.step / (1 + self.rules.decay * lam * self.step * self.rows_seen)
         pulls = self.rule(torch.addmm(self.biases, features, self.weights.T), signs, self.generator)
@@ -95,7 +100,7 @@ class Descent:
         update_averages(self.averages, self.current, self.updates)
 
     def classifier(self) -> Weights:
-        """For the features as they were given."""
+        """Return the weights and biases for the features as they were given."""
         weights, biases = self.averages or self.current
         weights = weights / self.moments.scale
         return weights, biases - weights @ self.moments.mean
@@ -118,7 +123,9 @@ class StepSearch:
     """A descent for each step size, on the same batches. Each ends when it no longer gains."""
 
     def __init__(self, rules: Rules, steps: Sequence[float], moments: Moments, seed: int) -> None:
-        self.moments, self.seed, self.epoch = moments, seed, 0
+        self.moments = moments
+        self.seed = seed
+        self.epoch = 0
         self.running = [Descent(rules, step, moments) for step in dict.fromkeys(steps)]
         self.best: Best | None = None
         self.peaks: dict[float, tuple[float, int]] = {}  # each step's best score, and its epoch
@@ -175,7 +182,7 @@ class StepSearch:
         self.running = [d for d in self.running if self.epoch - self.peaks[d.step][1] < patience]
         return max(scores)
 
-    def learnt(self) -> list[torch.Tensor]:
+    def learnt(self) -> list[Tensor]:
         return [tensor for d in self.running for tensor in (*d.current, *d.averages)]
 
     def checkpoint(self) -> bytes:
@@ -193,11 +200,14 @@ class StepSearch:
     def restore(self, checkpoint: bytes) -> None:
         stored = safetensors.torch.load(checkpoint)
         text, *tensors = (stored[str(i)].to(self.moments.mean.device) for i in range(len(stored)))
-        counters, by_step = json.loads(bytes(text.tolist())), {d.step: d for d in self.running}
-        self.epoch, self.running = counters["epoch"], []
+        counters = json.loads(bytes(text.tolist()))
+        by_step = {d.step: d for d in self.running}
+        self.epoch = counters["epoch"]
+        self.running = []
         self.peaks = {step: (score, epoch) for step, (score, epoch) in counters["peaks"]}
         for step, rows_seen, updates in counters["running"]:
-            by_step[step].rows_seen, by_step[step].updates = rows_seen, updates
+            by_step[step].rows_seen = rows_seen
+            by_step[step].updates = updates
             self.running.append(by_step[step])
         for tensor, value in zip(self.learnt(), tensors, strict=False):
             tensor.copy_(value)
@@ -206,9 +216,7 @@ class StepSearch:
             self.best = Best(score, step, epoch, (tensors[-2], tensors[-1]))
 
 
-def update_averages(
-    averages: list[torch.Tensor], current: list[torch.Tensor], updates: int
-) -> None:
+def update_averages(averages: list[Tensor], current: list[Tensor], updates: int) -> None:
     for average, tensor in zip(averages, current, strict=False):
         average.lerp_(tensor, (_FORGETTING + 1) / (_FORGETTING + updates))
 

@@ -8,47 +8,46 @@ class, and 0 where the row does not count.
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-Rule = Callable[[torch.Tensor, torch.Tensor, torch.Generator], torch.Tensor]
+Rule = Callable[[Tensor, Tensor, torch.Generator], Tensor]
 
 
-def one_vs_rest(scores: torch.Tensor, signs: torch.Tensor, _: torch.Generator) -> torch.Tensor:
+def one_vs_rest(scores: Tensor, signs: Tensor, _: torch.Generator) -> Tensor:
     return (signs * scores).lt_(1).mul_(signs)
 
 
-def weighted_one_vs_rest(rho: float, positives: torch.Tensor, negatives: torch.Tensor) -> Rule:
-    """Each class's positives weigh `rho` together, and its negatives the rest.
+def weighted_one_vs_rest(rho: float, positives: Tensor, negatives: Tensor) -> Rule:
+    """Build a rule in which a class's positives weigh `rho` together, and its negatives the rest.
 
     `positives` and `negatives` are each class's shares of the rows.
     """
     tiny = torch.finfo(positives.dtype).tiny
     up, down = rho / positives.clamp(min=tiny), (1 - rho) / negatives.clamp(min=tiny)
 
-    def rule(scores: torch.Tensor, signs: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    def rule(scores: Tensor, signs: Tensor, rng: torch.Generator) -> Tensor:
         pulls = one_vs_rest(scores, signs, rng)
         return pulls.clamp(min=0).mul_(up).addcmul_(pulls.clamp_(max=0), down)
 
     return rule
 
 
-def multiclass(scores: torch.Tensor, signs: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
-    """Crammer and Singer: the true class against its worst violator."""
+def multiclass(scores: Tensor, signs: Tensor, rng: torch.Generator) -> Tensor:
+    """Pull the true class against its worst violator (Crammer and Singer)."""
     true, losses = _triplet_losses(scores, signs, rng)
     worst, rival = losses.max(1, keepdim=True)
     return _pair(scores, true, rival, worst > 0)
 
 
-def ranking(scores: torch.Tensor, signs: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
-    """Joachims: the true class against one wrong class, drawn at random."""
+def ranking(scores: Tensor, signs: Tensor, rng: torch.Generator) -> Tensor:
+    """Pull the true class against one wrong class, drawn at random (Joachims)."""
     true, losses = _triplet_losses(scores, signs, rng)
     rival, _ = _draw(signs < 0, rng)
     return _pair(scores, true, rival, losses.gather(1, rival) > 0)
 
 
-def weighted_ranking(
-    scores: torch.Tensor, signs: torch.Tensor, rng: torch.Generator
-) -> torch.Tensor:
-    """Weston et al.: draw wrong classes until one violates; the fewer draws, the harder the pull.
+def weighted_ranking(scores: Tensor, signs: Tensor, rng: torch.Generator) -> Tensor:
+    """Draw wrong classes until one violates; the fewer draws, the harder the pull (Weston et al.).
 
     With all scores at hand no loop is needed: the number of draws is geometric, and the class
     that ends them is any violator alike.
@@ -66,24 +65,22 @@ def weighted_ranking(
 RANKING_RULES: dict[str, Rule] = {"mul": multiclass, "rnk": ranking, "war": weighted_ranking}
 
 
-def signs_of(labels: torch.Tensor, classes: int) -> torch.Tensor:
-    """From class indices, or from a multi-label matrix of 1, 0, and -1 for "does not count"."""
+def signs_of(labels: Tensor, classes: int) -> Tensor:
+    """Turn class indices, or a multi-label matrix of 1, 0 and -1 ("does not count"), into signs."""
     if labels.ndim == 2:
         return (labels == 1).float() - (labels == 0).float()
     signs = torch.full((len(labels), classes), -1.0, device=labels.device)
     return signs.scatter_(1, labels[:, None], 1.0)
 
 
-def _triplet_losses(
-    scores: torch.Tensor, signs: torch.Tensor, rng: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _triplet_losses(scores: Tensor, signs: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
     """A true class for each row, drawn if it has several, and each wrong class's excess over it."""
     true, count = _draw(signs > 0, rng)
     margin = (1 - scores.gather(1, true)).masked_fill_(count == 0, -1e30)
     return true, (scores + margin).mul_(signs.neg().clamp_(min=0))
 
 
-def _draw(mask: torch.Tensor, rng: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+def _draw(mask: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:
     """One of each row's marked columns, all alike, and how many it has. Both are rows x 1."""
     running = mask.cumsum(1, dtype=torch.int32)
     count = running[:, -1:]
@@ -91,12 +88,10 @@ def _draw(mask: torch.Tensor, rng: torch.Generator) -> tuple[torch.Tensor, torch
     return torch.searchsorted(running, place), count
 
 
-def _uniform(rows: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+def _uniform(rows: Tensor, rng: torch.Generator) -> Tensor:
     return torch.rand(len(rows), 1, generator=rng, device=rows.device)
 
 
-def _pair(
-    scores: torch.Tensor, true: torch.Tensor, rival: torch.Tensor, weight: torch.Tensor
-) -> torch.Tensor:
+def _pair(scores: Tensor, true: Tensor, rival: Tensor, weight: Tensor) -> Tensor:
     weight = weight.to(scores.dtype)
     return torch.zeros_like(scores).scatter_add_(1, true, weight).scatter_add_(1, rival, -weight)

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from univ_ray.linear.base import LinearClassifier, Scorer, default_scorer
 from univ_ray.linear.objectives import signs_of
@@ -85,24 +86,22 @@ class LinearProbe(LinearClassifier):
         return self
 
     def _search(
-        self,
-        design: Design,
-        truth: np.ndarray,
-        held: np.ndarray,
-        rate: Scorer,
-        weights: torch.Tensor,
-    ) -> tuple[float, torch.Tensor]:
+        self, design: Design, truth: np.ndarray, held: np.ndarray, rate: Scorer, weights: Tensor
+    ) -> tuple[float, Tensor]:
         """Walk down the penalties, each solve starting from the last one's weights."""
         mask = torch.as_tensor(held, device=self.device)
-        rows, held_rows, loss = design.rows[~mask], design.rows[mask], self._loss(truth[~held])
-        best, best_rank, falls = (self.lam_, weights), (-np.inf, 0.0), 0
+        rows, held_rows = design.rows[~mask], design.rows[mask]
+        loss = self._loss(truth[~held])
+        best, best_rank = (self.lam_, weights), (-np.inf, 0.0)
+        falls = 0
         for lam in LAMBDAS.tolist():
             weights = solve(rows, design.variances, loss, lam, weights, _SEARCH_TOLERANCE)
             score = self.validation_scores_[lam] = rate((held_rows @ weights).cpu().numpy())
             # A tie goes to the penalty nearest to the usual default, a cost of one.
             rank = (score, -abs(np.log(lam * len(rows))))
             if rank > best_rank:
-                best, best_rank, falls = (lam, weights), rank, 0
+                best, best_rank = (lam, weights), rank
+                falls = 0
             # Under a strong penalty the score can be flat or noisy long before it peaks.
             elif lam * len(rows) < 1 and (falls := falls + 1) == _PATIENCE:
                 break

@@ -9,17 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from univ_ray.linear import descent
 from univ_ray.linear.base import LinearClassifier, Scorer, default_scorer
-from univ_ray.linear.descent import (
-    DEFAULT_STEPS,
-    Best,
-    Moments,
-    Rows,
-    Rules,
-    StepSearch,
-    Weights,
-    default_batch_size,
-)
 
 _ROWS_PER_PASS = 1024
 
@@ -105,7 +96,7 @@ class SGDLinear(LinearClassifier):
             score = scorer or default_scorer(truth[held])
             held_features = features[held]
 
-            def rate(weights: Weights) -> float:
+            def rate(weights: descent.Weights) -> float:
                 return score(torch.addmm(weights[1], held_features, weights[0].T).cpu().numpy())
 
             best = self._descend(data, np.flatnonzero(~held), steps, rate)
@@ -118,21 +109,21 @@ class SGDLinear(LinearClassifier):
 
     def _descend(
         self,
-        data: Rows,
+        data: descent.Rows,
         rows: np.ndarray,
         steps: list[float],
-        rate: Callable[[Weights], float] | None = None,
-    ) -> Best:
-        def batches(order: np.ndarray, size: int) -> Iterator[Rows]:
+        rate: Callable[[descent.Weights], float] | None = None,
+    ) -> descent.Best:
+        def batches(order: np.ndarray, size: int) -> Iterator[descent.Rows]:
             for block in torch.as_tensor(order, device=self.device).split(size):
                 yield data[0].index_select(0, block), data[1].index_select(0, block)
 
         seed = self._seed()
         rng = np.random.default_rng(seed)
-        size = self.batch_size or default_batch_size(len(rows))
-        moments = Moments.of(batches(rows, _ROWS_PER_PASS), len(self.classes_))
-        rules = Rules(self.objective, self.lam, self.rho, self.decay, self.average)
-        search = StepSearch(rules, steps, moments, seed)
+        size = self.batch_size or descent.default_batch_size(len(rows))
+        moments = descent.Moments.of(batches(rows, _ROWS_PER_PASS), len(self.classes_))
+        rules = descent.Rules(self.objective, self.lam, self.rho, self.decay, self.average)
+        search = descent.StepSearch(rules, steps, moments, seed)
         epochs = search.run(
             lambda _: batches(rng.permutation(rows), size), self.n_iter_, rate, self.patience or 0
         )
@@ -141,9 +132,10 @@ class SGDLinear(LinearClassifier):
 
     def _steps(self) -> list[float]:
         """Also checks the settings, which scikit-learn leaves to `fit`."""
-        if self.objective not in DEFAULT_STEPS:
-            raise ValueError(f"objective={self.objective!r}; choose from {list(DEFAULT_STEPS)}.")
-        steps = np.ravel(DEFAULT_STEPS[self.objective] if self.step is None else self.step).tolist()
+        defaults = descent.DEFAULT_STEPS
+        if self.objective not in defaults:
+            raise ValueError(f"objective={self.objective!r}; choose from {list(defaults)}.")
+        steps = np.ravel(defaults[self.objective] if self.step is None else self.step).tolist()
         for name, valid, remedy in (
             ("lam", self.lam >= 0, "it cannot be negative"),
             ("rho", 0 < self.rho < 1, "it must lie between 0 and 1"),

@@ -8,6 +8,7 @@ d features, C classes.
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 _MAX_ITERATIONS = 1000
 _NEGLIGIBLE = 1e-6  # of the largest variance: below it, float32 holds rounding errors
@@ -16,70 +17,70 @@ _NEGLIGIBLE = 1e-6  # of the largest variance: below it, float32 holds rounding 
 class Loss(Protocol):
     """A sum over rows, as a function of the n x C scores."""
 
-    def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The gradient and the diagonal of the Hessian."""
+    def derivatives(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gradient and the diagonal of the Hessian."""
 
-    def total(self, per_class: torch.Tensor) -> torch.Tensor:
+    def total(self, per_class: Tensor) -> Tensor:
         """Add up over the classes that must take their steps together."""
 
-    def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The first and second derivative in the direction `move`."""
+    def along(self, scores: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the first and second derivative in the direction `move`."""
 
 
 class SquaredHinge:
     """One-vs-rest SVMs. `signs` is +1 or -1, or 0 where a row does not count for a class."""
 
-    def __init__(self, signs: torch.Tensor) -> None:
+    def __init__(self, signs: Tensor) -> None:
         self.signs = signs
 
-    def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def derivatives(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         gradient = self._excess(scores).mul_(2)
         return gradient, gradient.sign().abs_().mul_(2)
 
-    def total(self, per_class: torch.Tensor) -> torch.Tensor:
+    def total(self, per_class: Tensor) -> Tensor:
         return per_class
 
-    def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def along(self, scores: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
         # All in one matrix: a fresh one costs more in page faults than these passes do.
         terms = self._excess(scores).mul_(move)
         return 2 * terms.sum(0), 2 * terms.ne_(0).mul_(move).mul_(move).sum(0)
 
-    def _excess(self, scores: torch.Tensor) -> torch.Tensor:
+    def _excess(self, scores: Tensor) -> Tensor:
         return (self.signs * scores).sub_(1).clamp_(max=0).mul_(self.signs)
 
 
 class Logistic(SquaredHinge):
     """One-vs-rest logistic regression, for multi-label problems."""
 
-    def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def derivatives(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         wrong = torch.sigmoid(-self.signs * scores)
         return -self.signs * wrong, wrong * (1 - wrong) * self.signs.abs()
 
-    def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def along(self, scores: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
         gradient, curvature = self.derivatives(scores)
         return gradient.mul_(move).sum(0), curvature.mul_(move).mul_(move).sum(0)
 
 
 class Softmax:
-    def __init__(self, signs: torch.Tensor) -> None:
+    def __init__(self, signs: Tensor) -> None:
         self.truth = signs.clamp(min=0)
 
-    def derivatives(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def derivatives(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         chances = scores.softmax(1)
         return chances - self.truth, chances * (1 - chances)
 
-    def total(self, per_class: torch.Tensor) -> torch.Tensor:
+    def total(self, per_class: Tensor) -> Tensor:
         return per_class.sum().expand_as(per_class)
 
-    def along(self, scores: torch.Tensor, move: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def along(self, scores: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
         chances = scores.softmax(1)
         centred = move - (chances * move).sum(1, keepdim=True)
         slope, bend = (chances - self.truth) * move, chances * centred**2
         return self.total(slope.sum(0)), self.total(bend.sum(0))
 
 
-def spectrum(gram: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rising eigenvalues and their vectors. It changes `gram`.
+def spectrum(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute rising eigenvalues and their vectors. It changes `gram`.
 
     LAPACK fails to converge where many features are constant. A shift keeps the vectors.
     """
@@ -95,7 +96,7 @@ class Design:
     The penalty does not notice the turn, and along those axes a diagonal preconditioner is good.
     """
 
-    def __init__(self, features: torch.Tensor) -> None:
+    def __init__(self, features: Tensor) -> None:
         self.mean = features.mean(0)
         centred = features - self.mean
         peak = float(centred.abs().max()) or 1.0  # so that squares neither overflow nor vanish
@@ -111,31 +112,28 @@ class Design:
         self.rows = self.project(features)
         self.variances = self.rows.square().mean(0)
 
-    def project(self, features: torch.Tensor) -> torch.Tensor:
-        """In the solver's coordinates, with a last column of ones for the intercept."""
+    def project(self, features: Tensor) -> Tensor:
+        """Map features to the solver's coordinates, with a last column of ones (the intercept)."""
         turned = (features - self.mean).div_(self.scale) @ self.axes
         return torch.cat([turned, turned.new_ones(len(turned), 1)], dim=1)
 
-    def unproject(self, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Coefficients, d x C, and intercepts for the features as they were given."""
+    def unproject(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return coefficients, d x C, and intercepts for the features as they were given."""
         coefficients = self.axes @ weights[:-1] / self.scale
         return coefficients, weights[-1] - self.mean @ coefficients
 
 
 def solve(
-    rows: torch.Tensor,
-    variances: torch.Tensor,
-    loss: Loss,
-    lam: float,
-    start: torch.Tensor,
-    tolerance: float,
-) -> torch.Tensor:
-    """The weights, (d + 1) x C. It stops when a step moves the scores by less than `tolerance`."""
+    rows: Tensor, variances: Tensor, loss: Loss, lam: float, start: Tensor, tolerance: float
+) -> Tensor:
+    """Find the weights, (d + 1) x C. Stop when a step moves the scores by less than `tolerance`."""
     count = len(rows)
     penalty = torch.full_like(variances, lam * count)[:, None]
     penalty[-1] = 0
-    weights, scores = start.clone(), rows @ start
-    direction, previous = torch.zeros_like(weights), torch.zeros_like(weights)
+    weights = start.clone()
+    scores = rows @ start
+    direction = torch.zeros_like(weights)
+    previous = torch.zeros_like(weights)
     previous_size = torch.full_like(weights[0], torch.inf)
 
     for _ in range(_MAX_ITERATIONS):
@@ -146,7 +144,8 @@ def solve(
         # Polak-Ribiere, restarting where it would turn negative.
         keep = loss.total((scaled * (gradient - previous)).sum(0)) / previous_size
         direction = keep.clamp_(min=0) * direction - scaled
-        previous, previous_size = gradient, loss.total((scaled * gradient).sum(0)) + 1e-30
+        previous = gradient
+        previous_size = loss.total((scaled * gradient).sum(0)) + 1e-30
 
         move = rows @ direction
         step = _line_search(loss, scores, move, weights, direction, penalty)
@@ -158,13 +157,8 @@ def solve(
 
 
 def _line_search(
-    loss: Loss,
-    scores: torch.Tensor,
-    move: torch.Tensor,
-    weights: torch.Tensor,
-    direction: torch.Tensor,
-    penalty: torch.Tensor,
-) -> torch.Tensor:
+    loss: Loss, scores: Tensor, move: Tensor, weights: Tensor, direction: Tensor, penalty: Tensor
+) -> Tensor:
     """A step for each class: Newton's method on the slope, kept inside a shrinking bracket."""
     base_slope = loss.total((penalty * weights * direction).sum(0))
     base_bend = loss.total((penalty * direction**2).sum(0)) + 1e-30

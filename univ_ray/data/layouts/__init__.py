@@ -14,7 +14,7 @@ from univ_ray.data.layouts.manifest import (
     mentions_images,
     read_manifests,
 )
-from univ_ray.data.layouts.parquet import holds_images, read_parquet
+from univ_ray.data.layouts.parquet import PARQUET_NAME, holds_images, read_parquet
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.voc import read_voc
 from univ_ray.data.layouts.webdataset import TAR_NAME, read_webdataset
@@ -23,25 +23,22 @@ from univ_ray.data.samples import Sample, Samples, collect
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
-_PARQUET_NAME = r"[^/]*\.parquet"
-
 
 def read_samples(path: str, labelled: bool = True) -> Samples:
     """List a data set without decoding it. If not `labelled`, list every image, with no classes."""
     where = locate(path)
     try:
-        samples = (
-            _read_folder(Tree(where), labelled) if where.is_dir() else _read_file(where, labelled)
-        )
+        samples = _read_folder(where, labelled) if where.is_dir() else _read_file(where, labelled)
     except OSError as error:
         raise InputError(f"{where}: cannot be read ({error}).") from error
     return replace(samples, notes=(DEMO_ORIGINS[path],)) if path in DEMO_ORIGINS else samples
 
 
-def _read_folder(tree: Tree, labelled: bool) -> Samples:
+def _read_folder(folder: Location, labelled: bool) -> Samples:
+    tree = Tree(folder)
     # A picture or two may lie beside the shards, for the data set's card.
     if len(tree.images) < 3 and not any("/" in path for path in tree.images):
-        files = tree.find(_PARQUET_NAME)
+        files = tree.find(PARQUET_NAME)
         if files and (not tree.images or holds_images(tree.root / files[0])):
             return read_parquet(tree, files, labelled)
         if files := tree.find(TAR_NAME):
@@ -63,10 +60,11 @@ def _read_folder(tree: Tree, labelled: bool) -> Samples:
 
 
 def _read_file(file: Location, labelled: bool) -> Samples:
-    tree, name = Tree(file.parent), file.name
+    tree = Tree(file.parent)
+    name = file.name
     for pattern, read in (
         (MANIFEST_NAME, read_manifests),
-        (_PARQUET_NAME, read_parquet),
+        (PARQUET_NAME, read_parquet),
         (TAR_NAME, read_webdataset),
     ):
         if re.fullmatch(pattern, name, re.IGNORECASE):

@@ -44,7 +44,8 @@ def _samples(tree: Tree, file: str) -> Iterator[Sample]:
     for annotation in coco["annotations"]:
         labels[str(annotation["image_id"])].add(names[str(annotation["category_id"])])
 
-    here, subset = posixpath.dirname(file), stem(file).rpartition("_")[2]
+    here = posixpath.dirname(file)
+    subset = stem(file).rpartition("_")[2]
     places = ("", "images", subset, f"images/{subset}", "data")
     folders = [posixpath.join(here, up, place) for up in ("", "..") for place in places]
     images = tree.locate([i["file_name"].replace("\\", "/") for i in coco["images"]], folders)

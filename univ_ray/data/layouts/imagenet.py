@@ -11,12 +11,9 @@ from univ_ray.errors import InputError
 
 
 def flat_labels(tree: Tree, split: str, images: list[str], classes: list[str]) -> dict[str, str]:
-    """The class of each of the sorted `images`; empty if there is no label file."""
-    own = [
-        path
-        for path in tree.find(r"[a-z]+(_labels|_map)?\.(txt|csv|tsv)")
-        if split_within(stem(path)) == split
-    ]
+    """Read the class of each of the sorted `images`; empty if there is no label file."""
+    tables = tree.find(r"[a-z]+(_labels|_map)?\.(txt|csv|tsv)")
+    own = [path for path in tables if split_within(stem(path)) == split]
     found = _imagenet_labels(tree, images, classes) if split == "val" else {}
     return found or (_by_image_name(tree, own[0], images, classes) if own else {})
 
@@ -34,14 +31,16 @@ def _imagenet_labels(tree: Tree, images: list[str], classes: list[str]) -> dict[
 
 def _by_image_name(tree: Tree, file: str, images: list[str], classes: list[str]) -> dict[str, str]:
     """Lines that start with an image's name and its class. Boxes may follow."""
-    paths, known = {stem(path): path for path in images}, set(classes)
+    paths = {stem(path): path for path in images}
+    known = set(classes)
     by_index = not any(name.isdecimal() for name in classes)
     labels = {}
     for number, line in enumerate(read_text(tree.root / file).splitlines(), start=1):
         cells = re.split(r"[\t,;]", line.replace('"', ""))
         cells = cells if len(cells) > 1 else cells[0].split(maxsplit=1)
         name, cell = [*cells, "", ""][:2]
-        path, label = paths.get(stem(name.strip().replace("\\", "/"))), cell.strip()
+        path = paths.get(stem(name.strip().replace("\\", "/")))
+        label = cell.strip()
         if path is None or not label:
             continue
         if label not in known and (boxed := re.match(r"(\S+)( \d+){4}", label)):

@@ -24,7 +24,7 @@ class NoLabelColumn(InputError):
 def parse_labels(
     columns: list[tuple[str, list]], lines: list[int], file: Location, guess_column: bool = True
 ) -> tuple[list[list[str]], bool]:
-    """Each row's class names, and whether the data set is multi-label."""
+    """Return each row's class names, and whether the data set is multi-label."""
     names = [column_name(name) for name, _ in columns]
     known = [names.index(name) for name in LABEL_COLUMNS if name in names]
     if known and names.count(names[known[0]]) > 1:
@@ -91,10 +91,8 @@ def _from_cells(header: str, cells: list, file: Location) -> tuple[list[list[str
         else:
             return [[text] if text else [] for text in texts], False
     labels = [list(filter(None, map(_text, row))) for row in rows]
-    if {*map(len, labels)} == {len(labels[0])} - {0, 1} and {n for row in labels for n in row} <= {
-        "0",
-        "1",
-    }:
+    are_vectors = {*map(len, labels)} == {len(labels[0])} - {0, 1}
+    if are_vectors and {name for row in labels for name in row} <= {"0", "1"}:
         raise InputError(f"{file}: its labels are vectors of 0 and 1. List the classes' names.")
     return labels, True
 
@@ -112,14 +110,16 @@ def _find_delimiter(header: str, cells: set[str], file: Location) -> str | None:
         counts = Counter(part for cell in cells for part in parts[cell])
         within = {part for cell in joined for part in parts[cell]}
         recurring = sum(counts[part] > 1 for part in within)
-        mostly_recur, stand_alone = recurring > len(within) / 2, within <= cells
+        mostly_recur = recurring > len(within) / 2
+        stand_alone = within <= cells
         if not joined:
             continue
         if name not in _PLURAL:
             several = not name and stand_alone
             doubtful = stand_alone or (delimiter == "," and mostly_recur)
         elif delimiter == ",":
-            several, doubtful = recurring > 0, True
+            several = recurring > 0
+            doubtful = True
         else:
             several = mostly_recur and (name == "tags" or not within.isdisjoint(cells))
             doubtful = mostly_recur

@@ -43,7 +43,7 @@ class _Columns:
 
 
 def find_manifests(tree: Tree) -> list[str]:
-    """The manifests that describe a whole folder: one for all images, or one for each split."""
+    """Find the manifests of a whole folder: one for all images, or one for each split."""
     candidates = [
         path
         for path in tree.find(MANIFEST_NAME)
@@ -60,16 +60,17 @@ def find_manifests(tree: Tree) -> list[str]:
 
 def read_manifests(tree: Tree, files: list[str], labelled: bool = True) -> Samples:
     samples: dict[str, Sample] = {}
-    skipped, notes, multi_label = [], [], False
+    skipped, notes = [], []
+    multi_label = False
     for file in files:
-        where, here = tree.root / file, posixpath.dirname(file)
+        where = tree.root / file
+        here = posixpath.dirname(file)
         columns = _read_columns(where)
         splits = _pop_splits(columns, where) or [split_of_file(file)] * len(columns.paths)
-        labels, several = (
-            parse_labels(columns.others, columns.lines, where)
-            if labelled
-            else ([[] for _ in splits], True)
-        )
+        if labelled:
+            labels, several = parse_labels(columns.others, columns.lines, where)
+        else:
+            labels, several = [[] for _ in splits], True
         multi_label |= several
         folders = [posixpath.join(here, folder) for folder in ("", "images", stem(file))]
         images = tree.locate(columns.paths, folders)
@@ -154,9 +155,8 @@ def _json_rows(file: Location) -> tuple[list[str], list[Row]]:
     if not records:
         raise InputError(f"{file}: the file is empty.")
     header = list(dict.fromkeys(key for record in records.values() for key in record))
-    return header, [
-        Row(n, [record.get(key, "") for key in header]) for n, record in records.items()
-    ]
+    rows = [Row(n, [record.get(key, "") for key in header]) for n, record in records.items()]
+    return header, rows
 
 
 def _text_rows(file: Location) -> tuple[list[str], list[Row]]:
@@ -165,9 +165,8 @@ def _text_rows(file: Location) -> tuple[list[str], list[Row]]:
     has_image = (i for i, row in enumerate(rows) if any(map(is_image_name, row.cells)))
     first = next(has_image, len(rows))
     for index in reversed(range(min(first, len(rows) - 1))):
-        cells = rows[index].cells
-        if len(cells) > 1 and not set(map(column_name, cells)).isdisjoint(_PATH_COLUMNS):
-            header = cells
+        header = rows[index].cells
+        if len(header) > 1 and not set(map(column_name, header)).isdisjoint(_PATH_COLUMNS):
             return header, [row for row in rows[index + 1 :] if row.cells != header]
     if first == len(rows):
         raise InputError(f"{file}: no image paths found. A manifest has a path and a label a row.")
@@ -193,12 +192,14 @@ def _path_label_lines(file: Location) -> list[Row] | None:
         return None
 
     if len(above.cells) > 1 and column_name(above.cells[0]) in _PATH_COLUMNS:
-        header, cuts = [above], len(above.cells) - 2
+        header = [above]
+        cuts = len(above.cells) - 2
     else:
         endings = [split_named(label.rpartition(" ")[2]) for _, (_, label) in rows if " " in label]
         splits = list(filter(None, endings))
+        header = []
         # `steam train` is a class, so one split's name alone does not make a column.
-        header, cuts = [], int(len(splits) > len(rows) / 2 and len(set(splits)) > 1)
+        cuts = int(len(splits) > len(rows) / 2 and len(set(splits)) > 1)
         if all(re.fullmatch(r"\d+( +\d+)+", label) for _, (_, label) in rows):
             raise InputError(
                 f"{file}: several numbers a line. Add a header that names each column."
@@ -220,6 +221,5 @@ def _pop_splits(columns: _Columns, file: Location) -> list[str] | None:
     _, cells = columns.others.pop(found[-1])
     if all(cell == "" for cell in cells):
         return None
-    return [
-        parse_split(cell, f"{file}, line {n}") for n, cell in zip(columns.lines, cells, strict=True)
-    ]
+    numbered = zip(columns.lines, cells, strict=True)
+    return [parse_split(cell, f"{file}, line {line}") for line, cell in numbered]

@@ -21,6 +21,7 @@ from univ_ray.data.samples import (
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
+PARQUET_NAME = r"[^/]*\.parquet"
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
 
 
@@ -55,7 +56,7 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Samples
 
 
 def open_parquet(file: Location) -> pq.ParquetFile:
-    """Read through a small buffer, so that a huge row group is never held whole."""
+    """Open a file with a small buffer, so that a huge row group is never held whole."""
     try:
         return pq.ParquetFile(file.open(), buffer_size=2**20, pre_buffer=False)
     except pa.ArrowException as error:
@@ -63,10 +64,11 @@ def open_parquet(file: Location) -> pq.ParquetFile:
 
 
 def parquet_images(file: Location, rows: set[int]) -> Iterator[tuple[int, bytes]]:
-    """The encoded images of these rows, reading only the row groups that hold them."""
+    """Yield the encoded images of these rows, reading only the row groups that hold them."""
     parquet = open_parquet(file)
     column = _image_column(parquet.schema_arrow, file)
-    end, first, last = 0, min(rows), max(rows)
+    first, last = min(rows), max(rows)
+    end = 0
     for group in range(parquet.num_row_groups):
         start, end = end, end + parquet.metadata.row_group(group).num_rows
         if end <= first or start > last:

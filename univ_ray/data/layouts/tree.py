@@ -46,7 +46,7 @@ class Tree:
         return [path for path in self.files if not is_image_name(path)]
 
     def find(self, pattern: str) -> list[str]:
-        """The files, images aside, whose last path parts match `pattern` in any letter case."""
+        """List the files, images aside, whose last path parts match `pattern` in any case."""
         matches = re.compile(f"(^|/)({pattern})$", re.IGNORECASE).search
         return [path for path in self._others if matches(path)]
 
@@ -58,7 +58,7 @@ class Tree:
         return [_file(p.removeprefix(inside), info) for p, info in zip(normal, infos, strict=True)]
 
     def locate(self, names: Sequence[str], folders: Iterable[str]) -> list[File]:
-        """The named files, in whichever of the folders holds most of a sample of them."""
+        """Find the named files, in whichever of the folders holds most of a sample of them."""
         sample = names[:: max(1, len(names) // 20)]
 
         def hits(folder: str) -> int:

@@ -21,7 +21,8 @@ def read_voc(tree: Tree) -> Samples | None:
 
     flags: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for path in lists:
-        name, split = stem(path).rpartition("_")[0], split_of_file(path)
+        name = stem(path).rpartition("_")[0]
+        split = split_of_file(path)
         for line, cells in read_lines(tree.root / path):
             if len(cells) != 2 or cells[1] not in ("1", "0", "-1"):
                 raise InputError(f"{tree.root / path}, line {line}: expected `IMAGE 1`, 0 or -1.")
@@ -31,16 +32,11 @@ def read_voc(tree: Tree) -> Samples | None:
     labelled = {split for (_, split), row in flags.items() if "1" in row.values()}
     flags = {key: row for key, row in flags.items() if key[1] in labelled}
     files = tree.stat(f"{years[0]}/JPEGImages/{image}.jpg" for image, _ in flags)
-    samples = [
-        Sample(
-            file.path,
-            file,
-            labels=[name for name, flag in row.items() if flag == "1"],
-            split=split,
-            ignored=[name for name, flag in row.items() if flag == "0"],
-        )
-        for file, ((_, split), row) in zip(files, flags.items(), strict=True)
-    ]
+    samples = []
+    for file, ((_, split), row) in zip(files, flags.items(), strict=True):
+        labels = [name for name, flag in row.items() if flag == "1"]
+        ignored = [name for name, flag in row.items() if flag == "0"]
+        samples.append(Sample(file.path, file, labels, split, ignored))
     # Later editions name their images by year, as in 2008_000001.
     is_2007 = not any("_" in image for image, _ in flags)
     return collect(tree.root, samples, "voc2007" if is_2007 else "multi-label")

@@ -32,7 +32,8 @@ def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> Samp
                 "If it is an archive of folders, unpack it."
             )
         for offset, member in images.items():
-            name, label = f"{file.path}#{member}", labels.get(_key(member)) if labelled else []
+            name = f"{file.path}#{member}"
+            label = labels.get(_key(member)) if labelled else []
             if label is None or label == "":
                 skipped.append(Skipped(name, "it has no class"))
                 continue
@@ -48,14 +49,12 @@ def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> Samp
 
 
 def tar_images(file: Location, offsets: set[int]) -> Iterator[tuple[int, bytes]]:
-    """The members whose data starts at these offsets. Seeking spares a walk over the others."""
+    """Yield the members whose data starts at these offsets, seeking past the others."""
     with tarfile.open(fileobj=file.open()) as tar:
         for offset in sorted(offsets):
             tar.fileobj.seek(offset - tarfile.BLOCKSIZE)
-            member = tarfile.TarInfo.frombuf(
-                tar.fileobj.read(tarfile.BLOCKSIZE), "utf-8", "replace"
-            )
-            yield offset, tar.fileobj.read(member.size)
+            header = tar.fileobj.read(tarfile.BLOCKSIZE)
+            yield offset, tar.fileobj.read(tarfile.TarInfo.frombuf(header, "utf-8", "replace").size)
 
 
 def _index(file: Location) -> tuple[dict[int, str], dict[str, object]]:
