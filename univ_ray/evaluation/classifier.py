@@ -32,14 +32,14 @@ class Classifier:
         return features @ self.weights.T + self.biases
 
     def scores(self, features: np.ndarray) -> np.ndarray:
-        """Probabilities from a logistic probe; margins from an SVM, where above zero means yes."""
+        """Give a logistic probe's probabilities, or an SVM's margins: above zero means yes."""
         margins = self.margins(features)
         if self.loss != "logistic":
             return margins
         return expit(margins) if self.multi_label else softmax(margins, axis=1)
 
     def among(self, kept: np.ndarray) -> Classifier:
-        """With only the classes that the mask keeps."""
+        """Keep only the classes that the mask selects."""
         names = [name for name, keep in zip(self.classes, kept, strict=True) if keep]
         return replace(self, weights=self.weights[kept], biases=self.biases[kept], classes=names)
 

@@ -13,7 +13,7 @@ _QUANTILE = 0.975
 
 @dataclass(frozen=True)
 class Evidence:
-    """Every margin is half the width of a 95% interval around the value in `table`."""
+    """Scores with their margins: half the width of a 95% interval around the value in `table`."""
 
     table: ScoreTable  # the mean over the seeds
     by_seed: np.ndarray  # seeds x methods x targets
@@ -21,7 +21,7 @@ class Evidence:
 
     @cached_property
     def score_margins(self) -> np.ndarray:
-        """Methods x targets."""
+        """The margin of each score, methods x targets."""
         return _margin(self.by_seed, self.resampled)
 
     @cached_property
@@ -31,7 +31,7 @@ class Evidence:
         return {method: dict(zip(AGGREGATES, row, strict=True)) for method, row in pairs}
 
     def gap(self, one: str, other: str) -> tuple[float, float]:
-        """The lead of one method in mNRG, and its margin. Both see the same seeds and images."""
+        """Give one method's lead in mNRG, and its margin. Both see the same seeds and images."""
         first, second = map(self.table.methods.index, (one, other))
         column = AGGREGATES.index("mnrg")
 
@@ -53,8 +53,9 @@ class Evidence:
 
 
 def _margin(by_seed: np.ndarray, resampled: np.ndarray) -> np.ndarray:
-    """Student's t over the few seeds and the bootstrap over the images, added in squares."""
-    seeds, over_images = len(by_seed), ndtri(_QUANTILE) * resampled.std(0, ddof=1)
+    """Add in squares Student's t over the few seeds and the bootstrap over the images."""
+    seeds = len(by_seed)
+    over_images = ndtri(_QUANTILE) * resampled.std(0, ddof=1)
     if seeds == 1:
         return over_images
     over_seeds = stdtrit(seeds - 1, _QUANTILE) * by_seed.std(0, ddof=1) / np.sqrt(seeds)

@@ -36,17 +36,17 @@ def averaged(draws: Sequence[Measured]) -> Measured:
 
 
 def measure(metrics: Metrics, rows: int) -> Measured:
-    """The resamples depend on the row count alone, so they are paired across methods."""
-    rng, found = np.random.default_rng(rows), []
+    """Score and bootstrap. Resamples depend only on the row count, so methods are paired."""
+    rng = np.random.default_rng(rows)
+    found = []
     for _ in range(RESAMPLES // _AT_ONCE):
-        counts = [
-            np.bincount(rng.integers(rows, size=rows), minlength=rows) for _ in range(_AT_ONCE)
-        ]
-        found += next(iter(metrics(np.stack(counts)).values())).round(4).tolist()
-    return Measured(plainly(metrics, rows), found)
+        draws = [rng.integers(rows, size=rows) for _ in range(_AT_ONCE)]
+        counts = np.stack([np.bincount(draw, minlength=rows) for draw in draws])
+        found += next(iter(metrics(counts).values())).round(4).tolist()
+    return Measured(_point_estimates(metrics, rows), found)
 
 
-def plainly(metrics: Metrics, rows: int) -> dict[str, float]:
+def _point_estimates(metrics: Metrics, rows: int) -> dict[str, float]:
     return {name: float(value[0]) for name, value in metrics(np.ones((1, rows), int)).items()}
 
 
@@ -64,35 +64,28 @@ class Answers:
         if task != "single-label":
             return cls(truth, scores, scores.shape[1], task)
         # Among equal scores the first class wins, as in `predict`.
-        own, earlier = (
-            scores[np.arange(len(truth)), truth, None],
-            np.arange(scores.shape[1]) < truth[:, None],
-        )
+        own = scores[np.arange(len(truth)), truth, None]
+        earlier = np.arange(scores.shape[1]) < truth[:, None]
         ahead = np.count_nonzero(~(scores <= own) | ((scores == own) & earlier), axis=1)
         return cls(truth, ahead, scores.shape[1], task)
 
     @classmethod
     def joined(cls, parts: Sequence[Answers]) -> Answers:
-        truth, found = (
-            np.concatenate([p.truth for p in parts]),
-            np.concatenate([p.found for p in parts]),
-        )
+        truth = np.concatenate([part.truth for part in parts])
+        found = np.concatenate([part.found for part in parts])
         return cls(truth, found, parts[0].classes, parts[0].task)
 
     def measured(self, metric: str) -> Measured:
         return measure(lambda counts: self._metrics(counts, metric), len(self.truth))
 
     def score(self, metric: str) -> float:
-        scores = plainly(lambda counts: self._metrics(counts, metric), len(self.truth))
+        scores = _point_estimates(lambda counts: self._metrics(counts, metric), len(self.truth))
         return next(iter(scores.values()))
 
     def _metrics(self, counts: np.ndarray, first: str) -> dict[str, np.ndarray]:
         if self.task != "single-label":
-            return {
-                "map": mean_average_precision(
-                    self.truth, self.found, self.task == "voc2007", counts
-                )
-            }
+            eleven_point = self.task == "voc2007"
+            return {"map": mean_average_precision(self.truth, self.found, eleven_point, counts)}
         every = {
             "accuracy": weighted_mean(self.found == 0, counts),
             "mean_per_class_accuracy": mean_per_class(self.truth, self.found == 0, counts),
@@ -107,7 +100,7 @@ def weighted_mean(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def mean_per_class(labels: np.ndarray, right: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Classes without an example are left out of the mean."""
+    """Average the accuracy of the classes that have an example."""
     sizes = np.stack([np.bincount(labels, row) for row in counts])
     hits = np.stack([np.bincount(labels, row * right) for row in counts])
     return 100 * (hits / sizes.clip(min=1)).sum(1) / (sizes > 0).sum(1).clip(min=1)
@@ -116,7 +109,7 @@ def mean_per_class(labels: np.ndarray, right: np.ndarray, counts: np.ndarray) ->
 def average_precision(
     positive: np.ndarray, scores: np.ndarray, eleven_point: bool, counts: np.ndarray
 ) -> np.ndarray:
-    """The mean precision at each positive or, as in VOC 2007, the best at eleven recalls.
+    """Average the precision at each positive or, as in VOC 2007, the best at eleven recalls.
 
     Equal scores are passed together, so the order of the rows does not matter.
     """
@@ -125,7 +118,8 @@ def average_precision(
     ends = ends[np.diff(np.cumsum(positive[order])[ends], prepend=0) > 0]  # where recall rises
     counts = counts[:, order]
     found = np.cumsum(counts * positive[order], axis=1)[:, ends]
-    precision, total = found / np.cumsum(counts, axis=1)[:, ends].clip(min=1), found[:, -1:]
+    precision = found / np.cumsum(counts, axis=1)[:, ends].clip(min=1)
+    total = found[:, -1:]
     if eleven_point:
         return 100 * np.mean([(precision * (10 * found >= t * total)).max(1) for t in range(11)], 0)
     return 100 * (precision * np.diff(found, prepend=0) / total.clip(min=1)).sum(1)
@@ -134,7 +128,7 @@ def average_precision(
 def mean_average_precision(
     truth: np.ndarray, scores: np.ndarray, eleven_point: bool, counts: np.ndarray
 ) -> np.ndarray:
-    """`truth` is 1, 0, or -1 where a row does not count. Classes without a 1 are left out."""
+    """Average the AP of the classes with a 1. `truth` is 1, 0, or -1 for a row to ignore."""
     sums, present = np.zeros(len(counts)), np.zeros(len(counts))
     for column, score in zip(truth.T, scores.T, strict=True):
         if (column == 1).any():
@@ -144,10 +138,11 @@ def mean_average_precision(
 
 
 def retrieval_precisions(relevant: np.ndarray, available: np.ndarray) -> np.ndarray:
-    """AP@K of the queries that have a match.
+    """Compute AP@K of the queries that have a match.
 
     `relevant` is queries x K, the best hit first; `available` counts each query's matches.
     """
-    depth, answerable = relevant.shape[1], available > 0
+    depth = relevant.shape[1]
+    answerable = available > 0
     precision = np.cumsum(relevant, axis=1) / np.arange(1, depth + 1)
     return (precision * relevant).sum(1)[answerable] / np.minimum(available[answerable], depth)

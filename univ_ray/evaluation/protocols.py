@@ -7,13 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from univ_ray.errors import suggest
 from univ_ray.evaluation import metrics
@@ -37,8 +31,9 @@ def evaluate(target: Target, settings: ProbeSettings, seed: int, device: str = "
 def _fit(
     target: Target, rows: np.ndarray, probe: LinearProbe | SGDLinear, metric: str | None = None
 ) -> Classifier:
-    """With a `metric`, the probe makes its choices by it on the validation split."""
-    multi_label, truth = target.task != "single-label", target.truth[rows]
+    """Fit the probe on `rows`. With a `metric`, it makes its choices on the validation split."""
+    multi_label = target.task != "single-label"
+    truth = target.truth[rows]
     # A class can lack training rows if all of them were unreadable; it is then never predicted.
     fitted = np.arange(len(target.classes)) if multi_label else np.unique(truth)
 
@@ -93,12 +88,14 @@ def _tested(
 
 
 def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
-    """The penalty is fixed: a validation split would be more labels than the shots allow."""
+    """Score k-shot SVMs. The penalty is fixed: validating takes more labels than the shots."""
     from univ_ray.linear import LinearProbe
 
-    rng, pool = np.random.default_rng(seed), np.flatnonzero(target.splits != "test")
+    rng = np.random.default_rng(seed)
+    pool = np.flatnonzero(target.splits != "test")
     members = [pool[column > 0] for column in target.positives(pool).T]
-    test_features, draws = target.features[target.splits == "test"], []
+    test_features = target.features[target.splits == "test"]
+    draws = []
     for _ in range(settings.draws):
         rows = np.unique(np.concatenate([rng.permutation(m)[: settings.shots] for m in members]))
         probe = LinearProbe(settings.lam or 1 / len(rows), device=device)
@@ -109,13 +106,15 @@ def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -
 
 
 def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
-    """Votes weighted by cosine similarity (Wu et al., 2018); k is chosen on validation rows."""
+    """Vote, weighted by cosine similarity (Wu et al., 2018); choose k on validation rows."""
 
     def votes(known: np.ndarray, asked: np.ndarray, counts: tuple[int, ...]) -> list[np.ndarray]:
         rows = target.features
         similarity, index = cosine_search(rows[known], rows[asked], max(counts))
-        weights, positives = np.exp((similarity - 1) / _VOTE_TEMPERATURE), target.positives(known)
-        sums, tallies = np.zeros((len(index), len(target.classes)), np.float32), {}
+        weights = np.exp((similarity - 1) / _VOTE_TEMPERATURE)
+        positives = target.positives(known)
+        sums = np.zeros((len(index), len(target.classes)), np.float32)
+        tallies = {}
         for rank in range(index.shape[1]):
             sums += weights[:, rank, None] * positives[index[:, rank]]
             if rank + 1 in counts or rank + 1 == index.shape[1]:
@@ -123,10 +122,8 @@ def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, devi
         return [tallies[min(count, index.shape[1])] for count in counts]
 
     train, val, test = (target.splits == split for split in ("train", "val", "test"))
-    rated = [
-        target.answers("val", scores).score(settings.metric)
-        for scores in votes(train, val, _NEIGHBOUR_COUNTS)
-    ]
+    validated = votes(train, val, _NEIGHBOUR_COUNTS)
+    rated = [target.answers("val", scores).score(settings.metric) for scores in validated]
     count = _NEIGHBOUR_COUNTS[int(np.argmax(rated))]
     (scores,) = votes(train | val, test, (count,))
     details = {"neighbours": count, "validation": max(rated)}
@@ -134,7 +131,7 @@ def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, devi
 
 
 def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
-    """Test images query all the others; a hit is relevant if it shares a class."""
+    """Query all other images with the test images. A hit is relevant if it shares a class."""
     test = target.splits == "test"
     _, index = cosine_search(target.features[~test], target.features[test], settings.retrieved)
     gallery = target.positives(~test).T.astype(bool)
@@ -148,10 +145,10 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
         for k in (*(k for k in _DEPTHS if k < settings.retrieved), settings.retrieved)
     }
     name, precisions = by_depth.popitem()
-    return Outcome(
-        metrics.measure(lambda n: {name: metrics.weighted_mean(precisions, n)}, len(precisions)),
-        {shallower: 100 * float(values.mean()) for shallower, values in by_depth.items()},
+    measured = metrics.measure(
+        lambda counts: {name: metrics.weighted_mean(precisions, counts)}, len(precisions)
     )
+    return Outcome(measured, {depth: 100 * float(ap.mean()) for depth, ap in by_depth.items()})
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ _IMAGES_AT_ONCE = 256
 def ranks(
     images: np.ndarray, texts: np.ndarray, owners: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How many wrong answers come before each image's best caption, and each caption's image.
+    """Count the wrong answers before each image's best caption, and each caption's image.
 
     A wrong answer that ties comes first, so equal vectors earn nothing.
     """
@@ -25,7 +25,8 @@ def ranks(
     own = np.zeros(len(texts), images.dtype)
     for scores, right in map(block, starts):
         own[right.any(0)] = scores.T[right.T]
-    of_images, of_texts = [], np.zeros(len(texts), int)
+    of_images = []
+    of_texts = np.zeros(len(texts), int)
     for scores, right in map(block, starts):
         best = np.where(right, scores, -np.inf).max(1, keepdims=True)
         of_images.append(np.sum(~(scores < best) & ~right, axis=1))
@@ -34,7 +35,7 @@ def ranks(
 
 
 def recalls(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> Measured:
-    """`owners` is each caption's row in `images`. A resample draws images with their captions."""
+    """Measure the six recalls and their mean. `owners` is each caption's row in `images`."""
     of_images, of_texts = ranks(images, texts, owners)
 
     def metrics(counts: np.ndarray) -> dict[str, np.ndarray]:
@@ -43,4 +44,4 @@ def recalls(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> Measur
             six[f"text_to_image_r@{k}"] = weighted_mean(of_texts < k, counts[:, owners])
         return {"mean_recall": np.mean(list(six.values()), axis=0), **six}
 
-    return measure(metrics, len(images))
+    return measure(metrics, len(images))  # A resample draws images with their captions.

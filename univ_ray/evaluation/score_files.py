@@ -15,19 +15,8 @@ _METHOD = ("method", "model", "representation", "name")
 _TARGET = ("target", "dataset", "task")
 _SCORE = ("score", "value", "accuracy", "acc", "result")
 _SUMMARIES = {"avg", "average", "mean", "median", "total", "overall"}
-_NOT_TARGETS = {
-    *AGGREGATES,
-    "bc",
-    "",
-    "id",
-    "index",
-    "no",
-    "rank",
-    "year",
-    "epochs",
-    "width",
-    "dim",
-}
+_DETAILS = {"", "id", "index", "no", "rank", "year", "epochs", "width", "dim"}
+_NOT_TARGETS = {*AGGREGATES, "bc", *_DETAILS}
 _COSTS = {"params", "parameters", "flops", "gflops", "time"}
 
 
@@ -40,7 +29,7 @@ class _Cell(NamedTuple):
 
 
 def read_scores(file: Location, reference: str, maximum: float | None = None) -> ScoreTable:
-    """`maximum` is the best possible score: 100 unless it is given."""
+    """Read a table of scores. `maximum` is the best possible one: 100 unless it is given."""
     header, rows = _header_and_rows(file)
     names = [column_name(name) for name in header]
     is_long = all(set(kind) & set(names) for kind in (_TARGET, _SCORE))
@@ -92,7 +81,7 @@ def _number(text: str, where: str, maximum: float) -> float:
 
 
 def _header_and_rows(file: Location) -> tuple[list[str], list[Row]]:
-    """Titles above the table and remarks below it fill few of its columns."""
+    """Find the table. Titles above it and remarks below it fill few of its columns."""
     rows = read_rows(file)
     filled = [sum(map(bool, row.cells)) for row in rows]
     width = max(Counter(filled).items(), key=lambda item: (item[0] > 1, item[1], item[0]))[0]
@@ -102,13 +91,10 @@ def _header_and_rows(file: Location) -> tuple[list[str], list[Row]]:
         next(i for i, row in enumerate(rows) if filled[i] + (not row.cells[0]) >= width),
     )
     # A title as wide as the table has the header, with no number in it, below it.
-    if (
-        start not in named
-        and rows[start + 2 :]
-        and not any(map(is_number, rows[start + 1].cells))
-        and filled[start + 1] >= width
-    ):
-        start += 1
+    if start not in named and rows[start + 2 :]:
+        has_number = any(map(is_number, rows[start + 1].cells))
+        if not has_number and filled[start + 1] >= width:
+            start += 1
     header = rows[start].cells
     if any(is_number(cell) and re.search("[.,]", cell) for cell in header):
         raise InputError(f"{file}: it has no header. Add a row that names the targets.")
@@ -131,14 +117,8 @@ def _long_cells(header: list[str], rows: list[Row], file: Location) -> list[_Cel
         raise InputError(f"{file}: none of its columns ({some(header)}) is `method`. Name one so.")
     metric = _column(header, ("metric",))
     return [
-        _Cell(
-            line,
-            cells[method],
-            cells[target],
-            cells[score],
-            "" if metric is None else cells[metric],
-        )
-        for line, cells in rows
+        _Cell(line, row[method], row[target], row[score], "" if metric is None else row[metric])
+        for line, row in rows
     ]
 
 
@@ -158,15 +138,10 @@ def _wide_cells(header: list[str], rows: list[Row], file: Location) -> list[_Cel
         if any(is_number(row.cells[index]) for row in rows)  # not a column of remarks
     ]
     # Higher up, `mean` is a method: a kind of pooling, say.
-    if (
-        len(rows) > 2
-        and column_name(rows[-1].cells[method]) in _SUMMARIES
-        and _sums_up(rows, targets)
-    ):
+    ends_in_summary = len(rows) > 2 and column_name(rows[-1].cells[method]) in _SUMMARIES
+    if ends_in_summary and _sums_up(rows, targets):
         rows = rows[:-1]
-    return [
-        _Cell(line, cells[method], header[i], cells[i]) for line, cells in rows for i in targets
-    ]
+    return [_Cell(line, row[method], header[i], row[i]) for line, row in rows for i in targets]
 
 
 def _is_target(name: str) -> bool:
@@ -175,7 +150,7 @@ def _is_target(name: str) -> bool:
 
 
 def _sums_up(rows: list[Row], columns: list[int]) -> bool:
-    """Whether the last row is the mean, the median or the sum of the others, up to rounding."""
+    """Say whether the last row is the mean, median or sum of the others, up to rounding."""
     if not all(is_number(row.cells[column]) for row in rows for column in columns):
         return True
     values = np.array([[number_in(row.cells[column]) for column in columns] for row in rows])

@@ -54,7 +54,9 @@ class Probe(Stage[Scored]):
     kind = "probe"
 
     def __init__(self, method: str, vectors: Vectors, settings: ProbeSettings, seed: int) -> None:
-        self.vectors, self.settings, data = vectors, settings, vectors.data
+        self.vectors = vectors
+        self.settings = settings
+        data = vectors.data
         self.seed = seed if PROTOCOLS[settings.protocol].draws else 0
         self.uses_gpu = PROTOCOLS[settings.protocol].uses_gpu
         inputs = {**vectors.inputs, "seed": self.seed, **keyed(settings, settings.in_effect())}

@@ -30,7 +30,7 @@ class Target:
         return cls(features, truth, table["split"].to_numpy().astype(str), classes, task)
 
     def positives(self, rows: np.ndarray) -> np.ndarray:
-        """Rows x classes: 1 where the row has the class."""
+        """Give a matrix, rows x classes, with 1 where the row has the class."""
         truth = self.truth[rows]
         matrix = truth == 1 if truth.ndim == 2 else truth[:, None] == np.arange(len(self.classes))
         return matrix.astype(np.float32)

@@ -26,24 +26,23 @@ class ScoreTable:
         return self.values[self.methods.index(self.reference)]
 
     def gains(self) -> np.ndarray:
-        """The share of the reference's error that a method removes, in percent; NaN if none."""
+        """Give the percentage of the reference's error that a method removes; NaN if none."""
         room = 100 - self.base
         return 100 * (self.values - self.base) / np.where(room > 0, room, np.nan)
 
     def universality(self) -> dict[str, dict[str, float]]:
-        """Each method's aggregates, by name."""
-        return {
-            method: dict(zip(AGGREGATES, row, strict=True))
-            for method, row in zip(self.methods, self.aggregates().tolist(), strict=True)
-        }
+        """Give each method's aggregates, by name."""
+        pairs = zip(self.methods, self.aggregates().tolist(), strict=True)
+        return {method: dict(zip(AGGREGATES, row, strict=True)) for method, row in pairs}
 
     def aggregates(self) -> np.ndarray:
-        """Methods x AGGREGATES, by the formulas in docs/methods.md."""
+        """Compute methods x AGGREGATES, by the formulas in docs/methods.md."""
         values, base = self.values, self.base
         gains = self.gains()[:, base < 100] if (base < 100).any() else values - base
         beaten = (values[:, None] > values[None]).sum(1)
         tied = (values[:, None] == values[None]).sum(1)
-        errors, worst = 100 - values, 2 * (100 - base)
+        errors = 100 - values
+        worst = 2 * (100 - base)
         # Where the reference is perfect, the limit as its error vanishes: it earns half, as always.
         earned = np.where(worst > 0, 1 - errors / np.where(worst > 0, worst, 1), (errors == 0) / 2)
         columns = (

@@ -15,7 +15,7 @@ from univ_ray.models.spec import NetworkSpec
 
 
 def qualified_name(name: str) -> str:
-    """`LIBRARY/NAME`. A bare name is timm's if timm has it, and torchvision's otherwise."""
+    """Give `LIBRARY/NAME`. A bare name is timm's if timm has it, and torchvision's otherwise."""
     if name == "small":
         return name
     library, _, model = name.rpartition("/")
@@ -51,7 +51,7 @@ def build_backbone(spec: NetworkSpec) -> nn.Module:
 
 
 def small_cnn() -> nn.Module:
-    """Four convolutions, for CPUs: 11.5 million multiply-adds for a 32-pixel image."""
+    """Build four convolutions, for CPUs: 11.5 million multiply-adds for a 32-pixel image."""
 
     def block(inputs: int, outputs: int, stride: int = 1, pool: bool = False) -> list[nn.Module]:
         convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
@@ -89,7 +89,7 @@ def torchvision_backbone(name: str, size: int, weights: Any = None) -> nn.Module
     model = torchvision.models.get_model(name, weights=weights, **options)
     if name in ("googlenet", "inception_v3"):
         # Their own rescaling of the input is part of the spec's mean and std here.
-        model.aux_logits, model.transform_input = False, False
+        model.aux_logits = model.transform_input = False
         model.aux1 = model.aux2 = model.AuxLogits = None
     if name.startswith("squeezenet"):
         model.classifier = nn.AdaptiveAvgPool2d(1)
@@ -100,7 +100,7 @@ def torchvision_backbone(name: str, size: int, weights: Any = None) -> nn.Module
 
 
 def drop_last_hidden_layer(backbone: nn.Module) -> None:
-    """In AlexNet and VGG the neck takes the place of fc7, the layer that FSFT retrains."""
+    """Drop fc7 of AlexNet and VGG, the layer that FSFT retrains: the neck takes its place."""
     kind = type(backbone).__module__
     if kind in ("torchvision.models.alexnet", "torchvision.models.vgg"):
         layers = list(backbone.get_submodule("classifier").children())
@@ -114,7 +114,7 @@ class TransformersBackbone(nn.Module):
     """A Hugging Face image encoder: its pooled output, else its class token, else its mean."""
 
     def __init__(self, encoder: Any, config: dict[str, Any]) -> None:
-        """`config` is the spec's, whose `univ_ray_` keys say how to feed and read the encoder."""
+        """Wrap an encoder. The `univ_ray_` keys of the spec's `config` say how to run it."""
         super().__init__()
         self.encoder = encoder.float()
         self.channels = config.get("univ_ray_channels")
@@ -129,10 +129,8 @@ class TransformersBackbone(nn.Module):
     def from_config(cls, config: dict[str, Any]) -> TransformersBackbone:
         transformers = import_transformers()
         theirs = {key: value for key, value in config.items() if not key.startswith("univ_ray_")}
-        options = json.loads(json.dumps(theirs))
-        encoder = transformers.AutoModel.from_config(
-            transformers.AutoConfig.for_model(**options), trust_remote_code=False
-        )
+        settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(theirs)))
+        encoder = transformers.AutoModel.from_config(settings, trust_remote_code=False)
         return cls(encoder, config)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

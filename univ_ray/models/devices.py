@@ -20,7 +20,7 @@ def on_device(module: ModuleT, device: torch.device) -> ModuleT:
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """An array of JPEG files is decoded on the device, to uint8 n x H x W x 3."""
+    """Copy an array to the device. JPEG files are decoded there, to uint8 n x H x W x 3."""
     if array.dtype == object:
         return _decoded(array, device)
     tensor = torch.from_numpy(np.require(array, requirements="W"))
@@ -30,16 +30,17 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 def uploaded(
     batches: Iterable[Sequence[np.ndarray]], device: torch.device
 ) -> Iterator[list[torch.Tensor]]:
-    """For a GPU, another thread and stream prepare each batch while the last one is in use."""
+    """Yield the batches on the device. For a GPU, another thread and stream work one ahead."""
     if device.type != "cuda":
         yield from ([upload(part, device) for part in batch] for batch in batches)
         return
-    side, remaining = torch.cuda.Stream(device), iter(batches)
+    stream = torch.cuda.Stream(device)
+    remaining = iter(batches)
 
     def fetch() -> list[torch.Tensor]:
-        with torch.cuda.device(device), torch.cuda.stream(side):
+        with torch.cuda.device(device), torch.cuda.stream(stream):
             parts = [upload(part, device) for part in next(remaining, ())]
-        side.synchronize()
+        stream.synchronize()
         return parts
 
     with ThreadPoolExecutor(1) as ahead:
@@ -52,7 +53,7 @@ def uploaded(
 
 
 def _decoded(files: np.ndarray, device: torch.device) -> torch.Tensor:
-    """By nvJPEG on a GPU. torchvision has deprecated its decoder, so Pillow stands behind it."""
+    """Decode, by nvJPEG on a GPU. torchvision deprecated its decoder, so Pillow stands by."""
     import torchvision.io
 
     if not hasattr(torchvision.io, "decode_jpeg"):
@@ -64,12 +65,13 @@ def _decoded(files: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def as_input(images: torch.Tensor) -> torch.Tensor:
-    """uint8 n x H x W x 3 to floats n x 3 x H x W. The memory stays channels-last."""
+    """Turn uint8 n x H x W x 3 into floats n x 3 x H x W. The memory stays channels-last."""
     return images.permute(0, 3, 1, 2).float().div_(255)
 
 
 def standardized(images: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
-    """The constants, 3 x 1 x 1, are repeated along a row: a CPU cannot vectorise over three."""
+    """Subtract the mean and divide by the std, both 3 x 1 x 1."""
+    # They are repeated along a row: a CPU cannot vectorise over three.
     mean, std = (
         constant.expand(1, 3, 1, images.shape[-1]).contiguous(memory_format=torch.channels_last)
         for constant in (mean, std)
@@ -78,7 +80,7 @@ def standardized(images: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) ->
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware computes in bf16. Emulated, it is slower than fp32."""
+    """Say whether the hardware computes in bf16. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()

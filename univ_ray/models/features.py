@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -29,7 +28,7 @@ IMAGES_PER_TASK = 256
 
 
 class FeatureStage(Stage):
-    """Its folder has a file of vectors for each shard of `data`, under the shard's name."""
+    """A stage whose folder has a file of vectors for each shard of `data`, by the same name."""
 
     data: Ingest
 
@@ -52,7 +51,9 @@ class Features(FeatureStage):
         label = f"{data.label} by {network.label}"
         cost = network.forward_cost(len(data.samples))
         super().__init__(network.store, label, {"precision": precision}, [network, data], cost)
-        self.network, self.data, self.precision = network, data, precision
+        self.network = network
+        self.data = data
+        self.precision = precision
 
     @property
     def codec(self) -> VectorCodec:
@@ -90,7 +91,7 @@ def stream_features(
     return map_in_lanes(in_storage_order(samples.table, IMAGES_PER_TASK), embed, plan)
 
 
-@functools.lru_cache(maxsize=2)  # A process serves many shards.
+@lru_cache(maxsize=2)  # A process serves many shards.
 def _extractor(model: Location | Shared, device: str, precision: str) -> Extractor:
     from univ_ray.models.extractor import Extractor
 

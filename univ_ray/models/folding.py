@@ -12,7 +12,7 @@ from univ_ray.models.devices import ModuleT
 
 @torch.no_grad()
 def folded(network: ModuleT, size: int) -> ModuleT:
-    """A copy for inference only; or the network itself, if the copy's features would differ.
+    """Give a folded copy, for inference only; or the network itself, if features would differ.
 
     The pairs are found by running it, which works for any library's models.
     """
@@ -27,9 +27,8 @@ def folded(network: ModuleT, size: int) -> ModuleT:
         elif inputs[0] is last[1]:
             pairs[names[last[0]]] = names[module]
 
-    hooks = [
-        m.register_forward_hook(watch) for m in names if type(m) in (nn.Conv2d, nn.BatchNorm2d)
-    ]
+    watched = [module for module in names if type(module) in (nn.Conv2d, nn.BatchNorm2d)]
+    hooks = [module.register_forward_hook(watch) for module in watched]
     expected = network(images)
     for hook in hooks:
         hook.remove()

@@ -17,7 +17,7 @@ def resized(images: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def regions(images: torch.Tensor) -> list[torch.Tensor]:
-    """The whole image, then its corners and its centre at two thirds of the side, enlarged."""
+    """Give the whole image, then its corners and centre at two thirds of the side, enlarged."""
     side = images.shape[2]
     part = round(2 * side / 3)
     far = side - part
@@ -28,7 +28,8 @@ def regions(images: torch.Tensor) -> list[torch.Tensor]:
 class Headed(nn.Module):
     def __init__(self, base: nn.Module, width: int, spec: NetworkSpec) -> None:
         super().__init__()
-        self.base, config = base, spec.config or {}
+        self.base = base
+        config = spec.config or {}
         self.by_regions = spec.backbone == "regions" or bool(config.get("pooling"))
         self.head: nn.Module = nn.Flatten()
         if spec.backbone == "signature":
@@ -43,8 +44,10 @@ class Headed(nn.Module):
 
 
 class Branch(nn.Module):
-    """One modality's features to unit vectors. Without `hidden` it is linear, or without `width`
-    too, it only centres. Sparse inputs are neither centred nor multiplied where they are zero.
+    """Maps one modality's features to unit vectors.
+
+    Without `hidden` it is linear; without `width` too, it only centres. Sparse inputs are neither
+    centred nor multiplied where they are zero.
     """
 
     mean: torch.Tensor
@@ -61,7 +64,8 @@ class Branch(nn.Module):
     ) -> None:
         super().__init__()
         self.config = {"inputs": inputs, "hidden": hidden, "width": width, "sparse": sparse}
-        self.sparse, self.input_dropout = sparse, input_dropout
+        self.sparse = sparse
+        self.input_dropout = input_dropout
         self.register_buffer("mean", torch.zeros(inputs))
         self.register_buffer("scale", torch.ones(()))
         self.first = nn.Parameter(torch.randn(inputs, hidden) * (0.05 if sparse else inputs**-0.5))
@@ -88,11 +92,10 @@ class Branch(nn.Module):
         rows, words = features.nonzero(as_tuple=True)
         starts = torch.searchsorted(rows.contiguous(), torch.arange(len(features)).to(rows))
         weights = self._dropped(features[rows, words])
-        return self.rest(
-            functional.embedding_bag(
-                words, self.first, starts, mode="sum", per_sample_weights=weights
-            )
+        hidden = functional.embedding_bag(
+            words, self.first, starts, mode="sum", per_sample_weights=weights
         )
+        return self.rest(hidden)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return functional.normalize(self.raw(features))

@@ -18,10 +18,9 @@ _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "
 
 
 def details(name: str) -> dict[str, Any]:
-    """The view, mean, std and config of its spec."""
-    processor = import_transformers().AutoImageProcessor.from_pretrained(
-        name, trust_remote_code=False
-    )
+    """Find the view, mean, std and config of its spec."""
+    transformers = import_transformers()
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
     def transform(image: Image.Image) -> torch.Tensor:
         return processor(image, return_tensors="pt")["pixel_values"][0]
@@ -48,11 +47,13 @@ def _stated_colours(processor: Any) -> list[list[float]]:
 
 
 def _views(settings: dict[str, Any]) -> Iterator[View]:
-    """What processors mean by these settings, the usual meaning first."""
-    size, interpolation = settings["size"], Image.Resampling(settings["resample"]).name.lower()
+    """Yield what processors mean by these settings, the usual meaning first."""
+    size = settings["size"]
+    interpolation = Image.Resampling(settings["resample"]).name.lower()
     if size.get("longest_edge") or size.get("height") != size.get("width"):
         raise Unsupported(f"its input is not square: {size}")
-    side, share = size.get("shortest_edge") or size["height"], settings.get("crop_pct")
+    side = size.get("shortest_edge") or size["height"]
+    share = settings.get("crop_pct")
     crop = settings["crop_size"]["height"] if settings.get("do_center_crop") else side
     if share and size.get("shortest_edge"):  # ConvNeXt's and ResNet's rule
         crops = side < 384
@@ -63,7 +64,7 @@ def _views(settings: dict[str, Any]) -> Iterator[View]:
 
 
 def _config(name: str) -> dict[str, Any]:
-    """The image encoder's, as loading leaves it, and how its features are to be read."""
+    """Give the image encoder's config, as loading leaves it, and how to read its features."""
     transformers = import_transformers()
     whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     stored = _stored_types(name)
@@ -85,7 +86,7 @@ def _config(name: str) -> dict[str, Any]:
 
 
 def _stored_types(name: str) -> dict[str, torch.dtype | None]:
-    """The checkpoint's tensors by name, each with its type if that is floating-point."""
+    """List the checkpoint's tensors by name, each with its type if that is floating-point."""
     import huggingface_hub as hub
 
     try:
@@ -106,7 +107,7 @@ def _stored_types(name: str) -> dict[str, torch.dtype | None]:
 
 
 def _pretrained(name: str) -> tuple[Any, set[str]]:
-    """The whole model, and the tensors that its checkpoint lacks."""
+    """Load the whole model, and name the tensors that its checkpoint lacks."""
     model, loading = import_transformers().AutoModel.from_pretrained(
         name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
@@ -116,12 +117,13 @@ def _pretrained(name: str) -> tuple[Any, set[str]]:
 def load(name: str, config: dict[str, Any]) -> TransformersBackbone:
     model, missing = _pretrained(name)
     if hasattr(model.config, "vision_config"):  # CLIP and its kin: the image tower alone
-        used, backbone = model.vision_model, TransformersBackbone.from_config(config)
-        getattr(backbone.encoder, "vision_model", backbone.encoder).load_state_dict(
-            used.state_dict()
-        )
+        used = model.vision_model
+        backbone = TransformersBackbone.from_config(config)
+        tower = getattr(backbone.encoder, "vision_model", backbone.encoder)
+        tower.load_state_dict(used.state_dict())
     else:
-        used, backbone = model, TransformersBackbone(model, config)
+        used = model
+        backbone = TransformersBackbone(model, config)
     matrices = {weight for weight in used.parameters() if weight.ndim > 1}
     for key, weight in model.named_parameters():
         if key in missing and key.endswith(".weight") and weight in matrices:

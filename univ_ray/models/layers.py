@@ -13,7 +13,7 @@ from torch import nn
 def tapped(
     backbone: nn.Module, names: Sequence[str], inputs: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """While it is open, the dictionary holds what the named layers last gave, or were given.
+    """Yield a dictionary that holds what the named layers last gave, or were given.
 
     Its order is that in which they first finished.
     """
@@ -25,15 +25,15 @@ def tapped(
 
     with contextlib.ExitStack() as hooks:
         for name in names:
-            hooks.enter_context(
-                backbone.get_submodule(name).register_forward_hook(partial(keep, name))
-            )
+            layer = backbone.get_submodule(name)
+            hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
         yield seen
 
 
 def trace(backbone: nn.Module, size: int, inputs: bool = False) -> dict[str, torch.Tensor]:
-    """Every layer's output, or input, for one blank image."""
-    names, was_training = [name for name, _ in backbone.named_modules()], backbone.training
+    """Record every layer's output, or input, for one blank image."""
+    names = [name for name, _ in backbone.named_modules()]
+    was_training = backbone.training
     like = next(backbone.parameters(), torch.zeros(()))
     try:
         with torch.no_grad(), tapped(backbone, names, inputs) as seen:
@@ -44,12 +44,13 @@ def trace(backbone: nn.Module, size: int, inputs: bool = False) -> dict[str, tor
 
 
 def inner_layers(backbone: nn.Module, size: int) -> list[str]:
-    """The ends of its stages, in order.
+    """List the ends of its stages, in order.
 
     In a plain stack of convolutions they are its ReLUs; in other convolutional networks, the last
     layer at each resolution; in a transformer, its blocks.
     """
-    outputs, modules = trace(backbone, size), dict(backbone.named_modules())
+    outputs = trace(backbone, size)
+    modules = dict(backbone.named_modules())
     maps = {n: o.shape[2] for n, o in outputs.items() if o.ndim == 4 and o.shape[2] == o.shape[3]}
     stack = "" if isinstance(backbone, nn.Sequential) else "features"
     relus = [n for n in maps if isinstance(modules[n], nn.ReLU) and n.rpartition(".")[0] == stack]
@@ -66,7 +67,7 @@ def inner_layers(backbone: nn.Module, size: int) -> list[str]:
 
 
 def as_map(output: torch.Tensor) -> torch.Tensor:
-    """n x channels x side x side. Of a transformer's tokens, those of the patches."""
+    """Reshape to n x channels x side x side. Of a transformer's tokens, keep the patches."""
     if output.ndim == 2:
         return output[:, :, None, None]
     if output.ndim == 3:

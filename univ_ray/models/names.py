@@ -61,12 +61,12 @@ class NamedNetwork:
 
 def resolve(name: str, images: Samples | None = None) -> tuple[list[NamedNetwork], bool]:
     """List the networks that a name stands for, and say whether their features are normalised."""
-    networks, normalize = [], len(members(name)) > 1
+    networks = []
+    normalize = len(members(name)) > 1
     for part in members(name):
         spec = ModelSpec.of_networks(Location.of(part)) if is_saved_model(part) else None
-        networks += [
-            NamedNetwork(part, i, images) for i in range(len(spec.networks) if spec else 1)
-        ]
+        count = len(spec.networks) if spec else 1
+        networks += [NamedNetwork(part, index, images) for index in range(count)]
         normalize |= bool(spec and spec.normalize)
     return networks, normalize
 
@@ -77,7 +77,7 @@ def members(name: str) -> list[str]:
 
 
 def is_saved_model(name: str) -> bool:
-    """Whether it is a folder of ours, and not something for a model library to resolve."""
+    """Say whether it is a folder of ours, and not something for a model library to resolve."""
     if descriptor_named(name):
         return False
     where = Location.of(name)

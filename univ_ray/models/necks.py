@@ -19,13 +19,16 @@ class Grown(nn.Module):
 
     def __init__(self, growth: Growth, backbone: nn.Module, size: int, neck: int) -> None:
         super().__init__()
-        given, modules = trace(backbone, size, inputs=True), dict(backbone.named_modules())
+        given = trace(backbone, size, inputs=True)
+        modules = dict(backbone.named_modules())
         kept = trace(backbone, size)[""].shape[1]
         self.reads: list[str] = []  # the layer whose input the new hidden units share
         if growth.hidden:
             last = [name for name in given if isinstance(modules[name], nn.Conv2d | nn.Linear)][-1]
-            self.reads, self.of_dense = [last], isinstance(modules[last], nn.Linear)
-            channels, kernel = self._map(given[last]).shape[1], 1 if self.of_dense else 3
+            self.reads = [last]
+            self.of_dense = isinstance(modules[last], nn.Linear)
+            channels = self._map(given[last]).shape[1]
+            kernel = 1 if self.of_dense else 3
             self.hidden = nn.Sequential(
                 nn.Conv2d(channels, growth.hidden, kernel, padding="same", bias=False),
                 nn.BatchNorm2d(growth.hidden),
@@ -40,13 +43,13 @@ class Grown(nn.Module):
     def forward(
         self, old: torch.Tensor, below: torch.Tensor, read: dict[str, torch.Tensor]
     ) -> torch.Tensor:
-        """`old` is the neck's output, and `below` the backbone's."""
+        """Join the new units to `old`, the neck's output. `below` is the backbone's."""
         if self.reads:
             below = _joined(self.hidden_scales, below, self.hidden(self._map(read[self.reads[0]])))
         return _joined(self.scales, old, self.neck(below))
 
     def _map(self, given: torch.Tensor) -> torch.Tensor:
-        """A dense layer has its channels last, even on a grid."""
+        """Put channels first: a dense layer has them last, even on a grid."""
         return given.permute(0, 3, 1, 2) if self.of_dense and given.ndim == 4 else as_map(given)
 
 

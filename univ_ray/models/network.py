@@ -33,7 +33,7 @@ _ON_THE_BACKBONE = ("neck", "growth", "readout", "projection")
 
 
 class Network(nn.Module):
-    """Images in [0, 1], n x 3 x size x size, to features, n x width."""
+    """Maps images in [0, 1], n x 3 x size x size, to features, n x width."""
 
     mean: torch.Tensor
     std: torch.Tensor
@@ -45,8 +45,7 @@ class Network(nn.Module):
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         if backbone is None and spec.members:
-            members = [Network(member) for member in spec.members]
-            backbone = composed(spec, members)
+            backbone = composed(spec, [Network(member) for member in spec.members])
         self.backbone = backbones.build_backbone(spec) if backbone is None else backbone
         self.neck: nn.Module = nn.Identity()
         self.projection: nn.Module = nn.Identity()
@@ -63,14 +62,14 @@ class Network(nn.Module):
             self.project(spec.projection)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        images, readout = standardized(images, self.mean, self.std), self.spec.readout
+        images = standardized(images, self.mean, self.std)
+        readout = self.spec.readout
         if readout is None:
             return self.projection(self._top(images))
-        sides = [images, images.flip(3)] if readout.flip else [images]
-        parts = zip(*(self._parts(side, readout.grid) for side in sides), strict=True)
-        return self.projection(
-            torch.cat([functional.normalize(torch.stack(part).sum(0)) for part in parts], 1)
-        )
+        views = [images, images.flip(3)] if readout.flip else [images]
+        parts = zip(*(self._parts(view, readout.grid) for view in views), strict=True)
+        features = [functional.normalize(torch.stack(part).sum(0)) for part in parts]
+        return self.projection(torch.cat(features, 1))
 
     def _top(self, images: torch.Tensor) -> torch.Tensor:
         if self.grown is None:
@@ -94,11 +93,13 @@ class Network(nn.Module):
         if self.spec.neck is None:
             backbones.drop_last_hidden_layer(self.backbone)
         self.neck = dense(self._width_of(self.backbone), width)
-        self.grown, self.taps, self.projection = None, [], nn.Identity()
+        self.grown = None
+        self.taps = []
+        self.projection = nn.Identity()
         self._changed(**dict.fromkeys(_ON_THE_BACKBONE) | {"neck": width})
 
     def usual_growth(self, layers: int) -> Growth:
-        """Wang et al.'s best: half as many units again in the neck, and a quarter below it."""
+        """Give Wang et al.'s best: half as many units again in the neck, a quarter below it."""
         hidden = -(-self._width_of(self.backbone) // 4) if layers > 1 else 0
         return Growth(neck=-(-self.width // 2), hidden=hidden)
 
@@ -109,7 +110,8 @@ class Network(nn.Module):
     def read_out(self, readout: ReadOut) -> None:
         """Add the last inner layers, pooled over a grid; average with the mirrored image."""
         layers = inner_layers(self.backbone, self.spec.view.size)
-        self.taps, self.projection = layers[max(0, len(layers) - readout.layers) :], nn.Identity()
+        self.taps = layers[max(0, len(layers) - readout.layers) :]
+        self.projection = nn.Identity()
         self._changed(readout=readout, projection=None)
 
     def project(self, width: int) -> nn.Linear:
@@ -122,7 +124,8 @@ class Network(nn.Module):
         self.width = self._width_of(self)
 
     def _width_of(self, module: nn.Module) -> int:
-        size, was_training = self.spec.view.size, self.training
+        size = self.spec.view.size
+        was_training = self.training
         try:
             with torch.no_grad():
                 return module.eval()(self.mean.new_zeros(1, 3, size, size)).shape[1]
@@ -150,18 +153,16 @@ class Network(nn.Module):
 
     @classmethod
     def load(cls, folder: Location, index: int = 0) -> Network:
-        return cls(ModelSpec.read(folder).networks[index]).load_weights(folder, index).eval()
-
-    def load_weights(self, folder: Location, index: int = 0) -> Network:
+        network = cls(ModelSpec.read(folder).networks[index])
         file = weights_file(folder, index).required()
         try:
-            self.load_state_dict(safetensors.torch.load(file.read_bytes()))
+            network.load_state_dict(safetensors.torch.load(file.read_bytes()))
         except (SafetensorError, RuntimeError) as error:
             raise InputError(
-                f"{file}: damaged, or not the weights of {self.spec.backbone} at "
-                f"{self.spec.view.size} pixels ({' '.join(str(error).split())[:200]})."
+                f"{file}: damaged, or not the weights of {network.spec.backbone} at "
+                f"{network.spec.view.size} pixels ({' '.join(str(error).split())[:200]})."
             ) from None
-        return self
+        return network.eval()
 
 
 class Fusion(nn.Module):

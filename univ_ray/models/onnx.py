@@ -18,7 +18,7 @@ _TOLERANCE = 1e-3
 
 
 def export_onnx(model: Representation, file: Path) -> tuple[dict[str, View], float]:
-    """Returns the graph's inputs, and its largest relative difference from torch."""
+    """Write the graph. Return its inputs, and its largest relative difference from torch."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
@@ -46,19 +46,17 @@ def export_onnx(model: Representation, file: Path) -> tuple[dict[str, View], flo
             verbose=False,
         )
     assert program is not None
-    program.model.metadata_props["univ_ray.format"] = str(MODEL_FORMAT)
-    program.model.metadata_props["univ_ray.inputs"] = json.dumps(
-        {n: asdict(v) for n, v in inputs.items()}
-    )
+    metadata = program.model.metadata_props
+    metadata["univ_ray.format"] = str(MODEL_FORMAT)
+    metadata["univ_ray.inputs"] = json.dumps({name: asdict(view) for name, view in inputs.items()})
     program.save(file)
 
     images = noise(3)  # Another batch size than the one that was traced.
     with torch.no_grad():
         expected = model(images).numpy()
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    (found,) = session.run(
-        None, {n: batch.numpy() for n, batch in zip(inputs, images, strict=True)}
-    )
+    arrays = {name: batch.numpy() for name, batch in zip(inputs, images, strict=True)}
+    (found,) = session.run(None, arrays)
     difference = float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-12))
     if not difference <= _TOLERANCE:
         raise StageError(

@@ -20,14 +20,14 @@ class Unsupported(Exception):
 
 
 def picture() -> Image.Image:
-    """Ramps across, down and aslant, so that a difference in colour measures one in place."""
+    """Draw ramps across, down and aslant, so that a difference in colour measures one in place."""
     across, down = np.meshgrid(np.linspace(0, _RAMPS, _WIDTH), np.linspace(0, _RAMPS, _HEIGHT))
     phases = np.stack([across, down, (across + down) / 2], axis=2)
     return Image.fromarray((255 * np.abs(phases % 2 - 1)).round().astype(np.uint8))
 
 
 def colour_map(transform: Transform) -> tuple[list[float], list[float], list[int]]:
-    """The mean and std that it applies to red, green and blue, and the order it puts them in."""
+    """Measure the mean and std that it applies to red, green and blue, and their order."""
     colours = ("black", "red", "lime", "blue")
     outputs = torch.stack([transform(Image.new("RGB", (64, 64), colour)) for colour in colours])
     if outputs.ndim != 4 or outputs.shape[1] != 3:
@@ -41,7 +41,7 @@ def colour_map(transform: Transform) -> tuple[list[float], list[float], list[int
 
 
 def _rounded(values: np.ndarray) -> list[float]:
-    """Without float32's noise, which would make cache keys differ between machines."""
+    """Round off float32's noise, which would make cache keys differ between machines."""
     return [float(f"{value:.5g}") + 0 for value in values]
 
 
@@ -52,7 +52,7 @@ def matching_view(
     std: Sequence[float],
     order: Sequence[int] = RGB,
 ) -> View:
-    """The first of the views that, with this normalisation, does what the transform does."""
+    """Find the first of the views that, with this normalisation, does what the transform does."""
     image = picture()
     theirs = transform(image).permute(1, 2, 0).numpy()
     pixels = theirs[..., np.argsort(order)] * std + mean

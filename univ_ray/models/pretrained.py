@@ -44,7 +44,7 @@ def describe(name: str) -> NetworkSpec:
 
 
 def fetch(name: str, images: Samples | None = None) -> Network:
-    """The model without its classifier, downloaded by its own library if need be."""
+    """Load the model without its classifier, downloaded by its own library if need be."""
     spec = describe(name)
     if options := descriptor_named(name):
         from univ_ray.models.descriptors.learning import learn_descriptor
@@ -88,7 +88,7 @@ def _explained(name: str, library: str) -> Iterator[None]:
 
 @torch.no_grad()
 def _checked(spec: NetworkSpec, backbone: nn.Module) -> Network:
-    """The network, if its features stand for the whole image and are the same each time.
+    """Build the network, if its features stand for the whole image and are the same each time.
 
     Building it runs it once. Only one that drew random numbers then is run again.
     """
@@ -117,7 +117,8 @@ def _timm(name: str) -> dict[str, Any]:
         with torch.device("meta"):
             settings = backbones.timm_backbone(name).pretrained_cfg
     config = timm.data.resolve_data_config(pretrained_cfg=settings)
-    side, mean, std = config["input_size"][-1], config["mean"], config["std"]
+    side = config["input_size"][-1]
+    mean, std = config["mean"], config["std"]
     resize = math.floor(side / config["crop_pct"])
     view = View(side, resize, config["interpolation"], squash=config["crop_mode"] == "squash")
     view = matching_view(timm.data.create_transform(**config), [view], mean, std)

@@ -28,7 +28,7 @@ _BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}
 
 @dataclass(frozen=True)
 class Preprocess:
-    """An image, its file or its bytes, to a 3 x size x size tensor in [0, 1].
+    """Turns an image, its file or its bytes into a 3 x size x size tensor in [0, 1].
 
     Where fused networks see different views, it gives a tuple with a tensor for each.
     """
@@ -65,7 +65,7 @@ class Representation(nn.Module):
         return cls([Network.load(folder, i) for i in range(len(spec.networks))], spec.normalize)
 
     def for_inference(self, device: torch.device) -> Representation:
-        """The same features, sooner. It is not to be saved or trained."""
+        """Make a copy that gives the same features, sooner. It is not to be saved or trained."""
         networks: list[Network] = list(self.networks)  # type: ignore[arg-type]
         faster = [folded(network, network.spec.view.size) for network in networks]
         if device.type == "cpu":
@@ -80,10 +80,11 @@ class Representation(nn.Module):
 
     @torch.inference_mode()
     def embed(self, images: Sequence[np.ndarray], precision: str = "fp32") -> np.ndarray:
-        """The features of uint8 images, n x size x size x 3, given once for each view."""
+        """Compute the features of uint8 images, n x size x size x 3, given once for each view."""
         device = next(self.buffers()).device
         step = max(1, _BATCH_PIXELS[device.type] // max(view.size for view in self.views) ** 2)
-        features, start = [], 0
+        features = []
+        start = 0
         while start < len(images[0]):
             try:
                 with autocast(device, precision):
@@ -97,7 +98,7 @@ class Representation(nn.Module):
 
 
 def open_model(name: str, images: Samples | None = None) -> Representation:
-    """A saved model's folder, a pretrained model or a descriptor, or several joined by `+`.
+    """Open a saved model's folder, a pretrained model or a descriptor, or several joined by `+`.
 
     A descriptor that names no data set of its own learns its vocabulary from `images`.
     """

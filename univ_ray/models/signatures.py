@@ -1,7 +1,5 @@
 """From concept scores to a signature. Scores are not negative, and their last axis is concepts."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import nn
 
@@ -27,7 +25,7 @@ def cbs(scores: torch.Tensor, alpha: float) -> torch.Tensor:
 
 
 class Signature(nn.Module):
-    """Features, n x d or n x regions x d, to n x concepts. A region of NaNs is no region."""
+    """Maps features, n x d or n x regions x d, to n x concepts. A region of NaNs is no region."""
 
     pairs: torch.Tensor
     kept: torch.Tensor
@@ -35,15 +33,14 @@ class Signature(nn.Module):
 
     def __init__(self, spec: SignatureSpec, width: int) -> None:
         super().__init__()
-        self.spec, self.bank = spec, nn.Linear(width, len(spec.names))
+        self.spec = spec
+        self.bank = nn.Linear(width, len(spec.names))
         pairs = [(above, one) for above, below in spec.descendants.items() for one in below]
-        buffers = {
-            "pairs": torch.tensor(pairs, dtype=torch.long).view(-1, 2).T,
-            "kept": _among(spec.levels, spec.kept_levels),
-            "subordinate": _among(spec.levels, ["subordinate"]),
-        }
-        for name, value in buffers.items():
-            self.register_buffer(name, value, persistent=False)
+        edges = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
+        self.register_buffer("pairs", edges, persistent=False)
+        for name, wanted in (("kept", spec.kept_levels), ("subordinate", ["subordinate"])):
+            mask = torch.tensor([level in wanted for level in spec.levels])
+            self.register_buffer(name, mask, persistent=False)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         # Thresholds on rounded scores would keep other concepts.
@@ -55,7 +52,8 @@ class Signature(nn.Module):
         return signatures.amax(1) if self.spec.pooling == "max" else signatures.sum(1)
 
     def scores(self, features: torch.Tensor) -> torch.Tensor:
-        logits, split = self.bank(features), self.spec.exclusive
+        logits = self.bank(features)
+        split = self.spec.exclusive
         if not split:
             return logits.sigmoid()
         return torch.cat([logits[..., :split].softmax(-1), logits[..., split:].sigmoid()], -1)
@@ -78,9 +76,5 @@ class Signature(nn.Module):
         return torch.where(self.subordinate, chosen, inferred) * self.kept
 
     def rows_at_once(self, regions: int) -> int:
-        """So that memory does not grow with images x concepts."""
+        """Count the rows of a batch, so that memory does not grow with images x concepts."""
         return max(1, _SCORES_AT_ONCE // (regions * max(len(self.spec.names), self.pairs.shape[1])))
-
-
-def _among(levels: Sequence[str], wanted: Sequence[str]) -> torch.Tensor:
-    return torch.tensor([level in wanted for level in levels])

@@ -8,13 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    ValidationError,
-)
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from univ_ray.data.images import View
 from univ_ray.errors import InputError, check_format, some
@@ -35,20 +29,16 @@ class ReadOut(Section):
     always_keyed = "layers grid flip"
 
 
-class Growth(BaseModel):
+class Growth(BaseModel, frozen=True, extra="forbid"):
     """The units that GrowBrain added to the neck and to the layer below it."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     neck: int
     hidden: int = 0
     always_keyed: ClassVar[str] = "hidden"
 
 
-class NetworkSpec(BaseModel):
-    """All that is needed to build a network and to feed it."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
+    """All that is needed to build a network and to prepare its input."""
 
     # `small`, `timm/NAME`, `torchvision/NAME`, `transformers/NAME`, or `descriptor`;
     # or, over its `members`, `fusion`, `regions`, `signature` or `branch`
@@ -77,10 +67,8 @@ class NetworkSize:
     sparse: bool = False
 
 
-class SignatureSpec(BaseModel):
+class SignatureSpec(BaseModel, frozen=True, extra="forbid"):
     """A bank's concepts, and the rule that keeps some of their scores."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     names: list[str]
     nodes: list[str]  # in a hierarchy; without one, the names again
@@ -96,17 +84,17 @@ class SignatureSpec(BaseModel):
 
 
 def largest_alpha(concepts: int) -> float:
-    """H / C for flat scores. Above it, CBS keeps only the best concept of any image."""
+    """Compute H / C for flat scores. Above it, CBS keeps only the best concept of any image."""
     return math.log2(concepts) / concepts
 
 
 def gives_only_patches(config: dict[str, Any]) -> bool:
-    """Whether a transformers model's output is tokens, with no class token among them."""
+    """Say whether a transformers model's output is tokens, with no class token among them."""
     return config.get("model_type") == "ijepa" or config.get("reshape_last_stage") is False
 
 
 def may_be_misread(spec: NetworkSpec) -> bool:
-    """Whether it is of a kind of pretrained model that 0.1.0 read wrongly, and is not corrected.
+    """Say whether it is an uncorrected pretrained model of a kind that 0.1.0 read wrongly.
 
     A spec does not hold the processor's settings, so the rare EfficientNet, LeViT or MobileViT
     that needs no correction is suspected too.
@@ -126,13 +114,11 @@ def may_be_misread(spec: NetworkSpec) -> bool:
 
 
 def raw_input_spec(backbone: str, view: View, **details: Any) -> NetworkSpec:
-    """For a backbone that takes pixels in [0, 1] as they are."""
+    """Describe a backbone that takes pixels in [0, 1] as they are."""
     return NetworkSpec(backbone=backbone, view=view, mean=(0, 0, 0), std=(1, 1, 1), **details)
 
 
-class ModelSpec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     format: int = MODEL_FORMAT
     networks: list[NetworkSpec]
     normalize: bool = True  # divide each network's features by their largest magnitude
@@ -174,7 +160,7 @@ def signature_of(model: str) -> SignatureSpec:
 
 
 def which_model(given: Location) -> str:
-    """The remedy for a folder that is no model. It is often a job's output, with models below."""
+    """Word the remedy for a folder that is no model: often a job's output, with models below."""
     models = given if given.name == "models" else given / "models"
     files = models.walk() if models.is_dir() else []
     paths = (info.path for info in files if info.base_name == "model.json")
@@ -200,10 +186,8 @@ def assemble(
     """Write the fusion of one-network models, with the probes that were fitted on it."""
     folder.mkdir()
     for info in folder.walk():  # An earlier run's files go; what the user put here stays.
-        if re.fullmatch(
-            r"model\.json|(space|(network|probe)-\d+)\.safetensors",
-            info.path[len(folder.path) + 1 :],
-        ):
+        name = info.path[len(folder.path) + 1 :]
+        if re.fullmatch(r"model\.json|(space|(network|probe)-\d+)\.safetensors", name):
             (folder / info.base_name).remove()
     for index, network in enumerate(networks):
         weights_file(network).copy_to(weights_file(folder, index))
@@ -214,5 +198,5 @@ def assemble(
 
 
 def default_view(size: int) -> View:
-    """Large images keep ImageNet's usual margin around the central crop."""
+    """Give a size's view. Large images keep ImageNet's usual margin around the central crop."""
     return View(size, size if size <= SMALL_IMAGE else round(size / 0.875))

@@ -8,13 +8,7 @@ import numpy as np
 
 from univ_ray.data.images import View
 from univ_ray.models.names import NamedNetwork, is_saved_model
-from univ_ray.models.spec import (
-    ModelSpec,
-    NetworkSize,
-    NetworkSpec,
-    may_be_misread,
-    raw_input_spec,
-)
+from univ_ray.models.spec import ModelSpec, NetworkSize, NetworkSpec, may_be_misread, raw_input_spec
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
@@ -38,7 +32,8 @@ class Import(NetworkStage):
     on_driver = True
 
     def __init__(self, store: Location, network: NamedNetwork) -> None:
-        self.network, inputs = network, network.identity()
+        self.network = network
+        inputs = network.identity()
         label = Location.of(network.name).name if is_saved_model(network.name) else network.name
         super().__init__(store, label, inputs)
         self.spec: NetworkSpec = (
@@ -51,7 +46,7 @@ class Import(NetworkStage):
 
     @cached_property
     def width(self) -> int:
-        """Count its features, which needs no weights."""
+        """The number of its features, counted without its weights."""
         if self.done:
             return self.result.width
         from univ_ray.models.network import Network
@@ -82,14 +77,17 @@ class Composed(NetworkStage):
         inputs = {"backbone": backbone, "config": digest(config)}
         label = f"{members[0].label}, {backbone}"
         super().__init__(members[0].store, label, inputs, [*members, *head_from])
-        self.members, self.backbone, self.config = members, backbone, config
+        self.members = members
+        self.backbone = backbone
+        self.config = config
 
     def head(self) -> tuple[Mapping[str, Any] | None, dict[str, np.ndarray]]:
-        """Its description and its weights."""
+        """Give the head's config and weights."""
         return self.config, {}
 
     def run(self, plan: Plan) -> NetworkSize:
-        folders, (config, weights) = [member.folder for member in self.members], self.head()
+        folders = [member.folder for member in self.members]
+        config, weights = self.head()
         specs = [ModelSpec.read(folder).networks[0] for folder in folders]
         spec = raw_input_spec(self.backbone, self.view, members=specs, config=config)
         return run_remotely(plan, _compose, spec, folders, weights, self.folder)

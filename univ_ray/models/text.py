@@ -8,12 +8,13 @@ import torch
 from univ_ray.errors import InputError
 from univ_ray.models.backbones import import_transformers
 
-_TEXTS_AT_ONCE, _MAX_TOKENS = 64, 256
+_TEXTS_AT_ONCE = 64
+_MAX_TOKENS = 256
 
 
 @torch.inference_mode()
 def embed_texts(texts: Sequence[str], encoder: str) -> np.ndarray:
-    """The mean of each text's token vectors, at unit length."""
+    """Embed each text as the mean of its token vectors, at unit length."""
     transformers = import_transformers()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
@@ -31,7 +32,6 @@ def embed_texts(texts: Sequence[str], encoder: str) -> np.ndarray:
         tokens = tokenizer(
             some, padding=True, truncation=True, max_length=_MAX_TOKENS, return_tensors="pt"
         )
-        vectors.append(
-            (model(**tokens).last_hidden_state * tokens.attention_mask[:, :, None]).sum(1)
-        )
+        hidden = model(**tokens).last_hidden_state
+        vectors.append((hidden * tokens.attention_mask[:, :, None]).sum(1))
     return torch.nn.functional.normalize(torch.cat(vectors).float()).numpy()

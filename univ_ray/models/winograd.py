@@ -49,7 +49,7 @@ _IN_EVERY_PIXEL = _PATCH + 1  # That column of `_TO_TILE` is all ones, so it can
 
 
 class WinogradConv2d(nn.Conv2d):
-    """Still a `Conv2d`, as some models read their layers' attributes."""
+    """A faster convolution. Still a `Conv2d`, as some models read their layers' attributes."""
 
     def __init__(self, direct: nn.Conv2d) -> None:
         super().__init__(direct.in_channels, direct.out_channels, 3, padding=1, device="meta")
@@ -57,7 +57,7 @@ class WinogradConv2d(nn.Conv2d):
 
     @functools.cached_property
     def filters(self) -> torch.Tensor:
-        """36 x in x out. Four times the weights' size, so made only if it is used."""
+        """The transformed weights, 36 x in x out: four times as large, so made only if used."""
         by_position = self.weight.detach().permute(2, 3, 1, 0).reshape(9, -1)
         return (_OF_FILTER @ by_position).view(_PATCH**2, self.in_channels, self.out_channels)
 
@@ -80,7 +80,7 @@ class WinogradConv2d(nn.Conv2d):
 
 
 def with_winograd(network: ModuleT) -> ModuleT:
-    """A copy that shares the network's weights; or the network itself, if no layer would gain."""
+    """Give a faster copy that shares the weights; or the network itself, if no layer would gain."""
     replaced = {id(layer): WinogradConv2d(layer) for layer in network.modules() if _gains(layer)}
     shared = {id(weight): weight for weight in network.parameters()}
     return copy.deepcopy(network, {**shared, **replaced}) if replaced else network

@@ -22,8 +22,9 @@ def augment(images: torch.Tensor, size: int, flip: bool) -> torch.Tensor:
 
 
 def shift(images: torch.Tensor, reach: int, mirrored: torch.Tensor) -> torch.Tensor:
-    """One gather moves and mirrors every image; edges are repeated."""
-    count, side, device = len(images), images.shape[1], images.device
+    """Move and mirror every image in one gather. Edges are repeated."""
+    count, side = images.shape[:2]
+    device = images.device
     offsets = torch.randint(-reach, reach + 1, (2, count, 1), device=device)
     rows, columns = (torch.arange(side, device=device) + offsets).clamp_(0, side - 1)
     columns = torch.where(mirrored[:, None], columns.flip(1), columns)
@@ -32,7 +33,7 @@ def shift(images: torch.Tensor, reach: int, mirrored: torch.Tensor) -> torch.Ten
 
 
 def _boxes(count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Random centres and half sides, x before y, where the image reaches from -1 to 1."""
+    """Draw centres and half sides, x before y, where the image reaches from -1 to 1."""
     area = torch.empty(count, 1, device=device).uniform_(*_AREA)
     stretch = torch.empty(count, 1, device=device).uniform_(-1, 1).mul(math.log(_ASPECT) / 2).exp()
     extent = (area.sqrt() * torch.cat([stretch, 1 / stretch], dim=1)).clamp_(max=1)
@@ -40,7 +41,7 @@ def _boxes(count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor
 
 
 def crop_one_by_one(images: torch.Tensor, size: int, mirrored: torch.Tensor) -> torch.Tensor:
-    """As `resized_crop`, in bytes and to whole pixels. A CPU resizes those ten times as fast."""
+    """Crop like `resized_crop`, in bytes and whole pixels, which a CPU resizes 10x as fast."""
     centre, extent = _boxes(len(images), images.device)
     corners = (torch.cat([centre - extent, centre + extent], 1) + 1) * images.shape[1] / 2
     crops = images.new_empty(len(images), size, size, 3)

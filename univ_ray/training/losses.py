@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from univ_ray.models.network import Network
@@ -21,36 +22,30 @@ class Task:
     ) -> None:
         self.poses = VARIATIONS[variation] if variation else 1
         self.classes = [self.poses * count for count in classes]
-        self.smoothing, self.variation = smoothing, variation
+        self.outputs = sum(self.classes)
+        self.smoothing = smoothing
+        self.variation = variation
 
-    @property
-    def outputs(self) -> int:
-        return sum(self.classes)
-
-    def pose(self, inputs: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The last step of augmentation."""
+    def pose(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply the variation, as the last step of augmentation."""
         if not self.variation:
             return inputs, labels
         inputs, poses = getattr(variations, self.variation)(inputs)
         return inputs, self.poses * labels + poses[:, None]
 
-    def loss(
-        self, outputs: torch.Tensor, labels: torch.Tensor, inputs: torch.Tensor
-    ) -> torch.Tensor:
+    def loss(self, outputs: Tensor, labels: Tensor, inputs: Tensor) -> Tensor:
         pairs = zip(outputs.split(self.classes, dim=1), labels.T, strict=True)
         losses = [functional.cross_entropy(*pair, label_smoothing=self.smoothing) for pair in pairs]
         return torch.stack(losses).sum()
 
-    def guess(self, outputs: torch.Tensor) -> torch.Tensor:
+    def guess(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.classes[0] : self.poses].argmax(1)
 
 
 class MultiLabel(Task):
     """One sigmoid layer over the labels of all the problems."""
 
-    def loss(
-        self, outputs: torch.Tensor, labels: torch.Tensor, inputs: torch.Tensor
-    ) -> torch.Tensor:
+    def loss(self, outputs: Tensor, labels: Tensor, inputs: Tensor) -> Tensor:
         truth = torch.cat(list(map(functional.one_hot, labels.T, self.classes)), dim=1)
         # Each output starts at its prior, so that the first steps are not spent on saying no.
         odds = torch.cat([outputs.new_full([count], max(1, count - 1)) for count in self.classes])
@@ -66,14 +61,9 @@ class Distillation(Task):
     ) -> None:
         super().__init__(classes, smoothing)
         self.teachers = teachers
+        self.outputs += sum(teacher.width for teacher in self.teachers)
 
-    @property
-    def outputs(self) -> int:
-        return sum(self.classes) + sum(teacher.width for teacher in self.teachers)
-
-    def loss(
-        self, outputs: torch.Tensor, labels: torch.Tensor, inputs: torch.Tensor
-    ) -> torch.Tensor:
+    def loss(self, outputs: Tensor, labels: Tensor, inputs: Tensor) -> Tensor:
         own, *heads = outputs.split([sum(self.classes), *(t.width for t in self.teachers)], dim=1)
         errors = []
         for teacher, head in zip(self.teachers, heads, strict=True):

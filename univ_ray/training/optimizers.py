@@ -14,7 +14,7 @@ _WARMUP = 0.1
 
 
 def schedule(step: int, steps: int) -> float:
-    """The share of the peak rate: a linear rise, then a linear fall to zero."""
+    """Give the share of the peak learning rate: a linear rise, then a linear fall to zero."""
     return min((step + 1) / (_WARMUP * steps), (steps - step) / ((1 - _WARMUP) * steps), 1.0)
 
 
@@ -25,24 +25,22 @@ def build_optimizers(
     rate: float | None = None,
     decay: float | None = None,
 ) -> list[torch.optim.Optimizer]:
-    """`body` pairs each module with its share of the rate. Groups keep that rate as `peak_lr`."""
-    rate, decay = rate or _DEFAULTS[name][0], _DEFAULTS[name][1] if decay is None else decay
+    """Build the optimisers. `body` pairs each module with its share of the learning rate.
 
+    Each parameter group keeps its own rate as `peak_lr`.
+    """
+    rate = rate or _DEFAULTS[name][0]
+    decay = _DEFAULTS[name][1] if decay is None else decay
     matrices: list[dict[str, Any]] = []
     others: list[dict[str, Any]] = []
     for module, share in (*body, (head, 1.0)):
         for is_matrix in (True, False):
-            parameters = [
-                p for p in module.parameters() if p.requires_grad and (p.ndim > 1) == is_matrix
-            ]
-            if not parameters:
-                continue
-            group: dict[str, Any] = {
-                "params": parameters,
-                "peak_lr": rate * share,
-                "weight_decay": decay * is_matrix,
-            }
-            (matrices if is_matrix and module is not head else others).append(group)
+            trained = (p for p in module.parameters() if p.requires_grad)
+            if params := [p for p in trained if (p.ndim > 1) == is_matrix]:
+                groups = matrices if is_matrix and module is not head else others
+                groups.append(
+                    {"params": params, "peak_lr": rate * share, "weight_decay": decay * is_matrix}
+                )
 
     if name == "sgd":
         sgd = torch.optim.SGD(matrices + others, momentum=0.9, nesterov=True, fused=True)
@@ -83,7 +81,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
-    """Three Newton-Schulz steps, which push every singular value towards one."""
+    """Take three Newton-Schulz steps, which push every singular value towards one."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-7)

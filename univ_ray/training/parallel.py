@@ -34,7 +34,7 @@ def batch_moments(values: torch.Tensor, dims: Sequence[int]) -> tuple[torch.Tens
 
 
 class WholeBatchNorm(TorchFunctionMode):
-    """Inside it, batch normalisation takes its statistics from all workers' images.
+    """Makes batch normalisation take its statistics from all workers' images.
 
     `nn.SyncBatchNorm` runs only on CUDA, and would drop what timm's subclasses add to the layer.
     """

@@ -21,21 +21,20 @@ class Problem:
 
     @classmethod
     def from_keys(cls, keys: Sequence[str], name: Callable[[str], str] = str) -> Problem:
-        """Groups are numbered as they first appear, so equal groupings have equal tables."""
+        """Number the groups as they first appear, so that equal groupings have equal tables."""
         index = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return cls([index[key] for key in keys], [name(key) for key in index])
 
     @classmethod
     def of_only(cls, classes: Sequence[str], kept: Sequence[int]) -> Problem:
         index = {own: number for number, own in enumerate(sorted(kept))}
-        return cls(
-            [index.get(c, LEFT_OUT) for c in range(len(classes))], [classes[c] for c in index]
-        )
+        group_of = [index.get(c, LEFT_OUT) for c in range(len(classes))]
+        return cls(group_of, [classes[c] for c in index])
 
 
 class ProblemStage(Stage[Problem]):
     kind = "problem"
 
     def labelling(self) -> tuple[np.ndarray, bool]:
-        """A table of labels, and whether it goes by an image's row rather than by its class."""
+        """Give a table of labels, and whether it goes by an image's row and not its class."""
         return np.array(self.result.group_of), False

@@ -52,13 +52,17 @@ class Train(TrainingStage[Trained], NetworkStage):
             "teachers": len(teachers),
         }
         needs = [source, *problems, *([start] if start else []), *teachers]
-        self.view, self.epochs = recipe.spec.view, recipe.settings.epochs
+        self.view = recipe.spec.view
+        self.epochs = recipe.settings.epochs
         self.resources = resources or ResourceSettings()
         passes = 3 + sum(teacher.passes for teacher in teachers)
         cost = passes * self.forward_cost(source.size * self.epochs)
         super().__init__(source.store, label, inputs, needs, cost)
-        self.source, self.problems, self.recipe = source, problems, recipe
-        self.start, self.teachers = start, teachers
+        self.source = source
+        self.problems = problems
+        self.recipe = recipe
+        self.start = start
+        self.teachers = teachers
 
     @property
     def classes(self) -> list[int]:
@@ -90,7 +94,7 @@ class Train(TrainingStage[Trained], NetworkStage):
 
     @property
     def batch_size(self) -> int:
-        """For all workers together. A small source gets smaller batches, and so enough steps.
+        """The batch of all workers together. A small source gets less, and so enough steps.
 
         It does not depend on the workers, whose number may differ when a run resumes. Until the
         source is ingested, it is an estimate.

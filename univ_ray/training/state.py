@@ -51,14 +51,15 @@ class TrainingState:
             owner, name = key.split("/", 1)
             if owner == "scaler":
                 self.scaler.load_state_dict(self.scaler.state_dict() | {name: value.item()})
-                continue
-            if owner in ("model", "random"):
-                (weights if owner == "model" else self._random)[name] = value
-                continue
-            index, name = name.split("/")
-            if value.ndim == 4:  # Fused optimisers need their state laid out as the weights are.
-                value = value.to(memory_format=torch.channels_last)
-            states[int(owner)]["state"].setdefault(int(index), {})[name] = value
+            elif owner == "model":
+                weights[name] = value
+            elif owner == "random":
+                self._random[name] = value
+            else:
+                index, name = name.split("/")
+                if value.ndim == 4:  # Fused optimisers need their state in the weights' layout.
+                    value = value.to(memory_format=torch.channels_last)
+                states[int(owner)]["state"].setdefault(int(index), {})[name] = value
         self.model.load_state_dict(weights)
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)

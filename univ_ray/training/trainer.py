@@ -142,8 +142,11 @@ class ImageTrainer(Trainer):
         kept_rate: float = 1.0,
         compiled: bool = False,
     ) -> None:
-        self.network, self.settings, self.task = network, settings, task
-        self.frozen, self.size = kept_rate == 0, network.spec.view.size
+        self.network = network
+        self.settings = settings
+        self.task = task
+        self.frozen = kept_rate == 0
+        self.size = network.spec.view.size
         self.kept = nn.ModuleList([network.backbone, *([network.neck] if network.grown else [])])
         self.kept.requires_grad_(not self.frozen)
         head = nn.Linear(network.width, task.outputs)

@@ -29,14 +29,14 @@ class Vocabulary(nn.Module):
         return (descriptors - self.centre) @ self.axes
 
     def bag_of_words(self, points: torch.Tensor, regions: torch.Tensor) -> torch.Tensor:
-        """`regions` is regions x patches, each row adding up to one. Gives n x regions x words."""
+        """Count words, n x regions x words. `regions` is regions x patches; rows add up to one."""
         nearest = (2 * points @ self.means.T - self.means.square().sum(1)).argmax(2)
         counts = points.new_zeros(points.shape[0], len(regions), len(self.means))
         words = nearest[:, None].expand(-1, len(regions), -1)
         return counts.scatter_add(2, words, regions.expand(points.shape[0], -1, -1))
 
     def fisher_vector(self, points: torch.Tensor, regions: torch.Tensor) -> torch.Tensor:
-        """The gradients by the means, then by the deviations (Sanchez et al., 2013, eq. 17-18)."""
+        """Give the gradients by means, then by deviations (Sanchez et al., 2013, eq. 17-18)."""
         means, variances, priors = self.means, self.variances, self.priors[:, None]
         powers = torch.cat([points, points.square()], dim=2)
         natural = torch.cat([means / variances, -0.5 / variances], dim=1)

@@ -16,13 +16,16 @@ from univ_ray.errors import InputError
 from univ_ray.models.descriptors.encoding import Descriptor, Vocabulary
 from univ_ray.models.descriptors.options import DescriptorOptions
 
-_IMAGES, _PATCHES, _PATCHES_PER_WORD = 1000, 50_000, 100
+_IMAGES = 1000
+_PATCHES = 50_000
+_PATCHES_PER_WORD = 100
 _ITERATIONS = 25
 _IMAGES_AT_ONCE = 32
 
 
 def learn_descriptor(options: DescriptorOptions, samples: Samples) -> Descriptor:
-    rng, descriptor = np.random.default_rng(0), Descriptor(options)
+    rng = np.random.default_rng(0)
+    descriptor = Descriptor(options)
     table = samples.table.take(rng.permutation(len(samples))[:_IMAGES])
     each = -(-max(_PATCHES, _PATCHES_PER_WORD * options.words) // len(table))
     drawn = list(_patches(descriptor, samples, table, each, rng))
@@ -49,25 +52,20 @@ def _patches(
 
 
 def _learn(vocabulary: Vocabulary, patches: np.ndarray, options: DescriptorOptions) -> None:
+    fitting = {"max_iter": _ITERATIONS, "random_state": 0}
     # A rough vocabulary serves as well as a converged one, so those warnings are no news.
     with warnings.catch_warnings(action="ignore"):
         pca = PCA(options.dimensions, svd_solver="covariance_eigh")
         points = pca.fit_transform(patches.astype(np.float64))
         learnt = {"centre": pca.mean_, "axes": pca.components_.T}
         if options.kind == "bow":
-            kmeans = KMeans(
-                options.words, init="random", n_init=1, max_iter=_ITERATIONS, random_state=0
-            )
+            kmeans = KMeans(options.words, init="random", n_init=1, **fitting)
             learnt["means"] = kmeans.fit(points.astype(np.float32)).cluster_centers_
         else:
             # Flat patches are all alike, and would shrink a Gaussian to a point.
             floor = max(0.01 * points.var(0).mean(), 1e-8)
             mixture = GaussianMixture(
-                options.words,
-                covariance_type="diag",
-                reg_covar=floor,
-                max_iter=_ITERATIONS,
-                random_state=0,
+                options.words, covariance_type="diag", reg_covar=floor, **fitting
             ).fit(points)
             learnt |= {"means": mixture.means_, "variances": mixture.covariances_}
             learnt["priors"] = mixture.weights_.clip(min=1e-6)

@@ -9,14 +9,15 @@ import torch
 from torch.nn import functional
 
 SIFT_WIDTH, COLOUR_WIDTH = 128, 96
-_CELLS, _ORIENTATIONS = 4, 8
+_CELLS = 4
+_ORIENTATIONS = 8
 _CLIP = 0.2
 # Below this contrast a patch is noise, which normalising would blow up.
 _FAINT = 1e-3
 
 
 def sift(images: torch.Tensor, cell: int, stride: int) -> torch.Tensor:
-    """Lowe's histograms of gradients, upright and with a flat window, as is usual for a grid."""
+    """Compute Lowe's gradient histograms, upright and with a flat window, as usual on a grid."""
     red, green, blue = images.split(1, dim=1)
     grey = functional.pad(0.299 * red + 0.587 * green + 0.114 * blue, [1] * 4, mode="replicate")
     across = (grey[:, :, 1:-1, 2:] - grey[:, :, 1:-1, :-2]) / 2
@@ -36,7 +37,7 @@ def sift(images: torch.Tensor, cell: int, stride: int) -> torch.Tensor:
 
 
 def colour_statistics(images: torch.Tensor, cell: int, stride: int) -> torch.Tensor:
-    """The mean and the standard deviation of each colour in each cell (Clinchant et al., 2007)."""
+    """Compute each colour's mean and standard deviation in each cell (Clinchant et al., 2007)."""
     inside = (_distances(images, cell, stride) < cell / 2) / cell
     # Centred, since the variance is a small difference of squares.
     means, squares = _patches(images - 0.5, inside), _patches((images - 0.5).square(), inside)
@@ -44,7 +45,7 @@ def colour_statistics(images: torch.Tensor, cell: int, stride: int) -> torch.Ten
 
 
 def patch_heights(side: int, cell: int, stride: int) -> torch.Tensor:
-    """How far down the image each patch's centre lies, from 0 to 1."""
+    """Give how far down the image each patch's centre lies, from 0 to 1."""
     starts = _starts(side, cell, stride)
     return ((starts + _CELLS * cell / 2) / side).repeat_interleave(len(starts))
 
@@ -55,14 +56,15 @@ def _starts(side: int, cell: int, stride: int) -> torch.Tensor:
 
 
 def _distances(images: torch.Tensor, cell: int, stride: int) -> torch.Tensor:
-    """Along one axis, from the centre of each cell of each patch to each pixel."""
+    """Measure along one axis, from the centre of each cell of each patch to each pixel."""
     side = images.shape[2]
     centres = _starts(side, cell, stride)[:, None] + (torch.arange(_CELLS) + 0.5) * cell
     return (centres.view(-1, 1) - (torch.arange(side) + 0.5)).abs().to(images.device)
 
 
 def _patches(maps: torch.Tensor, pooling: torch.Tensor) -> torch.Tensor:
-    """Pooling is separable, so two matrix products fill every cell of every patch."""
-    cells, across = pooling @ maps.contiguous() @ pooling.T, len(pooling) // _CELLS
+    """Pool every cell of every patch. Pooling is separable, so two matrix products do it."""
+    cells = pooling @ maps.contiguous() @ pooling.T
+    across = len(pooling) // _CELLS
     cells = cells.view(-1, maps.shape[1], across, _CELLS, across, _CELLS)
     return cells.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)

@@ -53,7 +53,7 @@ def descriptor_named(name: str) -> DescriptorOptions | None:
 
 
 def vocabulary_images(name: str, options: DescriptorOptions, at_hand: Samples | None) -> Samples:
-    """Those that `on` names, else the training images at hand."""
+    """Choose the images that `on` names, else the training images at hand."""
     samples = _listed(options.on) if options.on else at_hand
     if samples is None:
         raise InputError(
@@ -65,7 +65,7 @@ def vocabulary_images(name: str, options: DescriptorOptions, at_hand: Samples | 
 
 
 def _listed(path: str) -> Samples:
-    """With its splits, where it is a labelled data set."""
+    """List a data set, with its splits if it is labelled."""
     try:
         return read_samples(path)
     except InputError:
