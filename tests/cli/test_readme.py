@@ -26,7 +26,7 @@ def commands(page, program="univ-ray"):
 
 @pytest.mark.slow
 @needs(RESNET)
-def test_the_readmes_commands_run(ray_session, tmp_path, monkeypatch, capsys):
+def test_the_readmes_commands_and_the_python_page_run(ray_session, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for folder, count in {"my/photos": 6, "my/birds": 3, "my/shops": 2, "new/photos": 3}.items():
         class_folders(tmp_path / folder, list(COLOURS)[:count], 12)
@@ -37,6 +37,11 @@ def test_the_readmes_commands_run(ray_session, tmp_path, monkeypatch, capsys):
             assert read_csv(printed)[0]["label"] == "blue"
     assert scores(tmp_path / "runs/mine")["muldip", "birds"] > 80
     assert pq.read_table("features.parquet").num_rows == 36
+
+    page = (ROOT / "docs/python.md").read_text("utf-8")
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    assert names["scores"]["muldip"]["birds"] > 80
+    assert names["probe"].score(names["features"], names["labels"]) > 0.8
 
 
 def test_the_manuals_commands_parse_and_name_files_that_exist():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -158,7 +159,7 @@ def test_a_job_goes_from_no_gpu_node_and_back(address, images, tmp_path):
     status, text = submit(address, *muldip(images, tmp_path))
     assert status == 0, text
     assert "on 1 worker with a GPU" in text
-    assert "trained original" in text
+    assert float(re.search(r"trained original.*: (\S+)% top-1", text)[1]) > 50
     assert "\x1b[?25" not in text  # no live display
     assert float(read_csv(tmp_path / "scores.csv")[0]["score"]) > 50
     until(lambda: workers() == 0)

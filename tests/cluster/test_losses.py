@@ -92,7 +92,9 @@ def trainings(out):
 def assert_same_result(out, undisturbed, disturbed_at):
     for file in ("scores.csv", *WEIGHTS):
         assert (out / file).read_bytes() == (undisturbed / file).read_bytes()
-    assert all(result["epochs"][0][1] < disturbed_at for result in trainings(out))
+    for result in trainings(out):
+        assert result["epochs"][0][1] < disturbed_at
+        assert result["curve"][-1]["val_top1"] > 50  # Untrained weights would be equal too.
 
 
 def database(out, tmp_path):

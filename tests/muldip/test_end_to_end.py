@@ -102,6 +102,7 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(job):
 def test_networks_trained_at_the_same_time_and_each_once(job):
     trained = stages(job.out, "train").values()
     assert len(trained) == 5  # The reference is also the first of the ensemble and of muldip.
+    assert all(stage["result"]["curve"][-1]["val_top1"] > 80 for stage in trained)
     epochs = [stage["result"]["epochs"] for stage in trained]
     assert any(
         max(one[0], other[0]) < min(one[1], other[1])

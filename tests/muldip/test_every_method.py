@@ -8,26 +8,37 @@ import torch
 from mlflow import MlflowClient
 
 import univ_ray
-from tests.helpers import COLOURS, class_folders, picture, read_csv, scores, stages, write
+from tests.helpers import (
+    WEAVES,
+    class_folders,
+    picture,
+    read_csv,
+    scores,
+    stages,
+    weave_folders,
+    write,
+)
 from univ_ray.cli import main
 from univ_ray.muldip.recipes import built_in_recipes
 from univ_ray.training.stage import Train
 
 # `names` needs a sentence encoder; the other two differ from `categorical` only in their table.
 METHODS = [m for m in built_in_recipes() if m not in ("names", "superordinate", "hierarchical")]
+ADDED = ["cyan", "pink"]
 
 
 @pytest.fixture(scope="module")
 def job(ray_session, tmp_path_factory):
     root = tmp_path_factory.mktemp("methods")
-    colours = list(COLOURS)
-    groups = write(root / "g.csv", "red,a\nyellow,a\ngreen,b\nblue,b\ncyan,pale\npink,pale\n")
+    table = "rows,a\nchecks,a\ncolumns,b\nplain,b\ncyan,pale\npink,pale\n"
+    groups = write(root / "g.csv", table)
+    extra = class_folders(weave_folders(root / "extra", ["rows", "columns"], 20), ADDED, 20)
     arguments = [
-        *("--source", class_folders(root / "source", colours[:4], 40)),
-        *("--target", class_folders(root / "target", ["red", "blue", "yellow"], 12)),
-        *("--out", root / "out", f"extra={class_folders(root / 'extra', colours[2:], 20)}"),
+        *("--source", weave_folders(root / "source", WEAVES, 40)),
+        *("--target", weave_folders(root / "target", ["rows", "columns", "plain"], 50)),
+        *("--out", root / "out", f"extra={extra}"),
         *(f"hierarchy.groups={groups}", f"hierarchy.extra_groups={groups}"),
-        *("image_size=16", "train.epochs=2", "train.width=24", "groupings=[categorical]"),
+        *("image_size=16", "train.epochs=4", "train.width=24", "groupings=[categorical]"),
     ]
     arguments = [str(argument) for argument in arguments]
     with pytest.MonkeyPatch.context() as patch:
@@ -36,13 +47,18 @@ def job(ray_session, tmp_path_factory):
         assert main(["muldip", *arguments, f"methods=[{','.join(METHODS)}]"]) == 0
         every = scores(root / "out"), read_csv(root / "out/universality.csv")
         models = {m: univ_ray.load(root / "out/models" / m)[0] for m in METHODS}
+        idle = [f"out={root / 'idle'}", "train.learning_rate=1e-12", "methods=[readout]"]
+        assert main(["muldip", *arguments, *idle]) == 0
         assert main(["analyze", *arguments, "seeds=[0,1]"]) == 0
     return SimpleNamespace(out=root / "out", scores=every[0], table=every[1], models=models)
 
 
 def test_every_method_transfers_and_its_model_is_as_wide_as_reported(job):
     assert [method for method, _ in job.scores] == METHODS
-    assert min(job.scores.values()) > 70
+    untrained = scores(job.out.with_name("idle"))
+    for (method, target), score in job.scores.items():
+        reads_out = built_in_recipes()[method].readout or method == "best-control"
+        assert score > untrained["readout" if reads_out else "reference", target] + 15, method
     for row in job.table:
         model = job.models[row["method"]]
         assert model(model.preprocess(picture(0))[None]).shape == (1, int(row["width"]))
@@ -70,9 +86,9 @@ def test_frozen_layers_stay_and_the_others_move(job):
 
 def test_problems_have_the_classes_that_they_should(job):
     groups = [stage["result"]["groups"] for stage in stages(job.out, "problem").values()]
-    assert sorted(COLOURS) in groups
-    assert ["blue", "pale (added)", "green", "red", "yellow"] in groups
-    assert [f"{name} {n}" for name in sorted(list(COLOURS)[:4]) for n in (1, 2, 3)] in groups
+    assert sorted([*WEAVES, *ADDED]) in groups
+    assert ["checks", "columns", "pale (added)", "plain", "rows"] in groups
+    assert [f"{name} {n}" for name in sorted(WEAVES) for n in (1, 2, 3)] in groups
     rows = sorted(
         sum(p[3] for p in s["result"]["shards"]) for s in stages(job.out, "subset").values()
     )

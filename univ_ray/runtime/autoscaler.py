@@ -44,20 +44,22 @@ def lanes_granted(wish: Plan, lanes_up: Callable[[], int]) -> int:
 
 
 def _answer(wish: Plan, groups: list[str], lanes_up: Callable[[], int]) -> int:
-    """Version 2 names what it cannot provide. Of version 1, count what it starts."""
+    """Count the lanes that can come. Version 2 names what it refuses, and 1 what it starts."""
     asked = _status().cluster_resource_state.cluster_resource_state_version
     deadline = time.monotonic() + _ANSWER_SECONDS
-    rounds: dict[float, int] = {}
+    rounds = set()
+    before = lanes_up()  # Version 1 still calls a node pending for a while after it is up.
     while time.monotonic() < deadline:
         state = _status().autoscaling_state
         if state.last_seen_cluster_resource_state_version >= asked:
             refused = " ".join(each.details for each in state.infeasible_gang_resource_requests)
             return sum(group not in refused for group in groups)
         if report := json.loads(_client().internal_kv_get(_V1_STATUS_KEY, None) or "{}"):
-            coming = report.get("autoscaler_report", {}).get("pending_resources", {})
-            rounds[report["time"]] = lanes_up() + wish.workers_on(coming) // wish.workers
-            if len(rounds) > _V1_ROUNDS or max(rounds.values()) >= wish.lanes:
-                return min(wish.lanes, max(rounds.values()))
+            rounds.add(report["time"])
+            pending = report.get("autoscaler_report", {}).get("pending_resources", {})
+            coming = wish.workers_on(pending) // wish.workers
+            if coming or len(rounds) > _V1_ROUNDS:
+                return min(wish.lanes, max(lanes_up(), before + coming))
         time.sleep(0.25)
     raise TimeoutError("it does not answer")
 
