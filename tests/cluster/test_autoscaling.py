@@ -15,6 +15,7 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 from ray.job_submission import JobSubmissionClient
 
 from tests.helpers import Server, free_port, pretend_gpus, processes_named, read_csv, until, write
+from univ_ray.runtime.cluster import OWN_RAY_LABEL
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -96,7 +97,9 @@ def muldip(images, out):
 
 
 def workers():
-    return sum("/raylet/raylet" in p.cmdline()[0] for p in processes_named("/")) - 1
+    """Count the raylets beside the head's, and beside that of other tests' own Ray."""
+    commands = (" ".join(process.cmdline()) for process in processes_named("/"))
+    return sum("/raylet/raylet " in one and OWN_RAY_LABEL not in one for one in commands) - 1
 
 
 def planned(address, lanes):

@@ -47,18 +47,21 @@ def job(ray_session, tmp_path_factory):
         assert main(["muldip", *arguments, f"methods=[{','.join(METHODS)}]"]) == 0
         every = scores(root / "out"), read_csv(root / "out/universality.csv")
         models = {m: univ_ray.load(root / "out/models" / m)[0] for m in METHODS}
-        idle = [f"out={root / 'idle'}", "train.learning_rate=1e-12", "methods=[readout]"]
+        trained = list(stages(root / "out", "train").values())
+        idle = [f"out={root / 'idle'}", "train.learning_rate=1e-12", "methods=[]"]
         assert main(["muldip", *arguments, *idle]) == 0
         assert main(["analyze", *arguments, "seeds=[0,1]"]) == 0
-    return SimpleNamespace(out=root / "out", scores=every[0], table=every[1], models=models)
+    return SimpleNamespace(
+        out=root / "out", scores=every[0], table=every[1], models=models, trained=trained
+    )
 
 
 def test_every_method_transfers_and_its_model_is_as_wide_as_reported(job):
     assert [method for method, _ in job.scores] == METHODS
-    untrained = scores(job.out.with_name("idle"))
-    for (method, target), score in job.scores.items():
-        reads_out = built_in_recipes()[method].readout or method == "best-control"
-        assert score > untrained["readout" if reads_out else "reference", target] + 15, method
+    (untrained,) = scores(job.out.with_name("idle")).values()
+    assert min(job.scores.values()) > untrained + 15
+    # A read-out finds the weaves in untrained layers too, so the networks are held to their tasks.
+    assert np.median([stage["result"]["curve"][-1]["val_top1"] for stage in job.trained]) > 90
     for row in job.table:
         model = job.models[row["method"]]
         assert model(model.preprocess(picture(0))[None]).shape == (1, int(row["width"]))

@@ -29,7 +29,7 @@ def search(root, *more, scrambled=False):
         "probe.epochs=5",
         "search.over=[step,rho]",
     ]
-    settings += ["search.trials=3", "search.concurrent=1", *more]
+    settings += ["search.trials=5", "search.concurrent=1", *more]
     return main(["tune", "--target", *map(str, files), "--out", str(root / "out"), *settings])
 
 

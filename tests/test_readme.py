@@ -12,7 +12,7 @@ from tests.pretrained import RESNET, needs
 from univ_ray.cli import build_parser, main
 from univ_ray.cli.flags import split_settings
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
