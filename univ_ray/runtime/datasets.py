@@ -81,7 +81,11 @@ class _OnItem:
 
 
 def _map(items: Sequence[Any], **options: Any) -> Iterator[Any]:
-    blocks = from_tables(list(map(_packed, items)))
+    import ray
+
+    # Not `from_arrow`, whose own tasks need a whole CPU, which trainers may not leave.
+    rows = [row for item in items for row in _packed(item).to_pylist()]
+    blocks = ray.data.from_items(rows, override_num_blocks=len(rows))
     return _results(blocks.map_batches(**options, batch_size=1, batch_format="pyarrow"))
 
 
