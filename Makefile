@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= job scale feeding extraction device linear linear_scale signatures
+BENCH ?= job scale feeding extraction device linear linear_scale small_data signatures
 
 .PHONY: install run test test-fast test-cluster test-gpu lint bench
 
@@ -19,7 +19,7 @@ test: install
 	$(BIN)/python -m pytest -m "not slow and not gpu"
 
 test-fast: install
-	$(BIN)/python -m pytest -m "not ray and not slow and not gpu"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m "not ray and not slow and not gpu"
 
 test-cluster: install
 	$(BIN)/python -m pytest -m slow

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,11 @@ import pytest
 from tests.helpers import class_folders, write
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+# The tests' files stay out of the user's cache, and the models there stay in reach.
+_USER_CACHE = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+os.environ.setdefault("HF_HOME", f"{_USER_CACHE}/huggingface")
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = _CACHE.name
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ |= {"RAY_kill_idle_workers_interval_ms": "0"}  # A new one imports torch for seconds.
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):

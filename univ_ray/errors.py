@@ -39,8 +39,8 @@ def is_out_of_gpu_memory(error: BaseException) -> bool:
 
 
 def check_format(found: object, supported: int, file: object) -> None:
-    if found != supported:
+    if found not in range(1, supported + 1):
         raise InputError(
-            f"{file}: its format version is {found}, and this univ-ray reads version {supported}. "
+            f"{file}: its format version is {found}, and this univ-ray reads up to {supported}. "
             "If a newer univ-ray wrote it, upgrade."
         )

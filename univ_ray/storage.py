@@ -81,9 +81,13 @@ class Location:
             raise InputError(f"{self}: no such file or folder. Check the path.")
         return self
 
+    def entries(self) -> list[arrow_fs.FileInfo]:
+        """List what the folder itself holds, by name. A missing one holds nothing."""
+        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True))
+        return sorted(found, key=lambda info: info.base_name)
+
     def children(self) -> list[Location]:
-        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path))
-        return [self / name for name in sorted(info.base_name for info in found)]
+        return [self / info.base_name for info in self.entries()]
 
     def walk(self) -> list[arrow_fs.FileInfo]:
         """List every file below this folder."""
@@ -104,6 +108,11 @@ class Location:
     def write_bytes(self, content: bytes) -> None:
         with self.fs.open_output_stream(self.path, compression=None) as file:
             file.write(content)
+
+    def replace_with(self, content: bytes) -> None:
+        """Write the file so that a failure leaves the old one whole."""
+        with replacing(self.uri) as unfinished:
+            unfinished.write_bytes(content)
 
     def read_json(self) -> Any:
         """Parse the file, or return None if it is missing or its writer did not finish."""

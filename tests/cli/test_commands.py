@@ -30,8 +30,8 @@ TUNE = ["tune", *JOB[1:]]
         ([*JOB, "hierarchy.groups=one.csv"], "nothing to learn"),
         ([*JOB, "train.backbone=resnett18"], "resnet18"),
         ([*JOB, "train.pretrained=true"], "no pretrained weights"),
-        ([*JOB, "--out", "one.csv"], "must be a folder"),
-        ([*JOB, "--source", "data/red"], "not in class folders"),
+        ([*JOB, "out=one.csv"], "must be a folder"),
+        ([*JOB, "source=data/red"], "not in class folders"),
         (["transfer", "--model", "./data", "--target", "data"], "no model.json"),
         (["transfer", "--model", "resnet18", "--target", "data", "reference=x"], "not a model"),
         (["predict", "--model", "data", "data"], "model.json"),
@@ -56,7 +56,7 @@ TUNE = ["tune", *JOB[1:]]
         ([*TUNE, "search.space.clusters=2..9"], "only 3 classes"),
         ([*TUNE, "search.space.split_seed=0..9"], "cannot be searched"),
         (["inspect", "nowhere"], "no such file"),
-        ([*JOB, "--out", "s3://key:se/cret@bucket/a"], "s3://***@bucket/a: a secret in a path"),
+        ([*JOB[:-1], "s3://key:se/cret@bucket/a"], "s3://***@bucket/a: a secret in a path"),
         (["semantic", "--target", "data", "--source", "data"], "Give --model and --source"),
         (["semantic", "--target", "data", "methods=dcl"], "Set hierarchy.is_a"),
         (["namrank", "--target", "data"], "Give captions=FILE"),
@@ -138,3 +138,10 @@ def test_inspect(here, capsys):
 
     assert main(["inspect", "set"]) == 0
     assert "test/red/copy.bmp (test) = train/red/1.png (train)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("words", ["muldip --source a --source b", "embed --model a --model=b c"])
+def test_a_second_value_for_a_flag_is_refused(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert "it takes one value, and was given two" in capsys.readouterr().err

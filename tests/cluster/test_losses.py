@@ -16,7 +16,6 @@ from univ_ray.runtime.locks import sole_use
 from univ_ray.storage import Location
 
 pytestmark = pytest.mark.slow
-STEPS = 2 * (216 // 16)
 WEIGHTS = [f"models/ensemble/network-{index}.safetensors" for index in range(2)]
 NODE = {"object_store_memory": 10**8}
 
@@ -130,7 +129,8 @@ def test_a_lost_worker_and_a_tracking_outage(start, out, undisturbed, tmp_path):
     assert text.count("a worker was lost") == 1  # The other network went on.
     assert "The job goes on" in text
     assert_same_result(out, undisturbed, lost_at)
-    assert sorted(point.step for point in curve) == list(range(1, STEPS + 1))
+    steps = trainings(undisturbed)[0]["curve"][-1]["step"]
+    assert sorted(point.step for point in curve) == list(range(1, steps + 1))
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     assert "target/accuracy" in runs["ensemble"].data.metrics
 

@@ -6,8 +6,12 @@ import pytest
 from PIL import Image
 from torchvision import transforms
 
-from tests.helpers import encoded, picture
+from tests.helpers import encoded, picture, write
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.data.contents import pixel_max_of
 from univ_ray.data.images import UnreadableImage, View, decode
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.settings import DataSettings
 
 RED = Image.new("RGB", (16, 12), (255, 0, 0))
 
@@ -88,3 +92,46 @@ def test_a_view_is_torchvisions_resize_and_centre_crop(size):
     resize = transforms.Resize(37, transforms.InterpolationMode.BICUBIC)
     expected = np.array(transforms.CenterCrop(32)(resize(image)), dtype=int)
     assert np.abs(View(32, 37).cut(image) - expected).max() <= 1
+
+
+def deep_png(values):
+    """16-bit colour, which Pillow cannot write."""
+
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize("top", [1, 255, 1023, 4095, 65535])
+@pytest.mark.parametrize("colour", [False, True])
+def test_a_deep_data_set_has_one_range_and_looks_as_in_eight_bits(top, colour, tmp_path):
+    colour &= top > 1
+    bright = np.random.default_rng(0).integers(256, size=(16, 16, 3))
+    images = {"bright": bright, "dim": bright // 8}
+    for name, pixels in images.items():
+        values = (pixels if colour else pixels[:, :, 0]) * top / 255
+        if top == 1:
+            values[0, 0] = 1.01
+            content = encoded(Image.fromarray(values.astype(np.float32)), "TIFF")
+        else:
+            values = values.round().astype(np.uint16)
+            content = deep_png(values) if colour else encoded(Image.fromarray(values))
+        write(tmp_path / name / "0.png", content)
+    listing = read_samples(str(tmp_path))
+    assert Catalogue().read(listing).pixel_max == pixel_max_of(listing) == top
+    assert Catalogue(settings=DataSettings(pixel_max=7)).read(listing).pixel_max == 7
+    for name, pixels in images.items():
+        found = View(16, 16).ranged(top).read((tmp_path / name / "0.png").read_bytes())
+        assert np.array_equal(found[1:], (pixels if colour else pixels[:, :, [0, 0, 0]])[1:])
+
+
+def test_one_stray_pixel_does_not_blacken_a_floating_point_image():
+    image = Image.fromarray(np.array([[0.2, 1.01]], np.float32))
+    assert np.array(decode(encoded(image, "TIFF")))[0, :, 0].tolist() == [51, 255]

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.stats import binomtest
 
 from univ_ray.evaluation.intervals import Evidence
-from univ_ray.evaluation.metrics import Answers
+from univ_ray.evaluation.metrics import Answers, Grouping, measure, weighted_mean
 from univ_ray.evaluation.universality import ScoreTable
 
 
@@ -50,3 +51,20 @@ def test_equal_methods_are_called_different_about_one_time_in_twenty():
     rng = np.random.default_rng(0)
     told_apart = [not evidence(rng.random((1, 2, 300)) < 0.6).tied("a", "b") for _ in range(100)]
     assert 1 <= sum(told_apart) <= 11
+
+
+def test_repeating_each_image_in_a_group_does_not_narrow_the_interval():
+    right = np.random.default_rng(0).random(100) < 0.7
+    thrice, groups = np.repeat(right, 3), np.repeat(np.arange(100), 3)
+    alone = measure(lambda counts: {"": weighted_mean(right, counts)}, 100)
+    grouping = Grouping(groups, leaked=groups < 50)
+    grouped = measure(lambda counts: {"": weighted_mean(thrice, counts)}, 300, grouping)
+    assert grouped.resamples == alone.resamples
+    assert grouped.without_leaks == pytest.approx(100 * right[50:].mean())
+
+
+def test_a_perfect_score_on_few_images_has_a_margin():
+    table = ScoreTable(["a"], ["t"], np.full((1, 1), 100.0), "a")
+    evidence = Evidence(table, np.full((1, 1, 1), 100.0), np.full((200, 1, 1), 100.0), 20)
+    low = binomtest(20, 20).proportion_ci(method="wilson").low
+    assert evidence.score_margins.item() == pytest.approx(100 * (1 - low))

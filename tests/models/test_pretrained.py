@@ -16,9 +16,12 @@ from univ_ray.errors import InputError
 from univ_ray.models import huggingface
 from univ_ray.models.devices import as_input
 from univ_ray.models.layers import tapped
+from univ_ray.models.names import NamedNetwork
 from univ_ray.models.network import Network
 from univ_ray.models.pretrained import describe, fetch
 from univ_ray.models.spec import NetworkSpec, may_be_misread
+from univ_ray.models.stages import Import
+from univ_ray.runtime.plan import ON_THE_DRIVER
 from univ_ray.storage import Location
 
 IMAGE = picture("photo", side=6, noise=120).resize((192, 128))
@@ -258,3 +261,24 @@ def test_a_letterboxed_or_oblong_timm_model_is_refused(name):
     with pytest.raises(InputError, match=f"{name}: its own preprocessing"):
         describe(name)
     assert may_be_misread(NetworkSpec(backbone=name, view=View(224, 224)))
+
+
+@pytest.mark.parametrize("size", ["", "@32"])
+def test_a_folders_key_follows_its_weights_also_where_the_release_imported_it(size, tmp_path):
+    def saved():
+        for part in vit():
+            part.save_pretrained(tmp_path / "vit")
+
+    def imported():
+        return Import(Location.of(tmp_path / "store"), NamedNetwork(f"{tmp_path}/vit{size}"))
+
+    saved()
+    key = imported().key
+    (tmp_path / "vit/model.safetensors").touch()
+    assert imported().key == key
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(NamedNetwork, "identity", NamedNetwork.released_identity)
+        (old := imported()).execute(ON_THE_DRIVER)
+    assert imported().key == old.key
+    saved()
+    assert imported().key not in (key, old.key)

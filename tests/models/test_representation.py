@@ -64,8 +64,8 @@ def test_a_newer_or_damaged_model_is_refused(tmp_path):
     (tmp_path / "m/network-0.safetensors").write_bytes(b"\x80\x04a pickle, say")
     with pytest.raises(InputError, match=r"network-0\.safetensors: damaged"):
         univ_ray.load(tmp_path / "m")
-    (tmp_path / "m/model.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(InputError, match="format version is 2"):
+    (tmp_path / "m/model.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(InputError, match="format version is 3"):
         univ_ray.load(tmp_path / "m")
 
 

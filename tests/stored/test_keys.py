@@ -71,7 +71,18 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_planning_gives_the_released_keys_and_writes_nothing(folder, job):
+def test_planning_gives_the_released_keys_and_writes_nothing(folder, job, monkeypatch):
+    """As in a folder where that release has ingested and imported everything."""
+    from univ_ray.data.split_records import SplitRecords
+    from univ_ray.models.names import NamedNetwork
+
+    class Everything:
+        def __contains__(self, fingerprint):
+            return True
+
+    identity = NamedNetwork.identity
+    monkeypatch.setattr(SplitRecords, "released", Everything())
+    monkeypatch.setattr(NamedNetwork, "identity", lambda n: n.released_identity() or identity(n))
     assert keys(job).split() == json.loads((HERE / "keys.json").read_text())[job].split()
     assert not (folder / "new").exists()
 

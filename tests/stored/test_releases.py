@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 import univ_ray
-from tests.helpers import read_csv, scores
+from tests.helpers import picture, read_csv, scores, write
 from tests.stored.write import MODELS, features
 from univ_ray.cli import job_named, main
 from univ_ray.muldip.settings import MuldipSettings
+from univ_ray.runtime.stages import damage_in
+from univ_ray.storage import Location
 
 SETTINGS = {"source": "data", "targets": "data", "out": "out", "image_size": 16}
 SETTINGS |= {"methods": "reference", "train": {"width": 8}}
@@ -51,3 +53,26 @@ def test_indexes_answer(capsys):
     ):
         assert main(["search", *words.split(), "--top-k", "3"]) == 0
         assert [row["id"][:3] for row in read_csv(capsys.readouterr().out)] == ["red"] * 3
+
+
+def test_an_upgraded_folder_keeps_its_networks_through_a_touch_and_its_splits_through_growth():
+    def planned():
+        stages = job_named("muldip").plan(MuldipSettings(**SETTINGS)).stages()
+        table = [stage for stage in stages if stage.kind == "ingest"][-1].samples.table
+        return stages, dict(zip(*table.select(["id", "split"]).to_pydict().values(), strict=True))
+
+    univ_ray.run("muldip", **SETTINGS)
+    before = planned()[1]
+    for file in Path("data").glob("*/*"):
+        file.touch()
+    assert all(stage.done for stage in planned()[0])
+    write(Path("data/red/new.png"), picture("new"))
+    assert len(before) == 30
+    assert before.items() < planned()[1].items()
+
+
+def test_cut_weights_are_found_without_a_checksum():
+    (file,) = Path("out/stages/train").glob("*/*.safetensors")
+    assert not damage_in(Location.of(file.parent))
+    file.write_bytes(file.read_bytes()[:-1])
+    assert damage_in(Location.of(file.parent)) == [file.name]

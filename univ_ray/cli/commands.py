@@ -33,7 +33,7 @@ _MODELS = Flag("--model", "NAME_OR_DIR", _ANY_MODEL, dest="models", **_SEVERAL)
 _MODEL = Flag("--model", "NAME_OR_DIR", _ANY_MODEL, required=True)
 _REFERENCE = Flag("--reference", "NAME", "the model to compare with (default: the first)")
 _SAVED_MODEL = Flag("--model", "DIR", "a saved model's folder", required=True)
-_RUN_SETTINGS = settings("max_unreadable, precision, resources.*")
+_RUN_SETTINGS = settings("max_unreadable, precision, pixel_max, resources.*")
 _JOB = (
     Flag("--config", "FILE", "YAML; flags replace its values", type=Path),
     Flag("--out", "DIR", "where results go; stages found there are reused"),
@@ -123,6 +123,7 @@ COMMANDS = {
             Flag("path", "PATH", "a data set in any layout"),
             Flag("--json", "", "print everything, as JSON", dest="as_json"),
             Flag("--sheet", "FILE.png", "write a contact sheet", type=Path),
+            settings("group_column, group_pattern, pixel_max"),
         ],
     ),
     "embed": Command(

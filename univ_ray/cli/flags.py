@@ -2,11 +2,23 @@
 
 import os
 import re
-from argparse import _ActionsContainer
+from argparse import Action, ArgumentError, _ActionsContainer
 from collections.abc import Callable, Sequence
 from typing import Any
 
 _SETTING = re.compile(r"[A-Za-z_][\w.-]*=")
+
+
+class _Once(Action):
+    """Stores a flag's one value, and refuses another, which would replace it unseen."""
+
+    given = False
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if self.given and values != getattr(namespace, self.dest):
+            raise ArgumentError(self, "it takes one value, and was given two. Keep one.")
+        self.given = True
+        setattr(namespace, self.dest, values)
 
 
 class Flag:
@@ -16,6 +28,8 @@ class Flag:
         self.name = name
         self.options = {"help": about, **options}
         self.options |= {"metavar": value} if value else {"action": "store_true"}
+        if name.startswith("--"):
+            self.options.setdefault("action", _Once)
 
     def add_to(self, parser: _ActionsContainer) -> None:
         parser.add_argument(self.name, **self.options)

@@ -22,6 +22,7 @@ from univ_ray.data.samples import (
     split_within,
     with_column,
 )
+from univ_ray.data.splits import hold_out
 from univ_ray.data.tables import column_name, named_columns, read_rows, read_text
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location, digest
@@ -102,16 +103,18 @@ def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
 
     table = samples.table.filter(pa.array([one in splits for one in ids])).sort_by("id")
     ids = table["id"].to_pylist()
-    given, notes = _completed(np.array([splits[one] for one in ids], "U7"), seed, file)
+    given = np.array([splits[one] for one in ids], "U7")
+    notes = _complete(replace(samples, table=table), given, seed, file)
     table = with_column(table, "split", pa.array(given.tolist()))
     return Captioned(
-        replace(samples, table=table, skipped=tuple(skipped), notes=tuple(notes)),
+        replace(samples, table=table, skipped=tuple(skipped), notes=(*samples.notes, *notes)),
         [text for one in ids for text in texts[one]],
         np.cumsum([0, *(len(texts[one]) for one in ids)]),
     )
 
 
-def _completed(splits: np.ndarray, seed: int, file: Location) -> tuple[np.ndarray, list[str]]:
+def _complete(samples: Samples, splits: np.ndarray, seed: int, file: Location) -> list[str]:
+    """Draw the missing splits, in place, and describe them."""
     notes = []
     rng = np.random.default_rng(seed)
     if len(set(splits)) == 1:
@@ -120,13 +123,16 @@ def _completed(splits: np.ndarray, seed: int, file: Location) -> tuple[np.ndarra
         splits[splits == "val"] = "test"
         notes.append("It has no test split, so its validation split is the test split.")
     count = min(MOST_HELD_OUT, max(2, round(HELD_OUT_SHARE * len(splits))))
+    if samples.by_content:
+        shares = dict.fromkeys(("test", "val"), count / len(splits))
+        notes += hold_out(replace(samples, classes=(), task="single-label"), splits, shares, seed)
     for name in ("test", "val"):
         if name not in splits:
             splits[rng.permutation(np.flatnonzero(splits == "train"))[:count]] = name
             notes.append(f"Its {name} split is a seeded {count:,} of the training images.")
     if UNSPLIT in splits or np.sum(splits == "train") < 4:
         raise InputError(f"{file}: every image needs a split, and at least 4 must be for training.")
-    return splits, notes
+    return notes
 
 
 def _listed_splits(file: Location) -> list[tuple[str, str]]:

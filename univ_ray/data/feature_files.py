@@ -10,7 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from univ_ray.data.layouts.parquet import PARQUET_NAME, label_column, open_parquet, row_splits
+from univ_ray.data.layouts.parquet import (
+    PARQUET_NAME,
+    group_names,
+    label_column,
+    open_parquet,
+    row_splits,
+)
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.matlab import as_parquet
 from univ_ray.data.named import locate
@@ -20,16 +26,18 @@ from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
 
-def read_feature_files(path: str, labelled: bool = True) -> Samples:
+def read_feature_files(
+    path: str, labelled: bool = True, group_column: str | None = None
+) -> Samples:
     """List the rows of a Parquet file, a folder of them, or res101.mat."""
     where = locate(path)
     if where.name.lower().endswith(".mat"):
         where = as_parquet(where)
-    tree = Tree(where if where.is_dir() else where.parent)
+    tree = Tree(where if where.is_dir() else where.parent, group_column)
     names = tree.find(PARQUET_NAME) if where.is_dir() else [where.name]
     if not names:
         raise InputError(f"{where}: it has no Parquet files of features. For images, give --model.")
-    tables, kinds = zip(*(_listing(tree.root, f, labelled) for f in tree.stat(names)), strict=True)
+    tables, kinds = zip(*(_listing(tree, f, labelled) for f in tree.stat(names)), strict=True)
     table = pa.concat_tables(tables)
     task: Task = "multi-label" if "multi-label" in kinds else "single-label"
     unlabelled = table.filter(pc.field("labels").is_null())["id"].to_pylist()
@@ -95,8 +103,8 @@ def with_features(rows: pa.Table, root: Location, codec: VectorCodec) -> Iterato
         yield own.append_column("features", codec.encode(matrix)).append_column("reason", reasons)
 
 
-def _listing(root: Location, file: File, labelled: bool) -> tuple[pa.Table, Task]:
-    where = root / file.path
+def _listing(tree: Tree, file: File, labelled: bool) -> tuple[pa.Table, Task]:
+    where = tree.root / file.path
     parquet = open_parquet(where)
     schema = parquet.schema_arrow
     count = parquet.metadata.num_rows
@@ -115,6 +123,7 @@ def _listing(root: Location, file: File, labelled: bool) -> tuple[pa.Table, Task
         "file": pa.repeat(file.path, count),
         "stamp": pa.repeat(file.stamp, count),
         "part": parts,
+        "group_name": group_names(parquet, tree.group_column),
     }
     return pa.table(columns), task or "single-label"
 

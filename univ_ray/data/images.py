@@ -1,7 +1,12 @@
 """Decoding any image file to upright 8-bit RGB, and cutting it to a network's input."""
 
+from __future__ import annotations
+
+import contextlib
 import io
+import re
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +20,8 @@ IMAGE_SUFFIXES = (
 )
 _DECODERS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 MAX_PIXELS = 175_000_000
+_USUAL_MAXIMA = (1, 4, 16, 255, 1023, 4095, 16383, 65535)
+_OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B"}
 
 ArrayT = TypeVar("ArrayT", bound=Any)  # of NumPy or of torch
 
@@ -33,9 +40,18 @@ class View:
     squash: bool = False
     always_keyed = "interpolation squash"
 
+    def ranged(self, pixel_max: float | None) -> View:
+        """Give this view for deep images in which `pixel_max` is white."""
+        fields = self.size, self.resize, self.interpolation, self.squash
+        return _RangedView(*fields, pixel_max) if pixel_max else self
+
+    @property
+    def pixel_max(self) -> float | None:
+        return getattr(self, "white", None)
+
     def read(self, content: bytes) -> np.ndarray:
         # Twice the needed size keeps JPEG's fast scaled decoding from changing the result visibly.
-        return self.cut(decode(content, at_least=2 * self.resize))
+        return self.cut(decode(content, 2 * self.resize, self.pixel_max))
 
     def cut(self, image: Image.Image) -> np.ndarray:
         """Resize and crop to size x size x 3 uint8, rounding sizes and offsets as torchvision.
@@ -59,6 +75,11 @@ class View:
         return np.array(image)
 
 
+@dataclass(frozen=True)
+class _RangedView(View):
+    white: float = 0  # It belongs to a data set, so a network's own view leaves it out.
+
+
 def central(images: ArrayT, size: int) -> ArrayT:
     """Crop n x side x side x 3 to its centre, dropping the margin that a source is stored with."""
     start = round((images.shape[1] - size) / 2)
@@ -69,8 +90,31 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def decode(content: bytes, at_least: int | None = None) -> Image.Image:
+def decode(
+    content: bytes, at_least: int | None = None, pixel_max: float | None = None
+) -> Image.Image:
     """Decode by content. With `at_least`, a large JPEG may come back smaller, down to that side."""
+    with _opened(content, at_least) as image:
+        if pixel_max and _is_deep_colour(image):
+            return _to_eight_bits(_deep_colour(content), pixel_max)
+        return upright_rgb(image, pixel_max)
+
+
+def peak_of(content: bytes) -> float | None:
+    """Find the brightest value of a 16-bit or floating-point image, a few stray pixels aside."""
+    with _opened(content) as image:
+        if not (_is_deep_grey(image) or _is_deep_colour(image)):
+            return None
+        return _peak(np.asarray(image) if _is_deep_grey(image) else _deep_colour(content))
+
+
+def usual_maximum(peak: float) -> float:
+    """Choose the value for white: the least usual one that the peak hardly exceeds."""
+    return next((top for top in _USUAL_MAXIMA if peak <= 1.25 * top), peak)
+
+
+@contextlib.contextmanager
+def _opened(content: bytes, at_least: int | None = None) -> Iterator[Image.Image]:
     if not content:
         raise UnreadableImage("the file is empty")
     try:
@@ -80,8 +124,7 @@ def decode(content: bytes, at_least: int | None = None) -> Image.Image:
                 raise Image.DecompressionBombError
             if at_least:
                 image.draft(None, (at_least, at_least))
-            image.load()
-            return upright_rgb(image)
+            yield image
     except UnidentifiedImageError:
         raise UnreadableImage("not an image in a supported format") from None
     except Image.DecompressionBombError:
@@ -90,21 +133,49 @@ def decode(content: bytes, at_least: int | None = None) -> Image.Image:
         raise UnreadableImage(f"damaged: {error}") from None
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image, pixel_max: float | None = None) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image)
+    if _is_deep_grey(image):
+        values = np.asarray(image)
+        # A floating-point file does not state its range.
+        own = usual_maximum(_peak(values)) if image.mode == "F" else 65535
+        image = _to_eight_bits(values, pixel_max or own)
     if image.has_transparency_data:
         background = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    return any(re.search("RGB;16[BLN]", str(tile.args)) for tile in getattr(image, "tile", []))
+
+
+def _deep_colour(content: bytes) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour, so decode again for the other one."""
+
+    def swapped(args: Any) -> Any:
+        """A decoder's arguments are its mode, or begin with it."""
+        if isinstance(args, str):
+            return args[:-3] + _OTHER_BYTE[args[-3:]]
+        return swapped(args[0]), *args[1:]
+
+    high, low = (Image.open(io.BytesIO(content)) for _ in range(2))
+    for index, tile in enumerate(low.tile):
+        low.tile[index] = tile._replace(args=swapped(tile.args))
+    upper, lower = (np.asarray(ImageOps.exif_transpose(one), np.uint16) for one in (high, low))
+    return upper << 8 | lower
+
+
+def _peak(values: np.ndarray) -> float:
+    finite = values[np.isfinite(values)]
+    return float(np.quantile(finite, 0.995)) if finite.size else 0.0
+
+
+def _to_eight_bits(values: np.ndarray, white: float) -> Image.Image:
     """Pillow's own conversion clips everything above 255 to white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32)).clip(min=0)
-    peak = float(values.max())
-    # Floating-point files do not state their range, so take the first usual one that fits.
-    ranges = (1, 255, 65535) if image.mode == "F" else (65535,)
-    white = next((top for top in ranges if peak <= top), peak)
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    scaled = np.nan_to_num(values.astype(np.float32)).clip(0, white) * (255 / white)
+    return Image.fromarray(scaled.round().astype(np.uint8))

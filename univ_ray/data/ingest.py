@@ -1,22 +1,32 @@
 """Ingest: Ray Data turns a data set, once, into shuffled Parquet shards."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import safetensors.numpy
 
 from univ_ray.data.feature_files import by_row_group, feature_width, with_features
+from univ_ray.data.groups import groups_of
 from univ_ray.data.reading import check_unreadable, in_storage_order, pieces, read_images
+from univ_ray.data.reuse import Earlier, interleaved
 from univ_ray.data.samples import Samples, Skipped
 from univ_ray.data.shards import Codec, Piece, Shards, VectorCodec, shuffled, write_shards
 from univ_ray.errors import InputError
-from univ_ray.runtime.datasets import Dataset, from_tables, map_tables, results_of
+from univ_ray.runtime.checksums import MARKER, checksum
+from univ_ray.runtime.datasets import from_tables, map_tables, results_of
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.stages import Stage
+from univ_ray.runtime.stages import Stage, damage_in, finished_in
 from univ_ray.storage import Location
+
+_CONTENTS_FILE = "contents.safetensors"
+# Up to these, copying and decoding here is done sooner than Ray Data has started.
+_FEW_IMAGES = 256
+_FEW_BYTES = 2**31
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,8 @@ class Written:
 
 class DataStage(Stage[Written]):
     """A stage whose folder holds shards of `samples`, and whose result lists them."""
+
+    bulky = True
 
     def __init__(
         self,
@@ -58,7 +70,11 @@ class Ingest(DataStage):
     def __init__(
         self, store: Location, name: str, samples: Samples, codec: Codec | None, seed: int
     ):
-        stored = codec or VectorCodec(feature_width(samples))
+        stored: Codec | VectorCodec
+        if codec:
+            stored = replace(codec, view=codec.view.ranged(samples.pixel_max))
+        else:
+            stored = VectorCodec(feature_width(samples))
         inputs = {"data": samples.fingerprint, "codec": stored, "seed": seed}
         super().__init__(store, name, samples, stored, inputs)
         self.seed = seed
@@ -70,31 +86,77 @@ class Ingest(DataStage):
     def run(self, plan: Plan) -> Written:
         shards: list[Piece] = []
         unreadable: list[Skipped] = []
-        write = partial(_write, self.folder, self.codec.column, self.codec.rows_per_shard)
-        for written in results_of(self._rows(), write):
+        table = shuffled(self.samples, self.seed)
+        for written in self._written(table):
             shards += written.shards
             unreadable += written.unreadable
             self.fraction = sum(shard.stop for shard in shards) / len(self.samples)
+        if self.samples.by_content and isinstance(self.codec, Codec):
+            lost = pa.array([one.path for one in unreadable], pa.string())
+            contents = table.filter(~pc.field("id").isin(lost))["content"].to_numpy()
+            (self.folder / _CONTENTS_FILE).write_bytes(safetensors.numpy.save({"hashes": contents}))
         return Written(sorted(shards), sorted(unreadable))
 
-    def _rows(self) -> Dataset:
-        """In their shuffled order. Rows that must be read in their own are sorted into it."""
-        table = shuffled(self.samples, self.seed)
+    @cached_property
+    def groups(self) -> np.ndarray | None:
+        """Each stored `row`'s group, unless all stand alone."""
+        if groups_of(self.samples.table) is None:
+            return None
+        return groups_of(shuffled(self.samples, self.seed))
+
+    def earlier(self, contents: np.ndarray) -> list[tuple[Earlier, np.ndarray]]:
+        """Find the other ingests that hold some of these images, with their positions there.
+
+        The one with the most comes first.
+        """
+        found = []
+        for folder, marker in finished_in(self.folder.parent).items():
+            alike = marker["inputs"] | {"data": ""} == self._identity["inputs"] | {"data": ""}
+            known = _contents_in(folder, marker) if alike and folder != self.folder else None
+            if known is None:
+                continue
+            positions = pc.index_in(pa.array(contents), pa.array(known)).fill_null(-1).to_numpy()
+            if (positions >= 0).any():
+                stored = tuple(self._parsed(marker["result"]).shards)
+                found.append((Earlier(folder, stored), positions))
+        return sorted(found, key=lambda pair: np.sum(pair[1] < 0))
+
+    def contents(self) -> np.ndarray | None:
+        """Read each stored image's hash, in order. A set that is not keyed by content has none."""
+        return _contents_in(self.folder, (self.folder / MARKER).read_json())
+
+    def _written(self, table: pa.Table) -> Iterator[Written]:
+        """Write the rows in their shuffled order. Those that are read in their own are sorted."""
         root = self.samples.root
         codec = self.codec
+        write = partial(_write, self.folder, codec.column, codec.rows_per_shard)
         # Ray would sample its own cuts, and the order of SGD's batches follows from them.
         cuts = list(range(0, len(table), codec.rows_per_shard))[1:] or [len(table)]
         if isinstance(codec, VectorCodec):
             parts = by_row_group(self.samples, table)
             read = map_tables(from_tables(parts), with_features, root, codec)
-            return read.sort("row", boundaries=cuts)
-        if self.samples.packed:
-            parts = in_storage_order(table, codec.rows_per_shard)
-            read = map_tables(from_tables(parts), _decode, root, codec)
-            return read.sort("row", boundaries=cuts)
+            return results_of(read.sort("row", boundaries=cuts), write)
+
+        earlier, positions = self._reusable(table)
+        table = table.append_column("position", pa.array(positions))
+        decode = partial(_decode, root=root, codec=codec, earlier=earlier)
+        if self.samples.packed and not earlier:
+            read = map_tables(from_tables(in_storage_order(table, codec.rows_per_shard)), decode)
+            return results_of(read.sort("row", boundaries=cuts), write)
         by_split = [table.filter(pc.field("split") == s) for s in pc.unique(table["split"])]
         parts = [part for rows in by_split for part in pieces(rows, codec.rows_per_shard)]
-        return map_tables(from_tables(parts), _decode, root, codec)
+        if np.sum(positions < 0) <= _FEW_IMAGES and len(table) * codec.row_bytes <= _FEW_BYTES:
+            return map(write, map(decode, parts))
+        return results_of(map_tables(from_tables(parts), decode), write)
+
+    def _reusable(self, table: pa.Table) -> tuple[Earlier | None, np.ndarray]:
+        found = self.earlier(table["content"].to_numpy()) if self.samples.by_content else []
+        for earlier, positions in found:
+            # Picking many images out of Parquet or tar files costs more than reading them all.
+            worthwhile = not self.samples.packed or np.mean(positions < 0) < 0.1
+            if worthwhile and not damage_in(earlier.folder):
+                return earlier, positions
+        return None, np.full(len(table), -1)
 
     def check(self, max_unreadable: float) -> None:
         root = self.samples.root
@@ -104,14 +166,24 @@ class Ingest(DataStage):
                 raise InputError(f"{root}: too few readable {split} images. Add some.")
 
 
-def _decode(rows: pa.Table, root: Location, codec: Codec) -> pa.Table:
+def _contents_in(folder: Location, marker: Mapping[str, Any]) -> np.ndarray | None:
+    file = folder / _CONTENTS_FILE
+    if not file.exists() or checksum(file) != marker["files"].get(_CONTENTS_FILE):
+        return None
+    return safetensors.numpy.load(file.read_bytes())["hashes"]
+
+
+def _decode(rows: pa.Table, root: Location, codec: Codec, earlier: Earlier | None) -> pa.Table:
     """Unreadable rows stay, with their `reason` in place of an `image`."""
-    kept, images, skipped = read_images(root, rows, codec.encode)
+    positions = rows["position"].to_numpy()
+    new = rows.filter(positions < 0)
+    kept, images, skipped = read_images(root, new, codec.encode)
     by_id = dict(zip(kept["id"].to_pylist(), images, strict=True))
-    reasons = dict(skipped)
-    ids = rows["id"].to_pylist()
-    rows = rows.append_column("image", pa.array(map(by_id.get, ids), pa.large_binary()))
-    return rows.append_column("reason", pa.array(map(reasons.get, ids), pa.string()))
+    decoded = pa.array(map(by_id.get, new["id"].to_pylist()), pa.large_binary())
+    old = earlier.cells(codec.column, positions) if earlier else None
+    reasons = pa.array(map(dict(skipped).get, rows["id"].to_pylist()), pa.string())
+    rows = rows.append_column("image", interleaved(positions, old, decoded))
+    return rows.append_column("reason", reasons)
 
 
 def _write(folder: Location, column: str, rows_per_shard: int, rows: pa.Table) -> Written:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from univ_ray.data.draws import stratified_choice
 from univ_ray.data.samples import Task, truth_of
 from univ_ray.data.shards import Piece, Shards
-from univ_ray.data.splits import VALIDATION_SHARE, stratified_choice
+from univ_ray.data.splits import VALIDATION_SHARE
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,16 @@ class Resplit(Shards):
         return rows.take(own).drop_columns("split").append_column("split", splits), content[own]
 
 
-def without_test(shards: Shards, classes: int, task: Task) -> Resplit:
+def without_test(
+    shards: Shards, classes: int, task: Task, groups: np.ndarray | None = None
+) -> Resplit:
     """Put the validation split in the test split's place, and draw a new one from train."""
     train = shards.of("train").pieces
     truths = (truth_of(replace(shards, pieces=(p,)).listing(), classes, task) for p in train)
     strata = np.concatenate([truth.argmax(1) if truth.ndim == 2 else truth for truth in truths])
-    drawn = stratified_choice(strata, VALIDATION_SHARE, np.random.default_rng(0))
+    if groups is not None:
+        groups = groups[shards.of("train").listing()["row"].to_numpy()]
+    drawn = stratified_choice(strata, VALIDATION_SHARE, np.random.default_rng(0), groups)
     selected = {(piece.file, "test"): np.arange(piece.stop) for piece in shards.of("val").pieces}
     for piece, own in zip(train, np.split(drawn, np.cumsum([p.stop for p in train])), strict=False):
         selected[piece.file, "train"] = np.flatnonzero(~own)

@@ -5,7 +5,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from univ_ray.data.tables import column_name
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
@@ -21,6 +22,9 @@ INDICES = pa.list_(pa.int32())  # the type of `labels` and `ignored`
 UNSPLIT = "unsplit"
 SPLITS = ("train", "val", "test")
 SPLIT_COLUMNS = ("split", "set", "subset", "partition")
+_LISTED = ("id", "split", "labels", "ignored", "file", "stamp", "part")
+_KEYED = ("id", "split", "labels", "ignored", "content", "group")
+_GROUP_COLUMN = re.compile("(group|patient|subject|camera|video)(id)?")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -43,6 +47,7 @@ class Sample(NamedTuple):
     split: str = UNSPLIT
     ignored: Sequence[str] = ()  # classes for which it counts neither way: VOC's "difficult"
     part: int | None = None  # its row or member, if the file holds many images
+    group: str = ""  # such as its patient
 
 
 class Skipped(NamedTuple):
@@ -55,11 +60,15 @@ class Samples:
     """A data set's names and labels, no pixels. Labels index `classes`, which is sorted by name."""
 
     root: Location
-    table: pa.Table  # id, split, labels, ignored, file, stamp, part
+    table: pa.Table  # `_LISTED`, `group_name`, and what `contents` and `groups` add
     classes: tuple[str, ...]
     task: Task
     skipped: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # what makes its scores less than they seem
+    pixel_max: float | None = None  # white, in its 16-bit and floating-point files
+    # If not, it is keyed, split and shuffled by its listing alone, as version 0.1.0 did.
+    by_content: bool = False
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -76,7 +85,9 @@ class Samples:
     def fingerprint(self) -> str:
         """A hash that changes with an image, a label or a split, and not when the folder moves."""
         hasher = hashlib.sha256(repr((self.classes, self.task)).encode())
-        for batch in self.table.combine_chunks().to_batches(65536):
+        keyed = _KEYED if self.by_content else _LISTED
+        table = self.table.select([name for name in self.table.column_names if name in keyed])
+        for batch in table.combine_chunks().to_batches(65536):
             hasher.update(repr(batch.to_pydict()).encode())
         return hasher.hexdigest()
 
@@ -107,6 +118,7 @@ def collect(
         "file": [row.file.path for row in rows],
         "stamp": [row.file.stamp for row in rows],
         "part": pa.array([row.part for row in rows], pa.int64()),
+        "group_name": [row.group for row in rows],
     }
     return Samples(root, pa.table(columns), tuple(classes), task, tuple(skipped), tuple(notes))
 
@@ -116,6 +128,7 @@ def merged(first: Samples, second: Samples) -> Samples:
     if first.root.scheme != second.root.scheme:
         raise InputError(f"{second.root}: it must be on the same file system as {first.root}.")
     classes = sorted({*first.classes, *second.classes})
+    by_content = first.by_content or second.by_content
     tables = []
     for samples in (first, second):
         table = samples.table
@@ -127,14 +140,30 @@ def merged(first: Samples, second: Samples) -> Samples:
             paths = [(second.root / file).path for file in table["file"].to_pylist()]
             depth = "../" * (first.root.path.strip("/").count("/") + 1)
             files = pa.array([depth + path.lstrip("/") for path in paths])
-            ids = pc.binary_join_element_wise(str(second.root), table["id"], "/")
+            prefix = "(added)" if by_content else str(second.root)
+            ids = pc.binary_join_element_wise(prefix, table["id"], "/")
             table = with_column(with_column(table, "file", files), "id", ids)
         tables.append(table)
-    return Samples(first.root, pa.concat_tables(tables), tuple(classes), first.task)
+    both = Samples(first.root, pa.concat_tables(tables), tuple(classes), first.task)
+    return replace(both, by_content=by_content, pixel_max=first.pixel_max or second.pixel_max)
 
 
 def with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    """Replace a column in its place, or add it."""
+    if name not in table.column_names:
+        return table.append_column(name, column)
     return table.set_column(table.column_names.index(name), name, column)
+
+
+def group_column(names: Sequence[str], wanted: str | None) -> int | None:
+    """Find the column of groups: the `wanted` one, or else one with a usual name."""
+    plain = list(map(column_name, names))
+    found = (
+        index
+        for index, name in enumerate(plain)
+        if (name == column_name(wanted) if wanted else _GROUP_COLUMN.fullmatch(name))
+    )
+    return next(found, None)
 
 
 def check_class_count(where: Location, count: int) -> None:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from PIL import Image
 
+from univ_ray.data.draws import mixed
 from univ_ray.data.images import ArrayT, View
 from univ_ray.data.samples import Samples
 from univ_ray.storage import Location
@@ -222,7 +223,12 @@ def shuffled(samples: Samples, seed: int) -> pa.Table:
 
     Shuffling the listing gives a global shuffle without moving a pixel twice.
     """
-    table = samples.table.take(np.random.default_rng(seed).permutation(len(samples)))
+    if samples.by_content:  # So rows keep their order when others come or go.
+        order = np.argsort(mixed(samples.table["content"].to_numpy(), seed), kind="stable")
+    else:
+        order = np.random.default_rng(seed).permutation(len(samples))
+    unneeded = {"sketch", "group_name"}.intersection(samples.table.column_names)
+    table = samples.table.drop_columns(unneeded).take(order)
     return table.sort_by("split").append_column("row", pa.array(np.arange(len(samples))))
 
 

@@ -2,12 +2,14 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
+from univ_ray.data.copies import copy_sets
+from univ_ray.data.draws import stable_choice, stratified_choice
 from univ_ray.data.samples import UNSPLIT, Samples, single_labels, with_column
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
@@ -20,15 +22,11 @@ SOURCE_VALIDATION_SHARE = 0.1
 def as_target(samples: Samples, seed: int) -> Samples:
     """Split into train, val and test. Where only train and val were given, val becomes test."""
     splits = _given_splits(samples)
-    rng = np.random.default_rng(seed)
     notes = []
     if "test" not in splits and "val" in splits:
         splits[splits == "val"] = "test"
         notes.append("It has no test split, so its validation split is the test split.")
-    for name, share in (("test", TEST_SHARE), ("val", VALIDATION_SHARE)):
-        if name not in splits:
-            _hold_out(samples, splits, name, share, rng)
-            notes.append(f"Its {name} split is a seeded {share:.0%} of the training images.")
+    notes += hold_out(samples, splits, {"test": TEST_SHARE, "val": VALIDATION_SHARE}, seed)
     return _with_splits(samples, splits, notes)
 
 
@@ -41,7 +39,7 @@ def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> S
         )
     splits = _given_splits(samples)
     notes = []
-    if (leaked := (splits == "train") & _held_out(samples, targets)).any():
+    if (leaked := (splits == "train") & held_out_by(samples, targets)).any():
         samples = replace(samples, table=samples.table.filter(~leaked))
         splits = splits[~leaked]
         notes.append(f"As the source, it leaves out {leaked.sum():,} that a target holds out.")
@@ -53,39 +51,33 @@ def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> S
     if "val" not in splits and "test" in splits:
         splits[splits == "test"] = "val"
         notes.append("It has no validation split, so its test split is the validation split.")
-    if "val" not in splits:
-        _hold_out(samples, splits, "val", SOURCE_VALIDATION_SHARE, np.random.default_rng(seed))
-        notes.append(f"Its val split is a seeded {SOURCE_VALIDATION_SHARE:.0%} of the images.")
+    notes += hold_out(samples, splits, {"val": SOURCE_VALIDATION_SHARE}, seed)
     samples = _with_splits(samples, splits, notes)
     return replace(samples, table=samples.table.filter(splits != "test"))
 
 
 def as_examples(samples: Samples, targets: Iterable[Samples] = ()) -> Samples:
     """Keep what concept detectors learn from: the training images that no target holds out."""
-    free = ~_held_out(samples, targets)
+    free = ~held_out_by(samples, targets)
     table = samples.table.filter(free & (_given_splits(samples) == "train"))
     return replace(samples, table=with_column(table, "split", pa.repeat("train", len(table))))
 
 
-def stratified_choice(strata: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """Draw a mask over `share` of each stratum: at least one row, and never its last."""
-    chosen = np.zeros(len(strata), dtype=bool)
-    order = np.lexsort((rng.random(len(strata)), strata))
-    for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
-        chosen[members[: min(max(1, round(share * len(members))), len(members) - 1)]] = True
-    return chosen
-
-
-def _held_out(samples: Samples, targets: Iterable[Samples]) -> np.ndarray:
-    """A mask over the images that are, by their paths, in a target's val or test split."""
+def held_out_by(samples: Samples, targets: Iterable[Samples]) -> np.ndarray:
+    """Mark the images that are in a target's val or test split, or are copies of such."""
 
     def places(root: Location, table: pa.Table) -> Iterator[tuple[str, int | None]]:
         folder = root.path if root.scheme else os.path.realpath(root.path)
         for file, part in zip(table["file"].to_pylist(), table["part"].to_pylist(), strict=True):
             yield posixpath.normpath(posixpath.join(folder, file)), part
 
-    held = {p for t in targets for p in places(t.root, t.table.filter(t.splits() != "train"))}
-    return np.array([place in held for place in places(samples.root, samples.table)])
+    held = [(target.root, target.table.filter(target.splits() != "train")) for target in targets]
+    if "content" in samples.table.column_names:
+        tables = [samples.table, *(table for _, table in held)]
+        sets = copy_sets(pa.concat_tables(t.select(["content", "sketch"]) for t in tables))
+        return np.isin(sets[: len(samples)], sets[len(samples) :])
+    known = {place for root, table in held for place in places(root, table)}
+    return np.array([place in known for place in places(samples.root, samples.table)])
 
 
 def _given_splits(samples: Samples) -> np.ndarray:
@@ -103,18 +95,31 @@ def _given_splits(samples: Samples) -> np.ndarray:
     return splits
 
 
-def _hold_out(
-    samples: Samples, splits: np.ndarray, name: str, share: float, rng: np.random.Generator
-) -> None:
-    train = np.flatnonzero(splits == "train")
-    splits[train[stratified_choice(_strata(samples)[train], share, rng)]] = name
+def hold_out(
+    samples: Samples, splits: np.ndarray, shares: Mapping[str, float], seed: int
+) -> list[str]:
+    """Draw each missing split out of the training rows, in place, and describe it."""
+    rng = np.random.default_rng(seed)
+    notes = []
+    for name, share in shares.items():
+        if name in splits:
+            continue
+        train = np.flatnonzero(splits == "train")
+        strata = _strata(samples)[train]
+        if samples.by_content:
+            chosen = stable_choice(samples.table.take(train), strata, name, share, seed)
+        else:
+            chosen = stratified_choice(strata, share, rng)
+        splits[train[chosen]] = name
+        notes.append(f"Its {name} split is drawn: about {share:.0%} of the training images.")
+    return notes
 
 
 def _strata(samples: Samples) -> np.ndarray:
     """Each image's class or, where it has several, the rarest."""
     labels = single_labels(samples.table)
     if samples.task == "single-label":
-        return labels
+        return labels if samples.classes else np.zeros(len(samples), int)
     counts = np.bincount(labels)
     rows = samples.table["labels"].to_pylist()
     return np.array([min(row, key=counts.__getitem__, default=-1) for row in rows])
@@ -136,7 +141,10 @@ def _with_splits(samples: Samples, splits: np.ndarray, notes: list[str]) -> Samp
             "spell each the same in every split, or remove it."
         )
     if "val" not in splits:
-        raise InputError(f"{root}: too few images to hold some out. Give each class at least 3.")
+        raise InputError(
+            f"{root}: too few images to hold some out. Give each class at least 3 that are "
+            "neither copies of each other nor in one group."
+        )
     for split in sorted(set(splits.tolist())):
         if not len(single_labels(table.filter(splits == split))):
             raise InputError(f"{root}: no {split} image has a label. Label or remove that split.")

@@ -1,10 +1,9 @@
 """What a data set really holds, found by decoding all of it."""
 
-import hashlib
-import os
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image, ImageDraw
 
-from univ_ray.data.images import View, decode
-from univ_ray.data.reading import in_storage_order, read_images
-from univ_ray.data.samples import SPLITS, UNSPLIT, Samples
+from univ_ray.data.audit import audited, clashing, copies_in
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.data.contents import pixel_max_of
+from univ_ray.data.images import View
+from univ_ray.data.reading import read_images
+from univ_ray.data.samples import SPLITS, UNSPLIT, Samples, Skipped
+from univ_ray.data.settings import DataSettings
+from univ_ray.data.splits import as_target
+from univ_ray.errors import InputError
 
 _TILE = 64
 _PER_CLASS = 8
@@ -22,41 +27,43 @@ _SHEET_CLASSES = 120
 _CAPTION = 14
 
 
-def survey(samples: Samples) -> dict[str, Any]:
-    """Count the readable images, and list the skipped files and images shared between splits."""
-    pieces = in_storage_order(samples.table, 1024)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        parts = list(pool.map(lambda rows: read_images(samples.root, rows, _pixel_hash), pieces))
-    splits: Counter[str] = Counter()
+def survey(listing: Samples, settings: DataSettings | None = None) -> dict[str, Any]:
+    """Count the readable images, and list the skipped files, the copies and the warnings."""
+    catalogue = Catalogue(settings=settings)
+    samples = catalogue.read(listing)
+    catalogue.check_groups()
+    faults = samples.table.filter(pc.field("fault").is_valid()).select(["id", "fault"])
+    skipped = [*samples.skipped, *(Skipped(*row.values()) for row in faults.to_pylist())]
+    readable = samples.table.filter(pc.field("fault").is_null())
+    splits = Counter(readable["split"].to_pylist())
     counts: dict[str, Counter[str]] = {name: Counter() for name in samples.classes}
-    copies = defaultdict(list)
-    for rows, hashes, _ in parts:
-        for row, pixels in zip(rows.to_pylist(), hashes, strict=True):
-            splits[row["split"]] += 1
-            copies[pixels].append((row["id"], row["split"]))
-            for label in row["labels"]:
-                counts[samples.classes[label]][row["split"]] += 1
-    skipped = sorted([*samples.skipped, *(one for _, _, some in parts for one in some)])
+    for row in readable.select(["labels", "split"]).to_pylist():
+        for label in row["labels"]:
+            counts[samples.classes[label]][row["split"]] += 1
+
+    def described(sets: Iterable[list[dict]]) -> list[list[dict]]:
+        return [[{"path": row["id"], "split": row["split"]} for row in same] for same in sets]
+
+    copies = copies_in(readable)
+    judged = samples
+    with contextlib.suppress(InputError):  # It need not be fit for a target.
+        judged = replace(as_target(samples, 0), notes=samples.notes)
+    judged = audited(judged)
     return {
         "images": splits.total(),
         "task": samples.task,
         "classes": list(samples.classes),
         "splits": {split: splits[split] for split in (*SPLITS, UNSPLIT) if split in splits},
         "counts": {name: dict(count) for name, count in counts.items()},
-        "skipped": [one._asdict() for one in skipped],
-        "duplicates": [
-            [{"path": path, "split": split} for path, split in same]
-            for same in copies.values()
-            if len({split for _, split in same}) > 1
-        ],
-        "notes": list(samples.notes),
+        "skipped": [one._asdict() for one in sorted(skipped)],
+        "duplicates": described(s for s in copies if len({row["split"] for row in s}) > 1),
+        "copies": described(copies),
+        "conflicts": described(clashing(copies)),
+        "groups": len(set(samples.table["group_name"].to_pylist()) - {""}),
+        "pixel_max": samples.pixel_max,
+        "notes": list(judged.notes),
+        "warnings": list(judged.warnings),
     }
-
-
-def _pixel_hash(content: bytes) -> bytes:
-    """Of the pixels, so that a copy under another name or lossless format is found too."""
-    image = decode(content, at_least=512)
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
 
 
 def contact_sheet(samples: Samples) -> Image.Image:
@@ -71,12 +78,13 @@ def contact_sheet(samples: Samples) -> Image.Image:
     columns = min(3, len(shown) // 10 + 1)
     width, height = _PER_CLASS * _TILE + _CAPTION, _TILE + 2 * _CAPTION
     sheet = Image.new("RGB", (columns * width, max(1, -(-len(shown) // columns)) * height), "white")
+    view = View(_TILE, _TILE).ranged(pixel_max_of(samples))
     for position, (label, rows) in enumerate(members.items()):
         left, top = position % columns * width, position // columns * height
         caption = f"{samples.classes[label][:60]} ({len(rows):,})"
         ImageDraw.Draw(sheet).text((left + 2, top + 6), caption, "black", font_size=_CAPTION)
         spread = pa.array(rows[:: max(1, len(rows) // _PER_CLASS)][:_PER_CLASS], pa.int64())
-        _, tiles, _ = read_images(samples.root, samples.table.take(spread), View(_TILE, _TILE).read)
+        _, tiles, _ = read_images(samples.root, samples.table.take(spread), view.read)
         for index, tile in enumerate(tiles):
             sheet.paste(Image.fromarray(tile), (left + index * _TILE, top + 2 * _CAPTION))
     return sheet
@@ -89,7 +97,9 @@ def sheet_of_hits(samples: Samples, hits: Sequence[tuple[str, float]]) -> Image.
     width, height = side + 4, side + _CAPTION + 10
     sheet = Image.new("RGB", (across * width, max(1, -(-len(hits) // across)) * height), "white")
     rows = samples.table.filter(pc.field("id").isin(pa.array(dict(hits), pa.string())))
-    kept, tiles, _ = read_images(samples.root, rows, View(side, side).read)
+    kept, tiles, _ = read_images(
+        samples.root, rows, View(side, side).ranged(pixel_max_of(samples)).read
+    )
     by_id = dict(zip(kept["id"].to_pylist(), tiles, strict=True))
     for position, (name, score) in enumerate(hits):
         left, top = position % across * width + 2, position // across * height + 2

@@ -18,11 +18,18 @@ class Evidence:
     table: ScoreTable  # the mean over the seeds
     by_seed: np.ndarray  # seeds x methods x targets
     resampled: np.ndarray  # resamples x methods x targets, each the mean over the seeds
+    groups: np.ndarray | int = 0  # that each target is scored on, where that is known
 
     @cached_property
     def score_margins(self) -> np.ndarray:
-        """The margin of each score, methods x targets."""
-        return _margin(self.by_seed, self.resampled)
+        """The margin of each score, methods x targets.
+
+        Where every answer is right, all resamples are too; Wilson's interval stands in there.
+        """
+        square = ndtri(_QUANTILE) ** 2
+        wilson = np.where(self.groups, 100 * square / (self.groups + square), 0)
+        margins = _margin(self.by_seed, self.resampled)
+        return np.where(margins < 1e-9, wilson, margins)
 
     @cached_property
     def aggregate_margins(self) -> dict[str, dict[str, float]]:

@@ -23,6 +23,8 @@ Metrics = Callable[[np.ndarray], dict[str, np.ndarray]]
 class Measured:
     scores: dict[str, float]  # the metric that counts comes first
     resamples: list[float]  # of that one
+    groups: int = 0  # that were resampled
+    without_leaks: float | None = None  # its value on the groups that were not trained on
 
     @property
     def score(self) -> float:
@@ -32,18 +34,42 @@ class Measured:
 def averaged(draws: Sequence[Measured]) -> Measured:
     names = [name for name in draws[0].scores if all(name in draw.scores for draw in draws)]
     means = {name: float(np.mean([draw.scores[name] for draw in draws])) for name in names}
-    return Measured(means, np.mean([draw.resamples for draw in draws], axis=0).tolist())
+    resamples = np.mean([draw.resamples for draw in draws], axis=0).tolist()
+    clean = [draw.without_leaks for draw in draws if draw.without_leaks is not None]
+    return Measured(means, resamples, draws[0].groups, float(np.mean(clean)) if clean else None)
 
 
-def measure(metrics: Metrics, rows: int) -> Measured:
-    """Score and bootstrap. Resamples depend only on the row count, so methods are paired."""
-    rng = np.random.default_rng(rows)
+@dataclass(frozen=True)
+class Grouping:
+    """The scored rows' groups, and which of those rows have a training row in their group."""
+
+    groups: np.ndarray
+    leaked: np.ndarray
+
+    @classmethod
+    def of(
+        cls, groups: np.ndarray | None, scored: np.ndarray, trained: np.ndarray
+    ) -> Grouping | None:
+        """Pick from all rows' groups, by masks or row numbers."""
+        if groups is None:
+            return None
+        return cls(groups[scored], np.isin(groups[scored], groups[trained]))
+
+
+def measure(metrics: Metrics, rows: int, grouping: Grouping | None = None) -> Measured:
+    """Score, and bootstrap over groups. Resamples depend on those alone, so methods are paired."""
+    groups = np.unique(grouping.groups, return_inverse=True)[1] if grouping else np.arange(rows)
+    count = int(groups.max()) + 1
+    rng = np.random.default_rng(count)
     found = []
     for _ in range(RESAMPLES // _AT_ONCE):
-        draws = [rng.integers(rows, size=rows) for _ in range(_AT_ONCE)]
-        counts = np.stack([np.bincount(draw, minlength=rows) for draw in draws])
+        draws = [rng.integers(count, size=count) for _ in range(_AT_ONCE)]
+        counts = np.stack([np.bincount(draw, minlength=count)[groups] for draw in draws])
         found += next(iter(metrics(counts).values())).round(4).tolist()
-    return Measured(_point_estimates(metrics, rows), found)
+    clean = None
+    if grouping and 0 < grouping.leaked.sum() < rows:
+        clean = float(next(iter(metrics(1 - grouping.leaked[None]).values()))[0])
+    return Measured(_point_estimates(metrics, rows), found, count, clean)
 
 
 def _point_estimates(metrics: Metrics, rows: int) -> dict[str, float]:
@@ -75,8 +101,8 @@ class Answers:
         found = np.concatenate([part.found for part in parts])
         return cls(truth, found, parts[0].classes, parts[0].task)
 
-    def measured(self, metric: str) -> Measured:
-        return measure(lambda counts: self._metrics(counts, metric), len(self.truth))
+    def measured(self, metric: str, grouping: Grouping | None = None) -> Measured:
+        return measure(lambda counts: self._metrics(counts, metric), len(self.truth), grouping)
 
     def score(self, metric: str) -> float:
         scores = _point_estimates(lambda counts: self._metrics(counts, metric), len(self.truth))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
@@ -31,18 +32,22 @@ def evaluate(target: Target, settings: ProbeSettings, seed: int, device: str = "
 def _fit(
     target: Target, rows: np.ndarray, probe: LinearProbe | SGDLinear, metric: str | None = None
 ) -> Classifier:
-    """Fit the probe on `rows`. With a `metric`, it makes its choices on the validation split."""
+    """Fit the probe on `rows`. It chooses by `metric` on the validation split, or else by folds."""
     multi_label = target.task != "single-label"
     truth = target.truth[rows]
     # A class can lack training rows if all of them were unreadable; it is then never predicted.
     fitted = np.arange(len(target.classes)) if multi_label else np.unique(truth)
 
-    def rate(scores: np.ndarray) -> float:
+    def rate(by: str, scores: np.ndarray) -> float:
         complete = np.full((len(scores), len(target.classes)), -np.inf)
         complete[:, fitted] = scores
-        return target.answers("val", complete).score(metric or "")
+        return target.answers("val", complete).score(by)
 
-    probe.fit(target.features[rows], truth, target.splits[rows] == "val", rate)
+    if metric:
+        probe.fit(target.features[rows], truth, target.splits[rows] == "val", partial(rate, metric))
+    else:
+        groups = None if target.groups is None else target.groups[rows]
+        probe.fit(target.features[rows], truth, groups=groups)
     weights = np.zeros((len(target.classes), probe.coef_.shape[1]), np.float32)
     biases = np.full(len(target.classes), -np.inf, np.float32)
     weights[fitted], biases[fitted] = probe.coef_, probe.intercept_
@@ -50,14 +55,16 @@ def _fit(
 
 
 def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
-    from univ_ray.linear import LinearProbe
+    from univ_ray.linear.probe import LinearProbe, cross_validates
 
     is_logistic = settings.protocol == "logistic"
     probe = LinearProbe(settings.lam, "logistic" if is_logistic else "squared_hinge", device)
-    classifier = _fit(target, target.splits != "test", probe, settings.metric)
+    known = target.splits != "test"
+    by_folds = cross_validates(int(known.sum()), len(target.classes))
+    classifier = _fit(target, known, probe, None if by_folds else settings.metric)
     details = {"lambda": probe.lam_}
     if probe.validation_scores_:
-        details["validation"] = probe.validation_scores_[probe.lam_]
+        details["validation"] = probe.validation_scores_[probe.lam_] * (100 if by_folds else 1)
     return _tested(target, classifier, settings.metric, details)
 
 
@@ -84,7 +91,7 @@ def _tested(
     target: Target, classifier: Classifier, metric: str, details: dict[str, float]
 ) -> Outcome:
     scores = classifier.margins(target.features[target.splits == "test"])
-    return Outcome(target.answers("test", scores).measured(metric), details, classifier)
+    return Outcome(target.tested(scores, metric), details, classifier)
 
 
 def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
@@ -100,7 +107,7 @@ def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -
         rows = np.unique(np.concatenate([rng.permutation(m)[: settings.shots] for m in members]))
         probe = LinearProbe(settings.lam or 1 / len(rows), device=device)
         scores = _fit(target, rows, probe).margins(test_features)
-        draws.append(target.answers("test", scores).measured(settings.metric))
+        draws.append(target.tested(scores, settings.metric))
     spread = float(np.std([draw.score for draw in draws], ddof=1))
     return Outcome(metrics.averaged(draws), {"std_over_draws": spread})
 
@@ -127,7 +134,7 @@ def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, devi
     count = _NEIGHBOUR_COUNTS[int(np.argmax(rated))]
     (scores,) = votes(train | val, test, (count,))
     details = {"neighbours": count, "validation": max(rated)}
-    return Outcome(target.answers("test", scores).measured(settings.metric), details)
+    return Outcome(target.tested(scores, settings.metric), details)
 
 
 def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
@@ -146,7 +153,9 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
     }
     name, precisions = by_depth.popitem()
     measured = metrics.measure(
-        lambda counts: {name: metrics.weighted_mean(precisions, counts)}, len(precisions)
+        lambda counts: {name: metrics.weighted_mean(precisions, counts)},
+        len(precisions),
+        target.grouping(np.array(available) > 0),
     )
     return Outcome(measured, {depth: 100 * float(ap.mean()) for depth, ap in by_depth.items()})
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from univ_ray.evaluation.metrics import Measured, measure, weighted_mean
+from univ_ray.evaluation.metrics import Grouping, Measured, measure, weighted_mean
 
 DEPTHS = (1, 5, 10)
 _IMAGES_AT_ONCE = 256
@@ -34,7 +34,9 @@ def ranks(
     return np.concatenate(of_images), of_texts
 
 
-def recalls(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> Measured:
+def recalls(
+    images: np.ndarray, texts: np.ndarray, owners: np.ndarray, grouping: Grouping | None = None
+) -> Measured:
     """Measure the six recalls and their mean. `owners` is each caption's row in `images`."""
     of_images, of_texts = ranks(images, texts, owners)
 
@@ -44,4 +46,4 @@ def recalls(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> Measur
             six[f"text_to_image_r@{k}"] = weighted_mean(of_texts < k, counts[:, owners])
         return {"mean_recall": np.mean(list(six.values()), axis=0), **six}
 
-    return measure(metrics, len(images))  # A resample draws images with their captions.
+    return measure(metrics, len(images), grouping)  # A resample draws images with their captions.

@@ -10,6 +10,7 @@ from univ_ray.data.ingest import Ingest
 from univ_ray.data.resplit import Resplit, without_test
 from univ_ray.data.samples import Task
 from univ_ray.data.shards import Shards
+from univ_ray.evaluation.metrics import Grouping
 from univ_ray.evaluation.protocols import PROTOCOLS, ProbeSettings, evaluate
 from univ_ray.evaluation.target import Scored, Target
 from univ_ray.keys import keyed
@@ -41,11 +42,20 @@ class Vectors:
     def shards(self) -> Shards:
         return fused(self.features, self.normalize) if self.features else self.data.shards
 
+    def grouping(self) -> Grouping | None:
+        """Give the groups of the scored split's rows, in their stored order."""
+        if self.data.groups is None:
+            return None
+        trained = ["train", "val"] if self.score_on == "test" else ["train"]
+        parts = self.shards.of(self.score_on), self.shards.of(*trained)
+        return Grouping.of(self.data.groups, *(part.listing()["row"].to_numpy() for part in parts))
+
     def for_scoring(self) -> Shards:
         """Give the shards with the split that is scored as their test split."""
         if self.score_on == "test":
             return self.shards
-        return without_test(self.shards, len(self.data.samples.classes), self.data.samples.task)
+        samples = self.data.samples
+        return without_test(self.shards, len(samples.classes), samples.task, self.data.groups)
 
 
 class Probe(Stage[Scored]):
@@ -60,13 +70,15 @@ class Probe(Stage[Scored]):
         self.seed = seed if PROTOCOLS[settings.protocol].draws else 0
         self.uses_gpu = PROTOCOLS[settings.protocol].uses_gpu
         inputs = {**vectors.inputs, "seed": self.seed, **keyed(settings, settings.in_effect())}
+        if not data.samples.by_content and data.groups is not None:
+            inputs["grouped"] = True  # Version 0.1.0 scored it as if it had no groups.
         cost = len(data.samples) * len(vectors.needs)
         super().__init__(data.store, f"{method} on {data.label}", inputs, vectors.needs, cost)
 
     def run(self, plan: Plan) -> Scored:
         samples = self.vectors.data.samples
         target = self.vectors.for_scoring(), list(samples.classes), samples.task
-        how = self.settings, self.seed, plan.device
+        how = self.vectors.data.groups, self.settings, self.seed, plan.device
         return run_remotely(plan, _probe, *target, *how, self.folder)
 
 
@@ -74,6 +86,7 @@ def _probe(
     shards: Shards,
     classes: list[str],
     task: Task,
+    groups: np.ndarray | None,
     settings: ProbeSettings,
     seed: int,
     device: str,
@@ -83,5 +96,5 @@ def _probe(
     if isinstance(shards, Resplit):  # In their stored order, which SGD's batches follow from.
         order = np.argsort(rows["row"].to_numpy())
         rows, features = rows.take(order), features[order]
-    target = Target.from_table(rows, features, classes, task)
+    target = Target.from_table(rows, features, classes, task, groups)
     return evaluate(target, settings, seed, device).saved(out)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from univ_ray.data.samples import Task, truth_of
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.metrics import Answers, Measured
+from univ_ray.evaluation.metrics import Answers, Grouping, Measured
 from univ_ray.models.spec import probe_file
 from univ_ray.storage import Location
 
@@ -21,19 +21,36 @@ class Target:
     splits: np.ndarray
     classes: list[str]
     task: Task
+    groups: np.ndarray | None = None  # unless every row stands alone
 
     @classmethod
     def from_table(
-        cls, table: pa.Table, features: np.ndarray, classes: list[str], task: Task
+        cls,
+        table: pa.Table,
+        features: np.ndarray,
+        classes: list[str],
+        task: Task,
+        groups: np.ndarray | None = None,
     ) -> Target:
+        """Build it from shards' rows. `groups` goes by their `row` column."""
+        own = None if groups is None else groups[table["row"].to_numpy()]
         truth = truth_of(table, len(classes), task)
-        return cls(features, truth, table["split"].to_numpy().astype(str), classes, task)
+        return cls(features, truth, table["split"].to_numpy().astype(str), classes, task, own)
 
     def positives(self, rows: np.ndarray) -> np.ndarray:
         """Give a matrix, rows x classes, with 1 where the row has the class."""
         truth = self.truth[rows]
         matrix = truth == 1 if truth.ndim == 2 else truth[:, None] == np.arange(len(self.classes))
         return matrix.astype(np.float32)
+
+    def grouping(self, scored: np.ndarray | None = None) -> Grouping | None:
+        """Give the groups of the test rows, or of those of them that a mask keeps."""
+        test = np.flatnonzero(self.splits == "test")
+        rows = test if scored is None else test[scored]
+        return Grouping.of(self.groups, rows, self.splits != "test")
+
+    def tested(self, scores: np.ndarray, metric: str) -> Measured:
+        return self.answers("test", scores).measured(metric, self.grouping())
 
     def answers(self, split: str, scores: np.ndarray) -> Answers:
         return Answers.of(self.truth[self.splits == split], scores, self.task)

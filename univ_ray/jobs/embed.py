@@ -2,6 +2,7 @@
 
 import hashlib
 
+from univ_ray.data.catalogue import range_note
 from univ_ray.data.embeddings import writing
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate
@@ -23,7 +24,7 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
     samples = read_samples(path, labelled=False)
     from univ_ray.models.representation import open_model
 
-    representation = open_model(model, samples)
+    representation = open_model(model, samples, settings.pixel_max)
     codec = vector_codec(representation.width, as_index and representation.is_sparse)
     written = 0
     skipped = []
@@ -34,6 +35,8 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
         Progress() as progress,
     ):
         check_cluster(None, [samples.root], plan, progress.note)
+        if representation.pixel_max:
+            progress.note(f"{path}: {range_note(representation.pixel_max)}")
         if any(options and not options.on for options in map(descriptor_named, members(model))):
             progress.note(
                 f"{model} has learnt its vocabulary from these images, so its features compare "

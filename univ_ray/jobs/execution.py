@@ -13,6 +13,7 @@ from univ_ray.jobs.settings import JobSettings
 from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, shortfall
 from univ_ray.runtime.plan import ON_THE_DRIVER, Demand, Plan
 from univ_ray.runtime.preflight import check_cluster
+from univ_ray.runtime.repair import discard_damaged
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import intended, session
 from univ_ray.runtime.stages import Stage
@@ -24,9 +25,11 @@ from univ_ray.training.stage import Train
 
 def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) -> None:
     """Run the pending stages. Ingest is first, so that bad data is refused before any training."""
-    pending = [stage for stage in stages if not stage.done]
     ingests = [stage for stage in stages if isinstance(stage, Ingest)]
     with Progress() as progress, contextlib.ExitStack() as stack:
+        for note in discard_damaged(stages):
+            progress.note(note)
+        pending = [stage for stage in stages if not stage.done]
         watcher = _Watcher(pending, progress, tracker)
         progress.note(f"{len(pending)} stages to run, {len(stages) - len(pending)} reused")
         for stage in stages:
@@ -111,7 +114,7 @@ class _Watcher:
             skipped *= bool(data.skipped)
             classes = f" in {data.classes:,} classes" * bool(data.classes)
             counts = f"{stage.rows():,} images{classes}{skipped}."
-            self.progress.note(" ".join([f"{stage.label}: {counts}", *data.notes]))
+            self.progress.note(" ".join([f"{stage.label}: {counts}", *data.notes, *data.warnings]))
         if isinstance(stage, TrainingStage):
             self.log_curve(stage)
         if isinstance(stage, Train):

@@ -46,6 +46,7 @@ def of_data(stage: Ingest, role: str) -> DataFacts:
         splits={split: stage.rows(split) for split in SPLITS},
         skipped=sorted([*samples.skipped, *stage.result.unreadable]),
         notes=list(samples.notes),
+        warnings=list(samples.warnings),
     )
 
 
@@ -88,4 +89,5 @@ def _evidence(methods: list[MethodFacts], reference: str) -> Evidence:
     resamples = np.array([[[r.resamples for r in row] for row in own] for own in results])
     targets = list(methods[0].results[0])
     table = ScoreTable([method.name for method in methods], targets, scores.mean(1), reference)
-    return Evidence(table, scores.swapaxes(0, 1), resamples.mean(1).transpose(2, 0, 1))
+    groups = np.array([result.groups for result in results[0][0]])
+    return Evidence(table, scores.swapaxes(0, 1), resamples.mean(1).transpose(2, 0, 1), groups)

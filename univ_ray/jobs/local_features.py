@@ -10,17 +10,23 @@ from univ_ray.data.reading import Part, check_unreadable, in_storage_order
 from univ_ray.data.samples import Samples, Skipped
 from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError
+from univ_ray.models.spec import Reading
 
 _IMAGES_AT_ONCE = 256
 
 
-def image_features(model: str) -> Callable[[Samples], Iterator[Part]]:
+def image_features(
+    model: str, reading: Reading | None = None
+) -> Callable[[Samples], Iterator[Part]]:
+    """Build a reader of features: in fp32, or as a probe's `reading` says that they were scored."""
     import torch
 
     from univ_ray.models.extractor import Extractor
     from univ_ray.models.representation import open_model
 
-    extractor = Extractor(open_model(model), "cuda" if torch.cuda.is_available() else "cpu", "fp32")
+    reading = reading or Reading()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    extractor = Extractor(open_model(model, None, reading.pixel_max), device, reading.precision)
     return lambda samples: (
         extractor.of_files(samples.root, rows)
         for rows in in_storage_order(samples.table, _IMAGES_AT_ONCE)

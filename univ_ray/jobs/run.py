@@ -2,23 +2,27 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 from univ_ray import terminal
 from univ_ray.config import flatten
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.errors import InputError
+from univ_ray.data.ingest import Ingest
+from univ_ray.errors import InputError, some
 from univ_ray.jobs import facts
 from univ_ray.jobs.comparison import Comparison, Method, stage_store
 from univ_ray.jobs.execution import execute, preview
 from univ_ray.jobs.settings import JobSettings
-from univ_ray.models.spec import assemble, probe_file
+from univ_ray.models.features import FeatureStage
+from univ_ray.models.saving import save_model
+from univ_ray.models.spec import Reading, probe_file
 from univ_ray.report.findings import Findings
 from univ_ray.report.page import write_report
 from univ_ray.report.tables import print_findings, write_tables
 from univ_ray.runtime.locks import sole_use
+from univ_ray.runtime.stages import Stage
 from univ_ray.storage import Location, digest
 from univ_ray.tracking.runs import Tracker
 
@@ -37,17 +41,22 @@ class Job:
     def plan(self, settings: JobSettings, catalogue: Catalogue | None = None) -> Comparison:
         """Check the inputs and describe the stages, without running any."""
         output_folder(settings)
-        return self.planner(settings, catalogue or Catalogue())
+        catalogue = catalogue or Catalogue(stage_store(settings), settings)
+        comparison = self.planner(settings, catalogue)
+        catalogue.check_groups()
+        return comparison
 
     def preview(self, settings: JobSettings) -> None:
         preview(self.plan(settings).stages(), settings)
 
     def run(self, settings: JobSettings) -> Findings:
-        comparison = self.plan(settings)
+        catalogue = Catalogue(stage_store(settings), settings)
+        comparison = self.plan(settings, catalogue)
         # Not the resources: a job that resumes on another machine is the same job.
         names = [comparison.reference, *(method.name for method in comparison.methods)]
         keys = [stage.key for stage in comparison.stages()]
         with recording(self.name, settings, [names, keys]) as tracker:
+            catalogue.records.save()
             return conclude(self.name, comparison, tracker)
 
 
@@ -78,7 +87,9 @@ def conclude(job: str, comparison: Comparison, tracker: Tracker) -> Findings:
     out = output_folder(settings)
     execute(comparison.stages(), settings, tracker)
     findings = facts.of_comparison(job, comparison, parameters(settings))
-    models = {method.name: _save_model(method, out / "models") for method in comparison.methods}
+    models = {
+        m.name: _save_model(m, comparison.sources, out / "models") for m in comparison.methods
+    }
     files = [*write_tables(findings, out), write_report(findings, out / "report.html")]
 
     print_findings(findings)
@@ -100,13 +111,30 @@ def output_folder(settings: JobSettings) -> Location:
     return out
 
 
-def _save_model(method: Method, models: Location) -> Location:
+def _save_model(method: Method, sources: Sequence[Ingest], models: Location) -> Location:
     # A name may hold a path, in an option; its dots must not lead out of the folder.
     folder = models / re.sub(r"(^|/)[./]+", r"\1_", method.name)
     model = method.models[0]
-    scorers = method.scorers[0].items() if method.saves_probes else ()
-    fitted = {name: probe_file(s.folder) for name, s in scorers if s.result.has_classifier}
-    assemble(folder, [n.folder for n in model.networks], model.normalize, fitted)
-    for file in method.attachments:
-        file.copy_to(folder / file.name)
+    readings = {target: _reading(scorer) for target, scorer in method.scorers[0].items()}
+    probes = {
+        target: (probe_file(scorer.folder), readings[target])
+        for target, scorer in method.scorers[0].items()
+        if method.saves_probes and scorer.result.has_classifier
+    }
+    ranges = [s.samples.pixel_max for s in sources] + [r.pixel_max for r in readings.values()]
+    pixel_max = next(filter(None, ranges), None)
+    networks = [network.folder for network in model.networks]
+    if lost := save_model(folder, networks, model.normalize, probes, method.attachments, pixel_max):
+        terminal.say(
+            f"{folder}: its networks have changed, so its probes for {some(lost)} no longer fit. "
+            "Give those targets again to fit new ones.",
+            stderr=True,
+        )
     return folder
+
+
+def _reading(scorer: Stage) -> Reading:
+    features = next((need for need in scorer.needs if isinstance(need, FeatureStage)), None)
+    if not features:
+        return Reading()
+    return Reading(precision=features.computed_in, pixel_max=features.data.samples.pixel_max)

@@ -4,13 +4,14 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
+from univ_ray.data.settings import DataSettings, PixelSettings
 from univ_ray.evaluation.protocols import ProbeSettings
 from univ_ray.runtime.plan import ResourceSettings
-from univ_ray.settings import Listed, PathList, PathText, Precision, Section, Share
+from univ_ray.settings import Listed, PathList, PathText, Precision, Share
 from univ_ray.tracking.store import TrackingSettings
 
 
-class RunSettings(Section):
+class RunSettings(PixelSettings):
     """What every command that reads images on Ray has in common."""
 
     max_unreadable: Share = 0.1
@@ -18,7 +19,7 @@ class RunSettings(Section):
     resources: ResourceSettings = ResourceSettings()
 
 
-class JobSettings(RunSettings):
+class JobSettings(RunSettings, DataSettings):
     """What every job has in common."""
 
     out: PathText

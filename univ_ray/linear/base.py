@@ -1,5 +1,6 @@
 """What the linear estimators share: scikit-learn's conventions, labels, and validation rows."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -7,11 +8,12 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import average_precision_score
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from univ_ray.data.splits import stratified_choice
+from univ_ray.data.draws import stratified_choice
 
 Scorer = Callable[[np.ndarray], float]  # rates the validation rows' scores, rows x classes
 
@@ -67,15 +69,54 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return int(check_random_state(self.random_state).randint(2**31))
 
     def _held_out(
-        self, truth: np.ndarray, validation: ArrayLike | None, share: float
+        self,
+        truth: np.ndarray,
+        validation: ArrayLike | None,
+        share: float,
+        groups: np.ndarray | None,
     ) -> np.ndarray:
         if validation is None:
-            strata = truth.argmax(1) if self.multi_label_ else truth
-            return stratified_choice(strata, share, np.random.default_rng(self._seed()))
+            rng = np.random.default_rng(self._seed())
+            return stratified_choice(_strata(truth), share, rng, groups)
         held = np.asarray(validation, bool)
         if held.shape != (len(truth),) or held.all():
             raise ValueError(f"validation must mask some of the {len(truth)} rows, not all.")
         return held
+
+    def _folds(self, truth: np.ndarray, count: int, groups: np.ndarray | None) -> list[np.ndarray]:
+        """Draw masks of up to `count` stratified folds of whole groups; none if two cannot be."""
+        strata = _strata(truth)
+        count = min(count, int(np.bincount(strata).max()))
+        if groups is not None:
+            count = min(count, int(groups.max()) + 1)
+        if count < 2:
+            return []
+        kind = StratifiedKFold if groups is None else StratifiedGroupKFold
+        splitter = kind(count, shuffle=True, random_state=self._seed())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The least populated class")
+            folds = [held for _, held in splitter.split(strata, strata, groups)]
+        rows = np.arange(len(truth))
+        return [np.isin(rows, held) for held in folds if 0 < len(held) < len(rows)]
+
+
+def numbered_groups(groups: ArrayLike | None, rows: int) -> np.ndarray | None:
+    """Check that each row has a group, and number the groups from zero."""
+    if groups is None:
+        return None
+    names = np.asarray(groups)
+    if names.shape != (rows,):
+        raise ValueError(f"groups has shape {names.shape}; give one for each of the {rows} rows.")
+    return np.unique(names.astype(str), return_inverse=True)[1]
+
+
+def full_precision(device: str) -> torch.autocast:
+    """Suspend a caller's autocast, whose 16 bits are too few for the solvers."""
+    return torch.autocast(torch.device(device).type, enabled=False)
+
+
+def _strata(truth: np.ndarray) -> np.ndarray:
+    return truth.argmax(1) if truth.ndim == 2 else truth
 
 
 def default_scorer(truth: np.ndarray) -> Scorer:

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from univ_ray.errors import InputError
 from univ_ray.linear import objectives
 
 Rows = tuple[Tensor, Tensor]  # features, and class indices or a multi-label matrix
@@ -22,6 +23,7 @@ Weights = tuple[Tensor, Tensor]  # classes x features, and a bias for each class
 DEFAULT_STEPS = {"u-ovr": 1.0, "w-ovr": 0.15, "mul": 0.3, "rnk": 0.3, "war": 0.2}
 # The average weighs step t by about t cubed, and so forgets the poor start (Shamir & Zhang, 2013).
 _FORGETTING = 3
+LARGEST_STEP = torch.finfo(torch.float32).max  # torch refuses a larger factor
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,10 @@ class Descent:
         self.updates += 1
         update_averages(self.averages, self.current, self.updates)
 
+    def is_finite(self) -> bool:
+        tensors = *self.current, *self.classifier()
+        return all(bool(tensor.isfinite().all()) for tensor in tensors)
+
     def classifier(self) -> Weights:
         """Return the weights and biases for the features as they were given."""
         weights, biases = self.averages or self.current
@@ -126,7 +132,10 @@ class StepSearch:
         self.moments = moments
         self.seed = seed
         self.epoch = 0
-        self.running = [Descent(rules, step, moments) for step in dict.fromkeys(steps)]
+        self.steps = list(dict.fromkeys(steps))
+        self.running = [Descent(rules, s, moments) for s in self.steps if s <= LARGEST_STEP]
+        if not self.running:
+            raise divergence(self.steps)
         self.best: Best | None = None
         self.peaks: dict[float, tuple[float, int]] = {}  # each step's best score, and its epoch
 
@@ -141,7 +150,8 @@ class StepSearch:
         """Train on `batches(epoch)`, and yield after each epoch.
 
         With `patience`, `rate` scores weights on validation data. Several `workers` of a process
-        group average their weights after each epoch.
+        group average their weights after each epoch. A step that diverges drops out, and it is an
+        error if all do.
         """
         while self.running and self.epoch < epochs:
             started = time.time()
@@ -150,6 +160,7 @@ class StepSearch:
                 torch.distributed.all_reduce(tensor)
                 tensor.div_(workers)
             span = started, time.time()
+            self._drop_diverged()  # after the averaging, so that all workers agree
             yield Epoch(span, self._judge(rate, patience) if rate and patience else None)
 
     @property
@@ -169,6 +180,13 @@ class StepSearch:
                 descent.update(scaled, signs)
         self.epoch += 1
 
+    def _drop_diverged(self) -> None:
+        for descent in [d for d in self.running if not d.is_finite()]:
+            self.running.remove(descent)
+            self.peaks.pop(descent.step, None)
+        if not self.running and not self.peaks:
+            raise divergence(self.steps)
+
     def _judge(self, rate: Callable[[Weights], float], patience: int) -> float:
         """Rate the classifiers on validation data. Returns the epoch's best score."""
         scores = []
@@ -180,7 +198,7 @@ class StepSearch:
             if descent.step not in self.peaks or score > self.peaks[descent.step][0]:
                 self.peaks[descent.step] = score, self.epoch
         self.running = [d for d in self.running if self.epoch - self.peaks[d.step][1] < patience]
-        return max(scores)
+        return max(scores) if scores else self.chosen.score
 
     def learnt(self) -> list[Tensor]:
         return [tensor for d in self.running for tensor in (*d.current, *d.averages)]
@@ -214,6 +232,15 @@ class StepSearch:
         if counters["best"]:
             score, step, epoch = counters["best"]
             self.best = Best(score, step, epoch, (tensors[-2], tensors[-1]))
+
+
+def divergence(steps: Sequence[float]) -> InputError:
+    """Build the error for a descent whose numbers overflowed."""
+    tried = ", ".join(f"{step:g}" for step in steps)
+    return InputError(
+        f"SGD diverged with step={tried}: its weights or scores are not finite. "
+        "Give a smaller step."
+    )
 
 
 def update_averages(averages: list[Tensor], current: list[Tensor], updates: int) -> None:

@@ -10,7 +10,13 @@ import torch
 from numpy.typing import ArrayLike
 
 from univ_ray.linear import descent
-from univ_ray.linear.base import LinearClassifier, Scorer, default_scorer
+from univ_ray.linear.base import (
+    LinearClassifier,
+    Scorer,
+    default_scorer,
+    full_precision,
+    numbered_groups,
+)
 
 _ROWS_PER_PASS = 1024
 
@@ -79,20 +85,35 @@ class SGDLinear(LinearClassifier):
         y: ArrayLike,
         validation: ArrayLike | None = None,
         scorer: Scorer | None = None,
+        groups: ArrayLike | None = None,
     ) -> SGDLinear:
         """Fit to class labels, or to a multi-label matrix of 1, 0, and -1 for "does not count".
 
         `validation` is a mask of the rows on which to stop; by default a tenth of each class.
         `scorer` rates their scores, rows x classes; by default with accuracy or mAP.
+        `groups` names each row's group, such as a patient, which a drawn split keeps whole.
         """
+        with full_precision(self.device):
+            self._fit(X, y, validation, scorer, groups)
+        return self
+
+    def _fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        validation: ArrayLike | None,
+        scorer: Scorer | None,
+        groups: ArrayLike | None,
+    ) -> None:
         steps = self._steps()
         features, truth = self._checked(X, y)
+        groups = numbered_groups(groups, len(truth))
         data = features, torch.as_tensor(truth, device=self.device)
         self.step_ = steps[0]
         self.n_iter_ = self.epochs
         self.validation_scores_: list[float] = []
         best = None
-        if self.patience and (held := self._held_out(truth, validation, 0.1)).any():
+        if self.patience and (held := self._held_out(truth, validation, 0.1, groups)).any():
             score = scorer or default_scorer(truth[held])
             held_features = features[held]
 
@@ -105,7 +126,6 @@ class SGDLinear(LinearClassifier):
         if best is None or self.refit:
             best = self._descend(data, np.arange(len(truth)), [self.step_])
         self.coef_, self.intercept_ = (part.cpu().numpy() for part in best.weights)
-        return self
 
     def _descend(
         self,

@@ -99,3 +99,9 @@ def to_safetensors(tensors: dict[str, torch.Tensor]) -> bytes:
     return safetensors.torch.save(
         {name: value.detach().cpu().clone(memory_format=plain) for name, value in tensors.items()}
     )
+
+
+def not_finite(module: nn.Module) -> list[str]:
+    """Name the weights that hold a NaN or an infinity. In a buffer, infinity may be a mask."""
+    faulty = [name for name, value in module.named_parameters() if not value.isfinite().all()]
+    return faulty + [name for name, value in module.named_buffers() if value.isnan().any()]

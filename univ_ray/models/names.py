@@ -6,11 +6,12 @@ import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
+from univ_ray.data.contents import scanned
 from univ_ray.data.samples import Samples
-from univ_ray.errors import InputError
+from univ_ray.errors import InputError, some
 from univ_ray.keys import keyed
 from univ_ray.models.descriptors.options import descriptor_named, vocabulary_images
-from univ_ray.models.spec import ModelSpec, NetworkSpec, weights_file, which_model
+from univ_ray.models.spec import ModelSpec, NetworkSpec, sized, weights_file, which_model
 from univ_ray.storage import Location, digest, stamps
 
 if TYPE_CHECKING:
@@ -30,15 +31,29 @@ class NamedNetwork:
         """Give all that its weights depend on."""
         if options := descriptor_named(self.name):
             images = vocabulary_images(self.name, options, self.images)
-            seen = images.table.select(["file", "stamp", "part"]).to_pydict()
+            known = images if "content" in images.table.column_names else scanned(images)
+            seen = [known.table["content"].to_pylist(), images.pixel_max]
             return keyed(options.model_copy(update={"on": None})) | {"images": digest(seen)}
         if not is_saved_model(self.name):
-            return {"name": self.name, "files": stamps(self.name)}
+            bare, size = sized(self.name)
+            if not (folder := Location.of(bare)).is_dir():
+                return {"name": self.name, "files": []}
+            files = (folder / info.base_name for info in folder.entries() if info.is_file)
+            return {"files": {file.name: _sha256(file) for file in files}, "size": size}
         where = Location.of(self.name)
-        with weights_file(where, self.index).required().open() as file:
-            weights = hashlib.file_digest(file, "sha256").hexdigest()
+        weights = _sha256(weights_file(where, self.index).required())
         spec = keyed(ModelSpec.read(where).networks[self.index])
         return {"weights": weights, **spec} | ({"headless": True} if self.headless else {})
+
+    def released_identity(self) -> dict[str, Any] | None:
+        """Give what version 0.1.0 keyed it by, where that went by the files' dates."""
+        if options := descriptor_named(self.name):
+            images = vocabulary_images(self.name, options, self.images)
+            seen = images.table.select(["file", "stamp", "part"]).to_pydict()
+            return keyed(options.model_copy(update={"on": None})) | {"images": digest(seen)}
+        if is_saved_model(self.name) or not Location.of(sized(self.name)[0]).is_dir():
+            return None
+        return {"name": self.name, "files": stamps(self.name)}
 
     def spec(self) -> NetworkSpec:
         """Describe it as model.json would, without fetching or learning its weights."""
@@ -50,12 +65,19 @@ class NamedNetwork:
         return NetworkSpec.model_validate_json(describe(self.name).model_dump_json())
 
     def load(self) -> Network:
+        from univ_ray.models.devices import not_finite
         from univ_ray.models.network import Network
         from univ_ray.models.pretrained import fetch
 
-        if not is_saved_model(self.name):
-            return fetch(self.name, self.images)
-        network = Network.load(Location.of(self.name), self.index)
+        if is_saved_model(self.name):
+            network = Network.load(Location.of(self.name), self.index)
+        else:
+            network = fetch(self.name, self.images)
+        if faulty := not_finite(network):
+            raise InputError(
+                f"{self.name}: its weights {some(faulty, 3)} are not finite. It is damaged, or its "
+                "training diverged: fetch or train it again."
+            )
         return cast(Network, network.backbone.base) if self.headless else network
 
 
@@ -89,3 +111,8 @@ def is_saved_model(name: str) -> bool:
     if looks_like_path or (where.exists() and "/" in name) or (where / "models").exists():
         raise InputError(f"{where}: no model.json there. {which_model(where)}")
     return False
+
+
+def _sha256(file: Location) -> str:
+    with file.open() as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from univ_ray.models.devices import as_input
 from univ_ray.models.layers import tapped
 from univ_ray.models.network import Network
 from univ_ray.models.preprocessing import Unsupported, matching_view, picture
-from univ_ray.models.spec import NetworkSpec, raw_input_spec
+from univ_ray.models.spec import NetworkSpec, raw_input_spec, sized
 
 
 def describe(name: str) -> NetworkSpec:
@@ -29,7 +28,7 @@ def describe(name: str) -> NetworkSpec:
     """
     if options := descriptor_named(name):
         return raw_input_spec("descriptor", options.view, config=options.model_dump(exclude={"on"}))
-    bare, size = _sized(name)
+    bare, size = sized(name)
     qualified = backbones.qualified_name(bare)
     library, _, model = qualified.partition("/")
     readers = {"timm": _timm, "torchvision": _torchvision, "transformers": huggingface.details}
@@ -54,17 +53,12 @@ def fetch(name: str, images: Samples | None = None) -> Network:
     library, _, model = spec.backbone.partition("/")
     with _explained(name, library):
         if library == "timm":
-            backbone = backbones.timm_backbone(model, _sized(name)[1], pretrained=True)
+            backbone = backbones.timm_backbone(model, sized(name)[1], pretrained=True)
         elif library == "torchvision":
             backbone = backbones.torchvision_backbone(model, spec.view.size, _weights(model))
         else:
             backbone = huggingface.load(model, spec.config or {})
         return _checked(spec, backbone)
-
-
-def _sized(name: str) -> tuple[str, int | None]:
-    sized = re.fullmatch(r"(.+)@([1-9]\d{0,3})", name)
-    return (sized[1], int(sized[2])) if sized else (name, None)
 
 
 @contextlib.contextmanager

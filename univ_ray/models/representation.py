@@ -11,12 +11,13 @@ import torch
 from PIL import Image
 from torch import nn
 
+from univ_ray.data.contents import pixel_max_of
 from univ_ray.data.images import View, upright_rgb
 from univ_ray.data.samples import Samples
 from univ_ray.data.shards import fuse
 from univ_ray.models.devices import as_input, autocast, on_device, upload
 from univ_ray.models.folding import folded
-from univ_ray.models.names import resolve
+from univ_ray.models.names import is_saved_model, members, resolve
 from univ_ray.models.network import Network
 from univ_ray.models.spec import ModelSpec
 from univ_ray.models.winograd import with_winograd
@@ -39,7 +40,7 @@ class Preprocess:
         self, image: Image.Image | bytes | str | os.PathLike[str]
     ) -> torch.Tensor | tuple[torch.Tensor, ...]:
         if isinstance(image, Image.Image):
-            pixels = [view.cut(upright_rgb(image)) for view in self.views]
+            pixels = [view.cut(upright_rgb(image, view.pixel_max)) for view in self.views]
         else:
             content = image if isinstance(image, bytes) else Location.of(image).read_bytes()
             pixels = [view.read(content) for view in self.views]
@@ -48,12 +49,16 @@ class Preprocess:
 
 
 class Representation(nn.Module):
-    def __init__(self, networks: Sequence[Network], normalize: bool) -> None:
+    def __init__(
+        self, networks: Sequence[Network], normalize: bool, pixel_max: float | None = None
+    ) -> None:
         super().__init__()
         self.networks = nn.ModuleList(networks)
         self.normalize = normalize
-        self.views = list(dict.fromkeys(network.spec.view for network in networks))
-        self.view_of = [self.views.index(network.spec.view) for network in networks]
+        self.pixel_max = pixel_max
+        views = [network.spec.view.ranged(pixel_max) for network in networks]
+        self.views = list(dict.fromkeys(views))
+        self.view_of = list(map(self.views.index, views))
         self.width = sum(network.width for network in networks)
         self.is_sparse = any(network.spec.is_sparse for network in networks)
         self.preprocess = Preprocess(self.views)
@@ -62,7 +67,8 @@ class Representation(nn.Module):
     @classmethod
     def load(cls, folder: Location) -> Representation:
         spec = ModelSpec.of_networks(folder)
-        return cls([Network.load(folder, i) for i in range(len(spec.networks))], spec.normalize)
+        networks = [Network.load(folder, index) for index in range(len(spec.networks))]
+        return cls(networks, spec.normalize, spec.pixel_max)
 
     def for_inference(self, device: torch.device) -> Representation:
         """Make a copy that gives the same features, sooner. It is not to be saved or trained."""
@@ -70,7 +76,7 @@ class Representation(nn.Module):
         faster = [folded(network, network.spec.view.size) for network in networks]
         if device.type == "cpu":
             faster = [with_winograd(network) for network in faster]
-        return on_device(Representation(faster, self.normalize), device)
+        return on_device(Representation(faster, self.normalize, self.pixel_max), device)
 
     def forward(self, images: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
         inputs = [images] if isinstance(images, torch.Tensor) else images
@@ -97,10 +103,17 @@ class Representation(nn.Module):
         return torch.cat(features).cpu().numpy()
 
 
-def open_model(name: str, images: Samples | None = None) -> Representation:
+def open_model(
+    name: str, images: Samples | None = None, pixel_max: float | None = None
+) -> Representation:
     """Open a saved model's folder, a pretrained model or a descriptor, or several joined by `+`.
 
-    A descriptor that names no data set of its own learns its vocabulary from `images`.
+    A descriptor that names no data set of its own learns its vocabulary from `images`. Deep
+    images' white is `pixel_max`, else a saved model's, else what suits `images`.
     """
     networks, normalize = resolve(name, images)
-    return Representation([network.load() for network in networks], normalize)
+    saved = (ModelSpec.read(Location.of(part)) for part in members(name) if is_saved_model(part))
+    pixel_max = pixel_max or next((spec.pixel_max for spec in saved if spec.pixel_max), None)
+    if images and not pixel_max:
+        pixel_max = pixel_max_of(images)
+    return Representation([network.load() for network in networks], normalize, pixel_max)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -15,7 +14,7 @@ from univ_ray.errors import InputError, check_format, some
 from univ_ray.settings import Section
 from univ_ray.storage import Location
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2  # Version 1 lacks `pixel_max` and `readings`.
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Up to this side, images are stored as they are seen and augmented by whole-pixel shifts.
 SMALL_IMAGE = 64
@@ -118,11 +117,20 @@ def raw_input_spec(backbone: str, view: View, **details: Any) -> NetworkSpec:
     return NetworkSpec(backbone=backbone, view=view, mean=(0, 0, 0), std=(1, 1, 1), **details)
 
 
+class Reading(BaseModel, frozen=True, extra="forbid"):
+    """How a target's images became the features on which its probe was fitted and scored."""
+
+    precision: str = "fp32"
+    pixel_max: float | None = None
+
+
 class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     format: int = MODEL_FORMAT
     networks: list[NetworkSpec]
     normalize: bool = True  # divide each network's features by their largest magnitude
     probes: list[str] = []  # the targets that have a saved classifier
+    readings: dict[str, Reading] = {}  # by target
+    pixel_max: float | None = None  # white in deep images, where no target is named
 
     @classmethod
     def read(cls, folder: Location) -> ModelSpec:
@@ -148,7 +156,7 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
         return spec
 
     def write(self, folder: Location) -> None:
-        (folder / "model.json").write_json(self.model_dump(mode="json"))
+        (folder / "model.json").write_json(self.model_dump(mode="json") | {"format": MODEL_FORMAT})
 
 
 def signature_of(model: str) -> SignatureSpec:
@@ -180,23 +188,12 @@ def space_file(folder: Location) -> Location:
     return folder / "space.safetensors"
 
 
-def assemble(
-    folder: Location, networks: Sequence[Location], normalize: bool, probes: dict[str, Location]
-) -> None:
-    """Write the fusion of one-network models, with the probes that were fitted on it."""
-    folder.mkdir()
-    for info in folder.walk():  # An earlier run's files go; what the user put here stays.
-        name = info.path[len(folder.path) + 1 :]
-        if re.fullmatch(r"model\.json|(space|(network|probe)-\d+)\.safetensors", name):
-            (folder / info.base_name).remove()
-    for index, network in enumerate(networks):
-        weights_file(network).copy_to(weights_file(folder, index))
-    for index, probe in enumerate(probes.values()):
-        probe.copy_to(probe_file(folder, index))
-    specs = [ModelSpec.read(network).networks[0] for network in networks]
-    ModelSpec(networks=specs, normalize=normalize, probes=list(probes)).write(folder)
-
-
 def default_view(size: int) -> View:
     """Give a size's view. Large images keep ImageNet's usual margin around the central crop."""
     return View(size, size if size <= SMALL_IMAGE else round(size / 0.875))
+
+
+def sized(name: str) -> tuple[str, int | None]:
+    """Split `NAME@SIZE`."""
+    match = re.fullmatch(r"(.+)@([1-9]\d{0,3})", name)
+    return (match[1], int(match[2])) if match else (name, None)

@@ -1,5 +1,6 @@
 """Stages that give a network with no training: a named one, or one composed of others."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,8 +8,16 @@ from typing import Any
 import numpy as np
 
 from univ_ray.data.images import View
+from univ_ray.errors import InputError
 from univ_ray.models.names import NamedNetwork, is_saved_model
-from univ_ray.models.spec import ModelSpec, NetworkSize, NetworkSpec, may_be_misread, raw_input_spec
+from univ_ray.models.spec import (
+    ModelSpec,
+    NetworkSize,
+    NetworkSpec,
+    may_be_misread,
+    raw_input_spec,
+    weights_file,
+)
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
@@ -35,10 +44,11 @@ class Import(NetworkStage):
         self.network = network
         inputs = network.identity()
         label = Location.of(network.name).name if is_saved_model(network.name) else network.name
+        if released := network.released_identity():
+            super().__init__(store, label, released)
+            inputs = released if self.done and self._holds_it(released) else inputs
         super().__init__(store, label, inputs)
-        self.spec: NetworkSpec = (
-            ModelSpec.read(self.folder).networks[0] if self.done else network.spec()
-        )
+        self.spec = self._stored_spec() or network.spec()
         if may_be_misread(self.spec) and self.spec != (corrected := network.spec()):
             self.spec = corrected  # What 0.1.0 stored under this name is wrong.
             super().__init__(store, label, inputs | {"corrected": True})
@@ -57,6 +67,20 @@ class Import(NetworkStage):
         network = self.network.load()
         network.save(self.folder)
         return network.size()
+
+    def _stored_spec(self) -> NetworkSpec | None:
+        with contextlib.suppress(InputError):  # A damaged stage will run again.
+            return ModelSpec.read(self.folder).networks[0] if self.done else None
+        return None
+
+    def _holds_it(self, released: Mapping[str, Any]) -> bool:
+        """Whether what 0.1.0 stored is still right. It keyed `FOLDER@SIZE` by that name alone."""
+        if released.get("files") != []:
+            return True
+        from univ_ray.models.devices import to_safetensors
+
+        stored = weights_file(self.folder).read_bytes()
+        return stored == to_safetensors(self.network.load().state_dict())
 
 
 class Composed(NetworkStage):

@@ -1,13 +1,14 @@
 """One space for images and captions, scored by how well each retrieves the other."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from univ_ray.config import Preset, variant
 from univ_ray.data.captions import Captioned, with_captions
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.data.feature_files import feature_width, read_feature_files
-from univ_ray.data.layouts import read_samples
+from univ_ray.data.feature_files import feature_width
 from univ_ray.data.named import locate, short_names
+from univ_ray.data.samples import Samples
 from univ_ray.errors import InputError
 from univ_ray.evaluation.recall import DEPTHS
 from univ_ray.jobs import facts
@@ -20,6 +21,7 @@ from univ_ray.multimodal.stages import Align, Correlate, ImageBranch, Texts
 from univ_ray.report.findings import Section, Table
 from univ_ray.report.plots import line_panels, plot
 from univ_ray.runtime.stages import Stage
+from univ_ray.storage import digest
 
 _PAIRS_ALONE = {"lam_visual": 0, "lam_textual": 0}
 METHODS = {
@@ -46,7 +48,7 @@ def plan(settings: NamrankSettings, catalogue: Catalogue) -> Comparison:
     presets = {name: variant(name, METHODS, settings.alignment) for name in settings.methods}
     (path,), (target,) = settings.targets, short_names(settings.targets)
     images = bool(settings.models)
-    data = catalogue.once(_read, path, images, settings.captions, settings.split_seed)
+    data = catalogue.once(_read, catalogue, path, images, settings.captions, settings.split_seed)
     base = _base(settings, data)
     rows = vectors(Model([base] if base and images else []), target, data.samples, settings)
     texts = Texts(stage_store(settings), data, settings.text, settings.encoder)
@@ -77,9 +79,16 @@ def plan(settings: NamrankSettings, catalogue: Catalogue) -> Comparison:
     )
 
 
-def _read(path: str, images: bool, captions: str, seed: int) -> Captioned:
-    samples = (read_samples if images else read_feature_files)(path, labelled=False)
-    return with_captions(samples, locate(captions), seed)
+def _read(catalogue: Catalogue, path: str, images: bool, captions: str, seed: int) -> Captioned:
+    listing = catalogue.listing(path, images, labelled=False)
+    paired = with_captions(listing, locate(captions), seed)
+
+    def splitter(samples: Samples, _: object) -> Samples:
+        return with_captions(samples, locate(captions), seed).samples
+
+    reads = digest([paired.texts, paired.samples.splits().tolist()])
+    samples = catalogue.split(listing, images, "captioned", splitter, seed, reads=reads)
+    return replace(paired, samples=replace(samples, skipped=paired.samples.skipped))
 
 
 def _base(settings: NamrankSettings, data: Captioned) -> NetworkStage | None:

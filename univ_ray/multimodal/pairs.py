@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from univ_ray.data.shards import Shards
+from univ_ray.evaluation.metrics import Grouping
 from univ_ray.evaluation.target import Scored
 from univ_ray.storage import Location
 
@@ -20,6 +21,7 @@ class Pairs:
     ids: pa.Array
     starts: np.ndarray  # image i of `ids` has the captions from starts[i] to starts[i + 1]
     score_on: str
+    grouping: Grouping | None  # of that split
 
     def of_split(self, split: str) -> tuple[np.ndarray, np.ndarray]:
         """Read a split's image features, and the images' positions in `ids`."""

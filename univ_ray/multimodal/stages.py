@@ -61,7 +61,9 @@ class Texts(Stage):
 
     def paired_with(self, vectors: Vectors) -> Pairs:
         ids = self.data.samples.table["id"].combine_chunks()
-        return Pairs(vectors.shards, self.folder, ids, self.data.starts, vectors.score_on)
+        return Pairs(
+            vectors.shards, self.folder, ids, self.data.starts, vectors.score_on, vectors.grouping()
+        )
 
 
 class Namecons(Stage):

@@ -130,7 +130,8 @@ def _conclude(space: Space, pairs: Pairs, texts: Rows, out: Location) -> ScoredS
 def _measured(space: Space, pairs: Pairs, texts: Rows, split: str) -> Measured:
     images, positions = pairs.of_split(split)
     own, owners = pairs.captions(positions)
-    return recalls(space.of_images(images), space.mapped(space.text, texts[own]), owners)
+    grouping = pairs.grouping if split == pairs.score_on else None
+    return recalls(space.of_images(images), space.mapped(space.text, texts[own]), owners, grouping)
 
 
 def _read_texts(pairs: Pairs) -> tuple[Rows, TextFeatures]:

@@ -28,6 +28,7 @@ class DataFacts:
     splits: dict[str, int]
     skipped: list[Skipped]
     notes: list[str]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,20 @@ class Findings:
             if tied := [other for other in names[place:] if self.evidence.tied(name, other)]:
                 others = ", ".join(f"{other} ({gap(name, other)})" for other in tied)
                 lines.append(f"{name} cannot be told apart from {others}.")
+        return lines
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is wrong with the data, and the scores without the test images that leaked."""
+        lines = [f"{data.name}: {warning}" for data in self.data for warning in data.warnings]
+        for target in self.table.targets:
+            scores = []
+            for method in self.methods:
+                found = (row[target].without_leaks for row in method.results)
+                if clean := [score for score in found if score is not None]:
+                    scores.append(f"{method.name} {fmean(clean):.1f}")
+            if scores:
+                lines.append(f"{target}: without the images that leak, {', '.join(scores)}.")
         return lines
 
     @property

@@ -36,7 +36,7 @@ def write_report(findings: Findings, file: Location) -> Location:
         plots=plots(findings),
         versions=versions(),
     )
-    file.write_bytes(page.encode())
+    file.replace_with(page.encode())
     return file
 
 

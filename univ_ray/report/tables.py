@@ -30,7 +30,7 @@ def write_tables(findings: Findings, out: Location) -> list[Location]:
         **{t.file: [t.header, *t.rows] for s in findings.sections for t in s.tables if t.file},
     }
     for name, rows in tables.items():
-        (out / name).write_bytes(to_csv(rows).encode())
+        (out / name).replace_with(to_csv(rows).encode())
     return [out / name for name in tables]
 
 
@@ -51,6 +51,9 @@ def _seeds(findings: Findings) -> Rows:
         for seed, results in zip(findings.seeds, method.results, strict=True):
             for target, result in results.items():
                 yield from ((method.name, target, seed, *pair) for pair in result.scores.items())
+                if result.without_leaks is not None:
+                    metric = f"{findings.metrics[target]}_without_leaks"
+                    yield method.name, target, seed, metric, result.without_leaks
 
 
 def _universality(findings: Findings) -> Rows:
@@ -79,3 +82,5 @@ def print_findings(findings: Findings) -> None:
         print_table(["method", "width", *AGGREGATE_TITLES.values()], summary)
     for note in (findings.interval_note, *table.notes(), *findings.verdicts()[:_VERDICTS]):
         say(note)
+    for warning in findings.warnings:
+        say(warning, "yellow")

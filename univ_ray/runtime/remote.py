@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from univ_ray.errors import InputError
+from univ_ray.errors import InputError, StageError
 from univ_ray.runtime.plan import Plan
 
 T = TypeVar("T")
@@ -20,7 +20,10 @@ def run_remotely(plan: Plan, function: Callable[..., T], *arguments: Any) -> T:
     needs = plan.booking | {"scheduling_strategy": "DEFAULT"}
     try:
         return (_in_an_actor if plan.gpu else _in_a_task)(needs, plan.threads, function, *arguments)
-    except InputError as error:  # Ray's copy of it has the remote traceback in its text.
+    except (
+        InputError,
+        StageError,
+    ) as error:  # Ray's copy of it has the remote traceback in its text.
         raise getattr(error, "cause", error) from None
 
 

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 from pydantic import TypeAdapter
 
 from univ_ray.keys import keyed
+from univ_ray.runtime.checksums import MARKER, checksums, damaged_files
 from univ_ray.runtime.plan import Plan
 from univ_ray.storage import Location, digest
 
-_MARKER = "done.json"
 R = TypeVar("R", covariant=True)
 
 
@@ -25,6 +25,8 @@ class Stage(Generic[R]):
     format: ClassVar[int] = 1
     # Whether `run` continues from what an interrupted attempt left in the folder.
     resumes: ClassVar[bool] = False
+    # Whether it holds a whole data set, and so is checked only when another stage will read it.
+    bulky: ClassVar[bool] = False
     uses_gpu = False
     on_driver = False  # Whether it needs no Ray, and so runs before Ray starts.
 
@@ -45,7 +47,7 @@ class Stage(Generic[R]):
         self.label = label
         self.needs = tuple(needs)
         self.cost = cost
-        self._identity = {
+        self._identity: dict[str, Any] = {
             "kind": self.kind,
             "format": self.format,
             "inputs": keyed(inputs),
@@ -60,7 +62,7 @@ class Stage(Generic[R]):
     @property
     def done(self) -> bool:
         if self._marker is None:
-            self._marker = (self.folder / _MARKER).read_json()
+            self._marker = (self.folder / MARKER).read_json()
         return self._marker is not None
 
     @functools.cached_property
@@ -101,8 +103,23 @@ class Stage(Generic[R]):
         started = time.monotonic()
         result = _result_type(type(self).run).dump_python(self.run(plan))
         seconds = time.monotonic() - started
-        (self.folder / _MARKER).write_json(self._identity | {"seconds": seconds, "result": result})
+        found = {"seconds": seconds, "result": result, "files": checksums(self.folder)}
+        (self.folder / MARKER).write_json(self._identity | found)
         self.tidy()
+
+    def folder_with(self, needs: Sequence[str]) -> Location:
+        """Give the folder that it would have if its needs had these keys."""
+        return self.folder.parent / digest(self._identity | {"needs": list(needs)})
+
+    def discard(self) -> None:
+        (self.folder / MARKER).remove()
+        self.folder.remove_dir()
+        self.reread()
+
+    def reread(self) -> None:
+        """Forget what its marker said."""
+        self._marker = None
+        vars(self).pop("result", None)
 
     def _parsed(self, result: Any) -> R:
         return _result_type(type(self).run).validate_python(result)
@@ -126,3 +143,15 @@ def with_needs(stages: Iterable[Stage]) -> list[Stage]:
     for stage in stages:
         visit(stage)
     return list(ordered.values())
+
+
+def finished_in(kind: Location) -> dict[Location, dict[str, Any]]:
+    """Read the markers of all the finished stages in a store's folder for one kind."""
+    folders = (kind / info.base_name for info in kind.entries() if not info.is_file)
+    return {folder: found for folder in folders if (found := (folder / MARKER).read_json())}
+
+
+def damage_in(folder: Location) -> list[str]:
+    """List a finished stage's damaged files."""
+    marker = (folder / MARKER).read_json()
+    return damaged_files(folder, marker.get("files")) if marker else [MARKER]

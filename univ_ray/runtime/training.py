@@ -26,6 +26,7 @@ class TrainingStage(Stage[H]):
 
     resumes = True
     uses_gpu = True
+    outlived_by: tuple[str, ...] = ()  # kinds of stage that stay valid if it has to run again
     attempts = 4  # in a row that reach no new checkpoint
     placement: dict[str, str] | None = None  # a selector of nodes, by their labels
     epochs: int

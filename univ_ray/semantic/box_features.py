@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from univ_ray.data.boxes import Box
 from univ_ray.data.images import decode
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.reading import read_images
-from univ_ray.data.shards import Shards, VectorCodec, write_shard
+from univ_ray.data.shards import Codec, Shards, VectorCodec, write_shard
 from univ_ray.errors import InputError
 from univ_ray.models.features import FeatureStage
 from univ_ray.models.stages import NetworkStage
@@ -68,12 +69,14 @@ def _write_box_features(
     extractor = Extractor(network, device, precision)
     (view,) = extractor.model.views
     view = replace(view, resize=view.size, squash=True)  # All of a box, whatever its shape.
+    assert isinstance(shards.codec, Codec)
+    read = partial(decode, pixel_max=shards.codec.view.pixel_max)
     for piece in shards.pieces:
         rows, _ = shards.read(piece)
         originals = table.take(pc.index_in(rows["id"], table["id"]))
         features = np.full((len(rows), regions, extractor.model.width), np.nan, np.float32)
         for row, name in enumerate(rows["id"].to_pylist()):
-            _, (image,), _ = read_images(root, originals.slice(row, 1), decode)
+            _, (image,), _ = read_images(root, originals.slice(row, 1), read)
             own = [image]
             for box in boxes.get(name, ()):
                 inside = np.clip(box, 0, image.size * 2).round()

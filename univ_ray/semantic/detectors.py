@@ -34,12 +34,18 @@ def examples(
 
 
 def fit_detectors(
-    features: np.ndarray, truth: np.ndarray, lam: float | None, device: str = "cpu"
+    features: np.ndarray,
+    truth: np.ndarray,
+    lam: float | None,
+    device: str = "cpu",
+    groups: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Fit the detectors. Return their weights (concepts x features), biases and penalty."""
     count = truth.shape[1]
     # One column would be taken for class labels.
-    probe = LinearProbe(lam, "logistic", device).fit(features, np.tile(truth, 1 + (count == 1)))
+    probe = LinearProbe(lam, "logistic", device).fit(
+        features, np.tile(truth, 1 + (count == 1)), groups=groups
+    )
     return probe.coef_[:count], probe.intercept_[:count], probe.lam_
 
 

@@ -9,10 +9,8 @@ from univ_ray.data.boxes import read_boxes
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.hierarchy import Hierarchy
 from univ_ray.data.ingest import Ingest
-from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate, short_names
 from univ_ray.data.samples import Samples
-from univ_ray.data.splits import as_examples
 from univ_ray.data.taxonomy import placed, read_taxonomy
 from univ_ray.errors import InputError, some
 from univ_ray.evaluation.protocols import ProbeSettings
@@ -75,7 +73,7 @@ def plan(settings: SemanticSettings, catalogue: Catalogue) -> Comparison:
     classes = tuple(dict.fromkeys(name for samples in targets.values() for name in samples.classes))
     source = None
     if settings.source:
-        source = as_examples(catalogue.once(read_samples, settings.source), targets.values())
+        source = catalogue.examples(settings.source, settings.split_seed, settings.targets)
     hierarchy = None
     if settings.hierarchy.is_a or any(preset.rule == "dcl" for preset, _ in presets.values()):
         known = source.classes if source else classes

@@ -101,7 +101,13 @@ class Detectors(Stage):
         super().__init__(features.store, label, inputs, [features], 2 * len(features.data.samples))
 
     def run(self, plan: Plan) -> None:
-        block = self.features.shards, self.classes, self.settings, self.seed
+        block = (
+            self.features.shards,
+            self.features.data.groups,
+            self.classes,
+            self.settings,
+            self.seed,
+        )
         run_remotely(plan, _train_detectors, *block, plan.device, self.folder)
 
 
@@ -134,6 +140,10 @@ class Signatures(FeatureStage):
     @property
     def codec(self) -> VectorCodec:
         return vector_codec(len(self.spec.names), self.spec.rule != "dense")
+
+    @property
+    def computed_in(self) -> str:
+        return self.features.computed_in
 
     def run(self, plan: Plan) -> Stored:
         given = self.features.shards, [part.folder for part in self.bank], self.spec
@@ -181,6 +191,7 @@ def _stored_bytes(file: Location) -> int:
 
 def _train_detectors(
     shards: Shards,
+    groups: np.ndarray | None,
     concepts: list[list[int]],
     settings: DetectorSettings,
     seed: int,
@@ -194,7 +205,8 @@ def _train_detectors(
     wanted = listing["row"].to_numpy()[chosen]
     read = map(shards.read, shards.pieces)
     features = np.concatenate([part[np.isin(rows["row"], wanted)] for rows, part in read])
-    weights, biases, _ = fit_detectors(features, truth, settings.lam, device)
+    own = None if groups is None else groups[wanted]
+    weights, biases, _ = fit_detectors(features, truth, settings.lam, device, own)
     write_bank(out, weights, biases)
 
 

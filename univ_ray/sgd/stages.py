@@ -39,6 +39,7 @@ class Compress(Stage[Codes]):
     """The training rows as product-quantiser codes, a byte for each `run` of dimensions."""
 
     kind = "codes"
+    bulky = True
 
     def __init__(self, vectors: Vectors, run: int) -> None:
         data = vectors.data
@@ -115,8 +116,8 @@ class Descend(TrainingStage[Descended]):
         sizes = [shards.rows * shards.row_bytes for shards in (training, exact.of("val"))]
         room = self.resources.hold_gb * 2**30
         held = sizes[0] <= room
-        work = training.rows * exact.row_bytes // 4 * len(samples.classes)
-        brief = held and plan.workers == 1 and work < _BRIEF
+        cost = training.rows * exact.row_bytes // 4 * len(samples.classes)
+        brief = held and plan.workers == 1 and cost < _BRIEF
 
         label = partial(truth_of, classes=len(samples.classes), task=samples.task)
         size = min(default_batch_size(training.rows), training.rows // plan.workers) * plan.workers
@@ -125,8 +126,9 @@ class Descend(TrainingStage[Descended]):
         scoring = replace(loader, shards=exact, held=sum(sizes) <= room, _held={})
         centroids = read_centroids(self.codes.folder) if self.codes else None
         data = list(samples.classes), samples.task, loader, scoring, centroids
+        work = partial(train_classifier, self.settings, *data, self.vectors.grouping())
         fit = self.fit_briefly if brief else self.fit
-        return fit(plan, partial(train_classifier, self.settings, *data))
+        return fit(plan, work)
 
 
 def read_centroids(folder: Location) -> np.ndarray:

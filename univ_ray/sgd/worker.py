@@ -10,7 +10,7 @@ from univ_ray.data.loader import Loader
 from univ_ray.data.samples import Task
 from univ_ray.data.shards import Batch
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.metrics import Answers
+from univ_ray.evaluation.metrics import Answers, Grouping
 from univ_ray.evaluation.protocols import ProbeSettings
 from univ_ray.evaluation.target import Outcome, Scored
 from univ_ray.linear.descent import DEFAULT_STEPS, Moments, Rows, Rules, StepSearch, Weights
@@ -29,6 +29,7 @@ def train_classifier(
     loader: Loader,
     scoring: Loader,
     centroids: np.ndarray | None,
+    grouping: Grouping | None,
     worker: Worker,
 ) -> Scored | None:
     """Train on `loader`, whose rows are codes if there are `centroids`; score on `scoring`."""
@@ -70,7 +71,9 @@ def train_classifier(
     answers = _answers(replace(scoring, held=False), "test", best.weights, task)
     coefficients, biases = (part.cpu().numpy() for part in best.weights)
     classifier = Classifier(coefficients, biases, classes, task != "single-label", "hinge")
-    return Outcome(answers.measured(settings.metric), details, classifier).saved(worker.folder)
+    return Outcome(answers.measured(settings.metric, grouping), details, classifier).saved(
+        worker.folder
+    )
 
 
 def _answers(loader: Loader, split: str, weights: Weights, task: Task) -> Answers:

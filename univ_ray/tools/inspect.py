@@ -5,34 +5,43 @@ from pathlib import Path
 from typing import Any
 
 from univ_ray.data.layouts import read_samples
+from univ_ray.data.settings import DataSettings
 from univ_ray.data.survey import contact_sheet, survey
 from univ_ray.storage import replacing
 from univ_ray.terminal import print_table, say
 
 _LISTED = 40
+_COPIES = {
+    "copies": "more than once, as copies or near copies",
+    "duplicates": "in more than one split",
+    "conflicts": "under different labels",
+}
 
 
-def inspect(path: str, as_json: bool = False, sheet: Path | None = None) -> None:
-    samples = read_samples(path)
+def inspect(
+    path: str, settings: DataSettings, as_json: bool = False, sheet: Path | None = None
+) -> None:
+    samples = read_samples(path, group_column=settings.group_column)
     if sheet:
         with replacing(sheet) as partial:
             contact_sheet(samples).save(partial, "PNG")
-    found = survey(samples)
+    found = survey(samples, settings)
     if as_json:
         print(json.dumps(found, indent=1))
         return
 
     say(f"{found['images']:,} readable images, {len(found['classes']):,} classes, {found['task']}")
-    for note in found["notes"]:
+    for note in (*found["notes"], *found["warnings"]):
         say(note)
     splits = found["splits"]
     counts = [[name, *(row.get(s, 0) for s in splits)] for name, row in found["counts"].items()]
     _list(["class", *splits], [["all images", *splits.values()], *counts])
     say(f"{len(found['skipped']):,} files skipped")
     _list(["path", "reason"], [list(one.values()) for one in found["skipped"]], text_columns=2)
-    say(f"{len(found['duplicates']):,} images appear in more than one split")
-    copies = [[f"{c['path']} ({c['split']})" for c in same] for same in found["duplicates"]]
-    _list(["copies"], [[" = ".join(same)] for same in copies])
+    for kind, where in _COPIES.items():
+        say(f"{len(found[kind]):,} images appear {where}")
+        sets = ([f"{one['path']} ({one['split']})" for one in same] for same in found[kind])
+        _list(["copies"], [[" = ".join(same)] for same in sets])
     say(f"Contact sheet: {sheet}" if sheet else "For a contact sheet, add --sheet sheet.png")
 
 

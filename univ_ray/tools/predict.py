@@ -19,11 +19,14 @@ from univ_ray.storage import Location
 def predict(model: str, paths: Sequence[str], target: str | None = None, top_k: int = 5) -> None:
     """Print CSV: for each image, its `top_k` classes, the best first."""
     folder = Location.of(model).required()
-    classifier = _classifier(folder, target)
-    of_images = bool(ModelSpec.read(folder).networks)
+    spec = ModelSpec.read(folder)
+    target = _chosen(folder, spec.probes, target)
+    classifier = Classifier.load(probe_file(folder, spec.probes.index(target)))
+    of_images = bool(spec.networks)
     listed = [(read_samples if of_images else read_feature_files)(p, labelled=False) for p in paths]
     width = classifier.weights.shape[1]
-    read = image_features(model) if of_images else partial(ready_features, width)
+    reading = spec.readings.get(target)
+    read = image_features(model, reading) if of_images else partial(ready_features, width)
 
     sys.stdout.write(to_csv([("id", "rank", "label", "score")]))
     for ids, features in read_each(read, listed):
@@ -35,8 +38,7 @@ def predict(model: str, paths: Sequence[str], target: str | None = None, top_k: 
         sys.stdout.write(to_csv(lines))
 
 
-def _classifier(folder: Location, target: str | None) -> Classifier:
-    targets = ModelSpec.read(folder).probes
+def _chosen(folder: Location, targets: list[str], target: str | None) -> str:
     if not targets:
         raise InputError(
             f"{folder}: it has no probe. Score it with a linear probe.protocol, such as svm."
@@ -45,4 +47,4 @@ def _classifier(folder: Location, target: str | None) -> Classifier:
         raise InputError(f"{folder}: it has probes for {some(targets, 20)}. Choose with --target.")
     if target and target not in targets:
         raise InputError(f"{folder}: it has no probe for {target!r}. {suggest(target, targets)}")
-    return Classifier.load(probe_file(folder, targets.index(target or targets[0])))
+    return target or targets[0]

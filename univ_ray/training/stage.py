@@ -36,6 +36,7 @@ class Train(TrainingStage[Trained], NetworkStage):
     """Trains a network on its source problems: anew, or from the network `start`."""
 
     kind = "train"
+    outlived_by = ("train", "problem")
 
     def __init__(
         self,

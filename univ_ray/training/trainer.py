@@ -15,8 +15,16 @@ from torch import nn
 
 from univ_ray.data.images import central
 from univ_ray.data.shards import Batch
-from univ_ray.errors import StageError
-from univ_ray.models.devices import as_input, autocast, has_bf16, on_device, upload, uploaded
+from univ_ray.errors import StageError, some
+from univ_ray.models.devices import (
+    as_input,
+    autocast,
+    has_bf16,
+    not_finite,
+    on_device,
+    upload,
+    uploaded,
+)
 from univ_ray.training import IMAGES_PER_WORKER
 from univ_ray.training.augment import augment
 from univ_ray.training.optimizers import build_optimizers, schedule
@@ -32,10 +40,14 @@ if TYPE_CHECKING:
 
 # torch's own 65,536 overflows at first, and a short training cannot spare the skipped steps.
 _FIRST_LOSS_SCALE = 1024.0
+_DIVERGED_LOSS = 4  # times that of guessing
+_DIVERGED = "Training diverged: lower the learning rate."
 
 
 class Trainer(TrainingState):
     """Trains a model for so many `steps`. A subclass adds the optimisers and the loss."""
+
+    chance_loss = math.inf  # about what an untrained model has, where that is known
 
     def __init__(
         self,
@@ -88,6 +100,11 @@ class Trainer(TrainingState):
             if worker.rank == 0:
                 worker.history.curve[-1] |= validate()
             self._save(worker, started, ended)
+        if faulty := not_finite(self.model):
+            raise StageError(f"its weights {some(faulty, 3)} are not finite. {_DIVERGED}")
+        last = [point["loss"] for point in worker.history.curve[-3:]]
+        if gathered(min(last))[0] > _DIVERGED_LOSS * self.chance_loss:
+            raise StageError(f"its loss ended at {last[-1]:.3g}, far above chance. {_DIVERGED}")
 
     def train_on(self, batches: Iterable[Sequence[np.ndarray]]) -> Iterator[float]:
         """Take a step on each batch. Yield the mean loss now and then, which waits for the GPU."""
@@ -145,6 +162,7 @@ class ImageTrainer(Trainer):
         self.network = network
         self.settings = settings
         self.task = task
+        self.chance_loss = sum(1 + math.log(count) for count in task.classes)
         self.frozen = kept_rate == 0
         self.size = network.spec.view.size
         self.kept = nn.ModuleList([network.backbone, *([network.neck] if network.grown else [])])

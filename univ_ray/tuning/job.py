@@ -71,7 +71,7 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
         raise InputError(f"search.job: there is no job {options.job!r}. {remedy}")
     job = jobs[options.job] if options.job else job_for(values, jobs.values())
     settings = validated(job.settings, values)
-    catalogue = Catalogue()
+    catalogue = Catalogue(stage_store(settings), settings)
     given = job.plan(settings, catalogue)
     subject = Subject(job, settings, options.method or given.methods[-1].name, catalogue)
     space = search_space(options, settings, given.bounds)
@@ -89,6 +89,7 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
         recording("tune", settings, [identity, options.trials]) as tracker,
         contextlib.ExitStack() as stack,
     ):
+        catalogue.records.save()
         trials = _read_trials(folder)[: options.trials]
         if len(trials) < options.trials:
             lanes = options.concurrent or options.trials - len(trials)

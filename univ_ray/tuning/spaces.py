@@ -35,7 +35,12 @@ READY = {
 # These decide what the score means, so a higher one would not be a better setting.
 _FIXED = {
     *("targets", "seed", "seeds", "split_seed", "score_on", "shots", "unseen", "generalised"),
-    *("captions", "probe.metric", "probe.retrieved", "probe.shots"),
+    *(
+        *("captions", "group_column", "group_pattern", "pixel_max"),
+        "probe.metric",
+        "probe.retrieved",
+        "probe.shots",
+    ),
 }
 
 

@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from univ_ray.errors import InputError
 from univ_ray.linear import LinearProbe
-from univ_ray.linear.descent import update_averages
+from univ_ray.linear.base import full_precision
+from univ_ray.linear.descent import LARGEST_STEP, divergence, update_averages
 from univ_ray.linear.objectives import RANKING_RULES, signs_of
 from univ_ray.linear.solver import Design
 from univ_ray.zeroshot.coding import Coding
@@ -92,6 +93,11 @@ class LabelEmbedding(BaseEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike, class_vectors: ArrayLike) -> LabelEmbedding:
         """Fit to `y`, row numbers of `class_vectors`. A row that no image has plays no part."""
+        with full_precision(self.device):
+            self._fit(X, y, class_vectors)
+        return self
+
+    def _fit(self, X: ArrayLike, y: ArrayLike, class_vectors: ArrayLike) -> None:
         self._check_settings()
         features, y = validate_data(self, X, y, dtype=np.float32, force_writeable=True)
         vectors = check_array(class_vectors, dtype=np.float64, input_name="class_vectors")
@@ -106,7 +112,7 @@ class LabelEmbedding(BaseEstimator):
         self.learnt_: dict[tuple[bytes, int], np.ndarray] = {}
         if self.objective == "dap":
             self._fit_attributes(features, labels, vectors, seed)
-            return self
+            return
 
         options = self.values, self.centre, self.normalize, self.dimensions, self.shorten
         self.coding_ = Coding.fit(vectors, *options, seed)
@@ -128,7 +134,6 @@ class LabelEmbedding(BaseEstimator):
         no_bias = weights.new_zeros(1, weights.shape[1])
         coefficients, intercepts = design.unproject(torch.cat([weights, no_bias]))
         self.coef_, self.intercept_ = coefficients.T.cpu().numpy(), intercepts.cpu().numpy()
-        return self
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """Embed the rows. With attributes as class vectors, the columns score the attributes."""
@@ -164,6 +169,8 @@ class LabelEmbedding(BaseEstimator):
         self, rows: torch.Tensor, truth: torch.Tensor, given: torch.Tensor, seed: int
     ) -> list[torch.Tensor]:
         """Learn W and the embeddings by averaged SGD. Each class is drawn equally often."""
+        if self.step > LARGEST_STEP:
+            raise divergence([self.step])
         scale = float(given.square().sum(1).mean().sqrt()) or 1.0
         prior = given / scale
         rule = RANKING_RULES[self.objective]
@@ -185,6 +192,10 @@ class LabelEmbedding(BaseEstimator):
                 classes.lerp_(prior, 1 - max(0.0, 1 - self.step * self.mu) ** len(batch))
                 classes.addmm_(pulls.T, embedded, alpha=self.step)
             update_averages(averages, [weights, classes], count)
+        # With `mu`, the scores overflow before either factor does, and the descent stalls there.
+        scores = rows @ weights @ classes.T
+        if not all(tensor.isfinite().all() for tensor in (scores, *averages)):
+            raise divergence([self.step])
         return [averages[0] / scale, averages[1] * scale]
 
     def _fit_attributes(

@@ -7,10 +7,8 @@ import pyarrow as pa
 
 from univ_ray.config import variant
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.data.feature_files import read_feature_files
-from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate, short_names
-from univ_ray.data.samples import Samples, single_labels
+from univ_ray.data.samples import Samples, single_labels, with_column
 from univ_ray.errors import InputError, some
 from univ_ray.jobs.comparison import Comparison, Method, Model, vectors
 from univ_ray.jobs.models import imported, model_names
@@ -32,8 +30,9 @@ def plan(settings: ZeroshotSettings, catalogue: Catalogue) -> Comparison:
         for name in settings.methods or _possible(settings)
     }
     (path,), (data,) = settings.targets, short_names(settings.targets)
-    samples = catalogue.once(read_samples if settings.models else read_feature_files, path)
-    samples, unseen = _split_by_class(samples, settings)
+    samples = catalogue.once(_read, catalogue, path, bool(settings.models), settings.split_seed)
+    unseen, note = _unseen_classes(samples, settings)
+    samples = replace(samples, notes=(*samples.notes, note))
     kinds = dict.fromkeys(kind for preset, _ in presets.values() for kind in preset.kinds)
     information = {kind: read_side_information(kind, settings, samples.classes) for kind in kinds}
 
@@ -81,16 +80,26 @@ def _possible(settings: ZeroshotSettings) -> list[str]:
     return [name for name, preset in METHODS.items() if all(map(given.get, preset.kinds))]
 
 
-def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Samples, np.ndarray]:
-    """Return the samples with only train and test splits, and a mask of the unseen classes."""
+def _read(catalogue: Catalogue, path: str, images: bool, seed: int) -> Samples:
+    """Read the data with only a train and a test split, the latter if it was given."""
+
+    def splitter(samples: Samples, _: object) -> Samples:
+        given = samples.splits()
+        test = given == ("test" if "test" in given else "val")
+        splits = pa.array(np.where(test & ~test.all(), "test", "train"))
+        return replace(samples, table=with_column(samples.table, "split", splits))
+
+    return catalogue.split(catalogue.listing(path, images), images, "zeroshot", splitter, seed)
+
+
+def _unseen_classes(samples: Samples, settings: ZeroshotSettings) -> tuple[np.ndarray, str]:
+    """Choose a mask of the unseen classes, and say which they are."""
     if samples.task != "single-label":
         raise InputError(
             f"{samples.root}: it is multi-label, and this job needs one class an image."
         )
     classes = np.arange(len(samples.classes))
-    given = samples.splits()
-    test = given == ("test" if "test" in given else "val")
-    test &= not test.all()
+    test = samples.splits() == "test"
     trained = np.isin(classes, single_labels(samples.table)[~test])
     listed = locate(settings.unseen) if settings.unseen else None
     if not listed and settings.attributes and trained.all():
@@ -118,9 +127,7 @@ def _split_by_class(samples: Samples, settings: ZeroshotSettings) -> tuple[Sampl
             f"shots={max(settings.shots)}: an unseen class has only {fewest} images, and half of "
             f"them are for testing. Choose at most {fewest // 2}."
         )
-    splits = pa.array(np.where(test, "test", "train"))
-    table = samples.table.set_column(samples.table.column_names.index("split"), "split", splits)
-    return replace(samples, table=table, notes=(f"Its unseen classes are {note}.",)), unseen
+    return unseen, f"Its unseen classes are {note}."
 
 
 def _curves(

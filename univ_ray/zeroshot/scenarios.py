@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from univ_ray.data.splits import VALIDATION_SHARE, stratified_choice
+from univ_ray.data.draws import stratified_choice
+from univ_ray.data.splits import VALIDATION_SHARE
 from univ_ray.evaluation import metrics
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.metrics import Answers, Measured
+from univ_ray.evaluation.metrics import Answers, Grouping, Measured
 from univ_ray.evaluation.target import Outcome
 from univ_ray.zeroshot.methods import Estimator
 
@@ -26,6 +28,7 @@ class Problem:
     withheld: np.ndarray  # by row: in the data's own test split
     unseen: np.ndarray  # by class
     seed: int  # of the splits
+    groups: np.ndarray | None = None  # by row, unless each stands alone
 
     @property
     def novel(self) -> np.ndarray:
@@ -35,10 +38,17 @@ class Problem:
     def rows(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.features[kept], self.labels[kept]
 
+    def groups_of(self, kept: np.ndarray) -> np.ndarray | None:
+        return None if self.groups is None else self.groups[kept]
+
+    def grouping(self, test: np.ndarray) -> Grouping | None:
+        """Give the groups of the `test` rows, against those of the seen classes' training rows."""
+        return Grouping.of(self.groups, test, ~self.novel & ~self.withheld)
+
     def drawn(self, among: np.ndarray, share: float) -> np.ndarray:
         chosen = np.zeros(len(among), bool)
         rng = np.random.default_rng(self.seed)
-        chosen[among] = stratified_choice(self.labels[among], share, rng)
+        chosen[among] = stratified_choice(self.labels[among], share, rng, self.groups_of(among))
         return chosen
 
     def folds(self) -> list[Problem]:
@@ -47,7 +57,9 @@ class Problem:
         classes = np.random.default_rng(self.seed).permutation(np.unique(labels))
         parts = np.array_split(classes, min(FOLDS, len(classes) // 2))
         every, none = np.arange(len(self.unseen)), np.zeros(len(labels), bool)
-        return [Problem(features, labels, none, np.isin(every, p), self.seed) for p in parts]
+        groups = self.groups_of(~self.novel & ~self.withheld)
+        hidden = (np.isin(every, part) for part in parts)
+        return [Problem(features, labels, none, unseen, self.seed, groups) for unseen in hidden]
 
 
 def zero_shot(problem: Problem, estimator: Estimator) -> Outcome:
@@ -80,7 +92,8 @@ def generalised(problem: Problem, estimator: Estimator) -> Outcome:
     lowered = np.float32(handicap) * ~problem.unseen
     right = (scores - lowered).argmax(1) == labels
     novel = problem.unseen[labels]
-    measured = metrics.measure(lambda counts: _harmonic(labels, right, novel, counts), len(labels))
+    grouping = problem.grouping(problem.novel | problem.withheld)
+    measured = metrics.measure(partial(_harmonic, labels, right, novel), len(labels), grouping)
     calibrated = replace(classifier, biases=classifier.biases - lowered)
     return Outcome(measured, {"handicap": handicap}, calibrated)
 
@@ -89,7 +102,7 @@ def _among_unseen(problem: Problem, classifier: Classifier, test: np.ndarray) ->
     features, labels = problem.rows(test)
     truth = problem.unseen.cumsum()[labels] - 1
     scores = classifier.among(problem.unseen).margins(features)
-    return Answers.of(truth, scores, "single-label").measured(_METRIC)
+    return Answers.of(truth, scores, "single-label").measured(_METRIC, problem.grouping(test))
 
 
 def _attribute_scores(

@@ -60,7 +60,7 @@ class Recognition(Stage[Scored]):
 
     def run(self, plan: Plan) -> Scored:
         data = self.vectors.shards, list(self.vectors.data.samples.classes), self.vectors.score_on
-        how = self.scenario, self.approach, plan.device
+        how = self.vectors.data.groups, self.scenario, self.approach, plan.device
         return run_remotely(plan, _recognise, *data, *how, self.folder)
 
 
@@ -68,6 +68,7 @@ def _recognise(
     shards: Shards,
     classes: list[str],
     score_on: str,
+    groups: np.ndarray | None,
     scenario: Scenario,
     approach: Approach,
     device: str,
@@ -82,7 +83,10 @@ def _recognise(
     labels = single_labels(rows)[order]
     withheld = rows["split"].to_numpy()[order] == "test"
     unseen = np.array(scenario.unseen)
-    whole = scenarios.Problem(features[order], labels, withheld, unseen, scenario.split_seed)
+    if groups is not None:
+        groups = groups[rows["row"].to_numpy()[order]]
+    seed = scenario.split_seed
+    whole = scenarios.Problem(features[order], labels, withheld, unseen, seed, groups)
     estimator = Estimator(
         approach.information, approach.early, approach.settings, classes, approach.seed, device
     )

@@ -21,21 +21,22 @@ from univ_ray.data.layouts.webdataset import TAR_NAME, read_webdataset
 from univ_ray.data.named import locate
 from univ_ray.data.samples import Sample, Samples, collect
 from univ_ray.errors import InputError, some
-from univ_ray.storage import Location
 
 
-def read_samples(path: str, labelled: bool = True) -> Samples:
+def read_samples(path: str, labelled: bool = True, group_column: str | None = None) -> Samples:
     """List a data set without decoding it. If not `labelled`, list every image, with no classes."""
     where = locate(path)
     try:
-        samples = _read_folder(where, labelled) if where.is_dir() else _read_file(where, labelled)
+        if where.is_dir():
+            samples = _read_folder(Tree(where, group_column), labelled)
+        else:
+            samples = _read_file(Tree(where.parent, group_column), where.name, labelled)
     except OSError as error:
         raise InputError(f"{where}: cannot be read ({error}).") from error
     return replace(samples, notes=(DEMO_ORIGINS[path],)) if path in DEMO_ORIGINS else samples
 
 
-def _read_folder(folder: Location, labelled: bool) -> Samples:
-    tree = Tree(folder)
+def _read_folder(tree: Tree, labelled: bool) -> Samples:
     # A picture or two may lie beside the shards, for the data set's card.
     if len(tree.images) < 3 and not any("/" in path for path in tree.images):
         files = tree.find(PARQUET_NAME)
@@ -59,9 +60,7 @@ def _read_folder(folder: Location, labelled: bool) -> Samples:
     return samples
 
 
-def _read_file(file: Location, labelled: bool) -> Samples:
-    tree = Tree(file.parent)
-    name = file.name
+def _read_file(tree: Tree, name: str, labelled: bool) -> Samples:
     for pattern, read in (
         (MANIFEST_NAME, read_manifests),
         (PARQUET_NAME, read_parquet),
@@ -74,6 +73,6 @@ def _read_file(file: Location, labelled: bool) -> Samples:
     if is_image_name(name) and not labelled:
         return collect(tree.root, [Sample(name, tree.stat([name])[0], [])])
     raise InputError(
-        f"{file}: not a data set. Give a folder, a manifest (.csv, .tsv, .txt, .jsonl), "
-        "COCO .json, .parquet or .tar."
+        f"{tree.root / name}: not a data set. Give a folder, a manifest (.csv, .tsv, .txt, "
+        ".jsonl), COCO .json, .parquet or .tar."
     )

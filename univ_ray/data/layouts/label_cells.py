@@ -53,14 +53,14 @@ def parse_labels(
     return labels, several
 
 
-def _text(cell: object) -> str:
+def cell_text(cell: object) -> str:
     """Spreadsheets and data frames write the label 3 as 3.0 or 3,0."""
     text = "" if cell is None else " ".join(str(cell).split())
     return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
 
 
 def _mostly_flags(cells: list) -> bool:
-    return sum(_text(cell).casefold() in _FLAGS for cell in cells) > len(cells) / 2
+    return sum(cell_text(cell).casefold() in _FLAGS for cell in cells) > len(cells) / 2
 
 
 def _from_flags(
@@ -69,7 +69,7 @@ def _from_flags(
     labels: list[list[str]] = [[] for _ in lines]
     for name, cells in columns:
         for row, line, cell in zip(labels, lines, cells, strict=True):
-            flag = _FLAGS.get(_text(cell).casefold())
+            flag = _FLAGS.get(cell_text(cell).casefold())
             if flag is None:
                 raise InputError(f"{file}, line {line}: {cell!r} under {name!r}. Write 0 or 1.")
             if flag:
@@ -81,7 +81,7 @@ def _from_cells(header: str, cells: list, file: Location) -> tuple[list[list[str
     if any(isinstance(cell, list) for cell in cells):
         rows = [cell if isinstance(cell, list) else [cell] for cell in cells]
     else:
-        texts = [_text(cell).strip(";| ") for cell in cells]
+        texts = [cell_text(cell).strip(";| ") for cell in cells]
         if any(texts) and all(re.fullmatch(r"(\[.*\])?", text) for text in texts):
             # A list as Python or JSON prints it.
             items = [re.findall(r"'([^']*)'|\"([^\"]*)\"|([^\s,\[\]][^,\]]*)", t) for t in texts]
@@ -90,7 +90,7 @@ def _from_cells(header: str, cells: list, file: Location) -> tuple[list[list[str
             rows = [re.split(delimiter, text) for text in texts]
         else:
             return [[text] if text else [] for text in texts], False
-    labels = [list(filter(None, map(_text, row))) for row in rows]
+    labels = [list(filter(None, map(cell_text, row))) for row in rows]
     are_vectors = {*map(len, labels)} == {len(labels[0])} - {0, 1}
     if are_vectors and {name for row in labels for name in row} <= {"0", "1"}:
         raise InputError(f"{file}: its labels are vectors of 0 and 1. List the classes' names.")

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from univ_ray.data.images import IMAGE_SUFFIXES, is_image_name
-from univ_ray.data.layouts.label_cells import LABEL_COLUMNS, NoLabelColumn, parse_labels
+from univ_ray.data.layouts.label_cells import LABEL_COLUMNS, NoLabelColumn, cell_text, parse_labels
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.samples import (
     SPLIT_COLUMNS,
@@ -16,6 +16,7 @@ from univ_ray.data.samples import (
     Skipped,
     Task,
     collect,
+    group_column,
     parse_split,
     split_named,
     split_of_file,
@@ -67,6 +68,7 @@ def read_manifests(tree: Tree, files: list[str], labelled: bool = True) -> Sampl
         here = posixpath.dirname(file)
         columns = _read_columns(where)
         splits = _pop_splits(columns, where) or [split_of_file(file)] * len(columns.paths)
+        groups = _pop_groups(columns, tree.group_column)
         if labelled:
             labels, several = parse_labels(columns.others, columns.lines, where)
         else:
@@ -79,12 +81,13 @@ def read_manifests(tree: Tree, files: list[str], labelled: bool = True) -> Sampl
                 f"{where}: none of its images exist, such as {columns.paths[0]!r}. "
                 "Paths must be absolute, or relative to the manifest's folder."
             )
-        for line, image, names, split in zip(columns.lines, images, labels, splits, strict=True):
+        rows = zip(columns.lines, images, labels, splits, groups, strict=True)
+        for line, image, names, split, group in rows:
             earlier = samples.get(image.path)
             if not names and not several:
                 skipped.append(Skipped(image.path, "it has no class"))
             elif earlier is None:
-                samples[image.path] = Sample(image.path, image, names, split)
+                samples[image.path] = Sample(image.path, image, names, split, group=group)
             elif earlier.split != split and labelled:
                 raise InputError(
                     f"{where}, line {line}: {image.path!r} is in both {earlier.split} and {split}. "
@@ -223,3 +226,16 @@ def _pop_splits(columns: _Columns, file: Location) -> list[str] | None:
         return None
     numbered = zip(columns.lines, cells, strict=True)
     return [parse_split(cell, f"{file}, line {line}") for line, cell in numbered]
+
+
+def _pop_groups(columns: _Columns, wanted: str | None) -> list[str]:
+    """Take the column of groups out. Unasked, leave one that may be the label or a class."""
+    names = [name for name, _ in columns.others]
+    index = group_column(names, wanted)
+    has_label = any(column_name(name) in LABEL_COLUMNS for name in names)
+    if index is not None and not (wanted or has_label):
+        flags = {cell_text(cell) for cell in columns.others[index][1]} <= {"0", "1", ""}
+        index = None if flags or len(names) == 1 else index
+    if index is None:
+        return [""] * len(columns.paths)
+    return list(map(cell_text, columns.others.pop(index)[1]))

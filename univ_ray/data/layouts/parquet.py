@@ -15,6 +15,7 @@ from univ_ray.data.samples import (
     Skipped,
     Task,
     collect,
+    group_column,
     parse_split,
     split_of_file,
 )
@@ -39,6 +40,7 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Samples
             column, names = label_column(parquet.schema_arrow, where)
             values = parquet.read([column])[column].to_pylist()
         splits = row_splits(parquet, where, file.path)
+        groups = group_names(parquet, tree.group_column).to_pylist()
         for row, value in enumerate(values):
             name = f"{file.path}#{row}"
             if isinstance(value, list):
@@ -51,7 +53,7 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Samples
             if numbered and not all(0 <= label < len(numbered) for label in labels):
                 raise InputError(f"{where}, row {row}: label {value} has no name in the metadata.")
             labels = [numbered[label] if numbered else str(label) for label in labels]
-            samples.append(Sample(name, file, labels, splits[row], part=row))
+            samples.append(Sample(name, file, labels, splits[row], part=row, group=groups[row]))
     return collect(tree.root, samples, task, skipped)
 
 
@@ -97,6 +99,15 @@ def row_splits(parquet: pq.ParquetFile, file: Location, path: str) -> list[str]:
             split_of = {cell: parse_split(cell, where) for cell in dict.fromkeys(cells)}
             return [split_of[cell] for cell in cells]
     return [split_of_file(path)] * parquet.metadata.num_rows
+
+
+def group_names(parquet: pq.ParquetFile, wanted: str | None) -> pa.Array:
+    """Read the name of each row's group, which is empty where it has none."""
+    names = parquet.schema_arrow.names
+    index = group_column(names, wanted)
+    if index is None or pa.types.is_nested(parquet.schema_arrow.types[index]):
+        return pa.repeat("", parquet.metadata.num_rows)
+    return parquet.read([names[index]])[0].combine_chunks().cast(pa.string()).fill_null("")
 
 
 def _image_column(schema: pa.Schema, file: Location) -> str:

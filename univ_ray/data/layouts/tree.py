@@ -23,8 +23,9 @@ def is_clutter(path: str) -> bool:
 class Tree:
     """The files below `root`, by their relative paths."""
 
-    def __init__(self, root: Location) -> None:
+    def __init__(self, root: Location, group_column: str | None = None) -> None:
         self.root = root
+        self.group_column = group_column  # in its tables, if the user names one
 
     @cached_property
     def files(self) -> dict[str, File]:

@@ -45,7 +45,9 @@ def _patches(
     descriptor: Descriptor, samples: Samples, table: pa.Table, each: int, rng: np.random.Generator
 ) -> Iterator[list[np.ndarray]]:
     for rows in in_storage_order(table, _IMAGES_AT_ONCE):
-        for images in read_views(samples.root, rows, [descriptor.options.view])[1]:
+        for images in read_views(
+            samples.root, rows, [descriptor.options.view.ranged(samples.pixel_max)]
+        )[1]:
             kinds = descriptor.local_descriptors(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
             chosen = rng.permutation(len(images) * kinds[0].shape[1])[: len(images) * each]
             yield [found.flatten(0, 1).numpy()[chosen] for found in kinds]

@@ -1,0 +1,126 @@
+"""What each file holds: a hash of its bytes, a sketch of its picture, and its brightest value.
+
+These are remembered by a file's place, size and date, so an unchanged set is not read again.
+"""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from univ_ray.data.copies import sketch_of
+from univ_ray.data.feature_files import by_row_group, feature_width, with_features
+from univ_ray.data.images import decode, peak_of, usual_maximum
+from univ_ray.data.reading import in_storage_order, pieces, read_images
+from univ_ray.data.samples import Samples, with_column
+from univ_ray.data.shards import VectorCodec
+from univ_ray.errors import InputError
+from univ_ray.storage import Location, digest, replacing, user_cache
+from univ_ray.terminal import Progress
+
+_FORMAT = 1
+_FOUND = pa.schema(
+    {"content": pa.uint64(), "sketch": pa.binary(), "peak": pa.float32(), "fault": pa.string()}
+)
+_KNOWN = _FOUND.append(pa.field("place", pa.string())).append(pa.field("stamp", pa.string()))
+_IMAGES_AT_ONCE = 512
+_RANGE_SAMPLE = 64
+
+
+def scanned(samples: Samples, images: bool = True) -> Samples:
+    """Add `content`, `sketch`, `peak` and `fault` to the table, of images or of ready features."""
+    table = samples.table
+    parts = table["part"].cast(pa.string()).fill_null("")
+    places = pc.binary_join_element_wise(table["file"], parts, "#")
+    file = user_cache() / "contents" / f"{digest([_FORMAT, samples.root.uri, images])}.parquet"
+    known = _remembered(file)
+    stamps = known["stamp"].take(pc.index_in(places, known["place"]))
+    new = table.append_column("place", places)
+    new = new.filter(pc.not_equal(stamps, table["stamp"]).fill_null(True))
+    if len(new):
+        read = _read_images if images else _read_features
+        found = pa.concat_tables(read(replace(samples, table=new)))
+        kept = known.filter(~pc.field("place").isin(found["place"]))
+        known = pa.concat_tables([kept, found])
+        with contextlib.suppress(OSError, InputError), replacing(file) as unfinished:
+            pq.write_table(known, unfinished, write_page_checksum=True)
+    own = known.take(pc.index_in(places, known["place"]))
+    for name in _FOUND.names:
+        table = with_column(table, name, own[name])
+    return replace(samples, table=table)
+
+
+def pixel_max_of(samples: Samples) -> float | None:
+    """Choose one white for the set's deep images, if it has any. Unscanned, by a sample of them."""
+    if "peak" in samples.table.column_names:
+        peaks = samples.table["peak"].drop_null().to_pylist()
+    else:
+        sample = samples.table.take(np.arange(0, len(samples), -(-len(samples) // _RANGE_SAMPLE)))
+        peaks = [peak for peak in read_images(samples.root, sample, peak_of)[1] if peak is not None]
+    # A rare image with stray values must not darken all the others.
+    return usual_maximum(float(np.quantile(peaks, 0.99, method="nearest"))) if peaks else None
+
+
+def number_for(content: bytes) -> int:
+    """Hash bytes to 64 bits."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def _remembered(file: Path) -> pa.Table:
+    try:
+        return pq.read_table(file, schema=_KNOWN, page_checksum_verification=True)
+    except (OSError, pa.ArrowException):
+        return _KNOWN.empty_table()
+
+
+def _read_images(samples: Samples) -> Iterator[pa.Table]:
+    table = samples.table
+    parts = (in_storage_order if samples.packed else pieces)(table, _IMAGES_AT_ONCE)
+    threads = (os.cpu_count() or 1) * (8 if samples.root.scheme else 1)  # A bucket makes them wait.
+    pool = ThreadPoolExecutor(threads)
+    with Progress() as progress, contextlib.ExitStack() as stack:
+        stack.callback(pool.shutdown, cancel_futures=True)
+        for done, found in enumerate(pool.map(partial(_scan, samples.root), parts), start=1):
+            progress.show(done / len(parts), [(f"scan {samples.root.name}", done / len(parts))])
+            yield found
+
+
+def _scan(root: Location, rows: pa.Table) -> pa.Table:
+    kept, seen, skipped = read_images(root, rows, _look)
+    by_id = dict(zip(kept["id"].to_pylist(), seen, strict=True))
+    # An unreadable file is the copy of no other.
+    by_id |= {name: {"content": number_for(name.encode()), "fault": why} for name, why in skipped}
+    listed = rows.select(["id", "place", "stamp"]).to_pylist()
+    return pa.Table.from_pylist([row | by_id[row["id"]] for row in listed], _KNOWN)
+
+
+def _look(content: bytes) -> dict[str, object]:
+    peak = peak_of(content)
+    sketch = sketch_of(decode(content, at_least=64, pixel_max=peak and usual_maximum(peak)))
+    return {"content": number_for(content), "sketch": sketch, "peak": peak}
+
+
+def _read_features(samples: Samples) -> Iterator[pa.Table]:
+    codec = VectorCodec(feature_width(samples))
+    table = samples.table.append_column("seen", samples.table["stamp"])
+    for group in by_row_group(samples, table):
+        for rows in with_features(group, samples.root, codec):
+            faults, places = rows.select(["reason", "place"]).to_pydict().values()
+            vectors = zip(codec.decode(rows["features"]), faults, places, strict=True)
+            contents = [
+                number_for(place.encode() if fault else vector.tobytes())
+                for vector, fault, place in vectors
+            ]
+            nothing = pa.nulls(len(rows))
+            columns = [pa.array(contents, pa.uint64()), nothing, nothing]
+            columns += [rows[name] for name in ("reason", "place", "seen")]
+            yield pa.table(columns, _KNOWN.names).cast(_KNOWN)

@@ -1,0 +1,75 @@
+"""Drawing rows to hold out, a whole group at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from univ_ray.storage import digest
+
+
+def stratified_choice(
+    strata: np.ndarray, share: float, rng: np.random.Generator, groups: np.ndarray | None = None
+) -> np.ndarray:
+    """Draw a mask over `share` of each stratum: at least one row or group, and never its last."""
+    if groups is not None:
+        _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
+        # By their first rows, so that rows that stand alone are drawn as without groups.
+        groups = np.argsort(np.argsort(firsts))[groups]
+        chosen = stratified_choice(strata[np.sort(firsts)], share, rng)
+        return _sparing(strata, groups, chosen, rng.random(len(chosen)))
+    chosen = np.zeros(len(strata), dtype=bool)
+    for members in _by_stratum(strata, rng.random(len(strata))):
+        chosen[members[: min(max(1, round(share * len(members))), len(members) - 1)]] = True
+    return chosen
+
+
+def stable_choice(
+    table: pa.Table, strata: np.ndarray, split: str, share: float, seed: int
+) -> np.ndarray:
+    """Draw a mask over about `share` of a grouped table, by each group's own hash.
+
+    So no row moves when others come or go. A group with a `remembered` member follows that. A
+    stratum that gets nothing gives a group that is not remembered, and none gives its last.
+    """
+    hashes, groups = np.unique(table["group"].to_numpy(), return_inverse=True)
+    chances = mixed(hashes, [seed, split]) / 2**64
+    chosen = chances < share
+    free = np.ones(len(hashes), bool)
+    if "remembered" in table.column_names:
+        rows = np.flatnonzero(table["remembered"].is_valid())
+        rows = rows[np.argsort(table["content"].to_numpy()[rows])]
+        settled, firsts = np.unique(groups[rows], return_index=True)
+        chosen[settled] = table["remembered"].to_numpy()[rows[firsts]] == split
+        free[settled] = False
+    for members in _by_stratum(strata, chances[groups]):
+        own = groups[members]
+        if not chosen[own].any():
+            chosen[own[free[own]][:1]] = True
+    chosen_rows = _sparing(strata, groups, chosen, chances + free)
+    if not (chosen_rows.any() or free.all()):  # The groups are not those that were remembered.
+        return stable_choice(table.drop_columns("remembered"), strata, split, share, seed)
+    return chosen_rows
+
+
+def mixed(hashes: np.ndarray, salt: object) -> np.ndarray:
+    """Turn 64-bit hashes into others for each salt, by SplitMix64's finaliser."""
+    values = hashes ^ np.uint64(int(digest(salt), 16))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values ^ values >> np.uint64(31)
+
+
+def _sparing(
+    strata: np.ndarray, groups: np.ndarray, chosen: np.ndarray, ranks: np.ndarray
+) -> np.ndarray:
+    """Give the chosen groups' rows, less the highest ranked group of a stratum that lost all."""
+    for members in _by_stratum(strata, ranks[groups]):
+        if chosen[groups[members]].all():
+            chosen[groups[members[-1:]]] = False
+    return chosen[groups]
+
+
+def _by_stratum(strata: np.ndarray, ranks: np.ndarray) -> Iterator[np.ndarray]:
+    order = np.lexsort((ranks, strata))
+    return iter(np.split(order, np.flatnonzero(np.diff(strata[order])) + 1))
