@@ -105,7 +105,7 @@ def is_saved_model(name: str) -> bool:
     where = Location.of(name)
     if (where / "model.json").exists():
         return True
-    if (where / "config.json").exists():  # saved by transformers
+    if (Location.of(sized(name)[0]) / "config.json").exists():  # saved by transformers
         return False
     looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1
     if looks_like_path or (where.exists() and "/" in name) or (where / "models").exists():
