@@ -36,6 +36,11 @@ _LOCAL = {
 def session(settings: ResourceSettings, demand: Demand = Demand()) -> Iterator[Plan]:  # noqa: B008
     """Connect to Ray, and plan for the demand."""
     with connected(settings):
+        if _address() != "local":
+            import ray
+
+            # Ray Data leaves an actor on the node that first uses it, which then never scales down.
+            ray.data.from_items([0]).take_all()
         yield cluster.plan_on_cluster(demand, settings)
 
 
