@@ -129,7 +129,7 @@ def test_a_lost_worker_and_a_tracking_outage(start, out, undisturbed, tmp_path):
     assert text.count("a worker was lost") == 1  # The other network went on.
     assert "The job goes on" in text
     assert_same_result(out, undisturbed, lost_at)
-    steps = trainings(undisturbed)[0]["curve"][-1]["step"]
+    steps = int(trainings(undisturbed)[0]["curve"][-1]["step"])
     assert sorted(point.step for point in curve) == list(range(1, steps + 1))
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     assert "target/accuracy" in runs["ensemble"].data.metrics
