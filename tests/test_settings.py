@@ -8,6 +8,7 @@ from univ_ray.cli import job_named
 from univ_ray.cli.commands import COMMANDS
 from univ_ray.config import gather, setting_names
 from univ_ray.errors import InputError
+from univ_ray.fit.settings import FitSettings
 from univ_ray.muldip.settings import MethodRecipe, MuldipSettings
 from univ_ray.tuning.job import job_for
 from univ_ray.tuning.spaces import TuneSettings
@@ -60,12 +61,12 @@ def test_the_manual_lists_exactly_the_settings():
     listed = set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE))
     assert listed == {
         n
-        for kind in (*(job.settings for job in JOBS), TuneSettings, MethodRecipe)
+        for kind in (*(job.settings for job in JOBS), FitSettings, TuneSettings, MethodRecipe)
         for n in setting_names(kind)
     }
 
 
 def test_every_job_has_the_same_script():
     scripts = {path.stem: path.read_text() for path in ROOT.glob("jobs/*.py")}
-    assert scripts.keys() == {"tune", *(job.name for job in JOBS)}
+    assert scripts.keys() == {"fit", "tune", *(job.name for job in JOBS)}
     assert len(set(scripts.values())) == 1

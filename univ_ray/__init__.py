@@ -34,10 +34,9 @@ def run(job: str, /, **settings: Any) -> dict[str, dict[str, float]]:
 
     A section is a dictionary: `run("muldip", source="a", targets=["b"], train={"epochs": 5})`.
     """
-    from univ_ray.cli import job_named
-    from univ_ray.config import changed, validated
+    from univ_ray.cli import run_job
+    from univ_ray.config import changed
 
-    found = job_named(job)
-    table = found.run(validated(found.settings, changed({}, settings))).table
+    table = run_job(job, changed({}, settings)).table
     rows = zip(table.methods, table.values.tolist(), strict=True)
     return {method: dict(zip(table.targets, row, strict=True)) for method, row in rows}

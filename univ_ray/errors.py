@@ -13,6 +13,10 @@ class StageError(RuntimeError):
     """A stage failed after the inputs were accepted."""
 
 
+class OutOfTime(StageError):
+    """The plan's deadline has passed."""
+
+
 def some(names: Iterable[object], limit: int = 5) -> str:
     """Quote the first few names for a message, and count the rest."""
     quoted = [repr(str(name)) for name in names]

@@ -14,16 +14,20 @@ from tests.helpers import (
     picture,
     read_csv,
     scores,
+    small_model,
     stages,
     weave_folders,
     write,
 )
 from univ_ray.cli import main
 from univ_ray.muldip.recipes import built_in_recipes
+from univ_ray.runtime.training import TrainingStage
 from univ_ray.training.stage import Train
 
 # `names` needs a sentence encoder; the other two differ from `categorical` only in their table.
-METHODS = [m for m in built_in_recipes() if m not in ("names", "superordinate", "hierarchical")]
+# The tops need a pretrained network, and have a test of their own.
+LEFT_OUT = ("names", "superordinate", "hierarchical", "top", "merged-tops", "merged-tops-control")
+METHODS = [m for m in built_in_recipes() if m not in LEFT_OUT]
 ADDED = ["cyan", "pink"]
 
 
@@ -65,6 +69,21 @@ def test_every_method_transfers_and_its_model_is_as_wide_as_reported(job):
     for row in job.table:
         model = job.models[row["method"]]
         assert model(model.preprocess(picture(0))[None]).shape == (1, int(row["width"]))
+
+
+def test_tuned_tops_stand_beside_their_download_at_its_cost(job, monkeypatch):
+    monkeypatch.setattr(TrainingStage, "fit", TrainingStage.fit_briefly)
+    root = job.out.parent
+    settings = {"source": root / "source", "targets": root / "target", "out": root / "tops"}
+    train = {"backbone": small_model(root / "download"), "pretrained": True, "epochs": 1}
+    top = {"share": 0.95, "epochs": 20, "learning_rate": 0.002, "mix": 0.8}
+    found = univ_ray.run("muldip", **settings, train=train, top=top, methods=LEFT_OUT[3:])
+    assert list(found) == ["download", "reference", *LEFT_OUT[3:]]
+    assert all(found[name]["target"] > found["download"]["target"] + 10 for name in LEFT_OUT[3:])
+    rows = read_csv(root / "tops/universality.csv")
+    assert len({(r["width"], r["multiply_adds"]) for r in rows if r["method"] != "reference"}) == 1
+    assert len(stages(root / "tops", "top")) == 3
+    assert "points over the frozen download" in (root / "tops/report.html").read_text("utf-8")
 
 
 def test_widths_and_costs(job):

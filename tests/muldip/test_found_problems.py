@@ -7,6 +7,7 @@ from univ_ray.models.text import embed_texts
 from univ_ray.muldip import finer, groupings
 from univ_ray.muldip.selection import most_diverse, select_classes
 from univ_ray.muldip.settings import FtdgSettings
+from univ_ray.training.clustering import by_clustering
 
 
 def test_random_groups_are_even_and_seeded():
@@ -51,5 +52,5 @@ def test_the_next_class_is_the_farthest_on_average():
 @needs(ENCODER)
 def test_names_that_mean_alike_are_grouped():
     names = ["dog", "truck", "puppy", "apple", "car", "pear"]
-    found = groupings.by_clustering(embed_texts(names, ENCODER), 3, seed=0)
+    found = by_clustering(embed_texts(names, ENCODER), 3, seed=0)
     assert found.group_of == [0, 1, 0, 2, 1, 2]

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, get_type_hints
@@ -78,7 +78,7 @@ def job_named(name: str) -> Job:
     from univ_ray.jobs.run import Job
 
     if name not in _JOBS:
-        raise InputError(f"There is no job {name!r}. {suggest(name, _JOBS)}")
+        raise InputError(f"There is no job {name!r}. {suggest(name, ['fit', *_JOBS])}")
     return Job(name, _function(name))
 
 
@@ -103,16 +103,25 @@ def _run(command: str, **flags: Any) -> None:
 def _run_configured(
     command: str, config: Path | None, dry_run: bool, settings: list[str], **flags: Any
 ) -> None:
-    """Run a job, or a command that is handed all the jobs, as `tune` is."""
-    from univ_ray.config import gather, validated
+    """Run a job; `fit`, which plans as it goes; or `tune`, which is handed all the jobs."""
+    from univ_ray.config import gather
 
     values = gather(config, flags, settings)
     if COMMANDS[command].demo and not config and not values.keys() & {"source", "targets"}:
         print("No data was given, so this is the demo.", file=sys.stderr)
         values = gather(COMMANDS[command].demo, flags, settings)
-    if command in _JOBS:
-        job = job_named(command)
-        checked = validated(job.settings, values, f"{config}: " if config else "")
-        (job.preview if dry_run else job.run)(checked)
-    else:
+    if command == "tune":
         _function(command)(values, {name: job_named(name) for name in _JOBS}, dry_run)
+    else:
+        run_job(command, values, dry_run, f"{config}: " if config else "")
+
+
+def run_job(name: str, values: Mapping[str, Any], dry_run: bool = False, origin: str = "") -> Any:
+    """Check a job's settings and run it, and return its findings. `origin` leads a message."""
+    from univ_ray.config import validated
+
+    if name == "fit":
+        fit = _function(name)
+        return fit(validated(get_type_hints(fit)["settings"], values, origin), dry_run)
+    job = job_named(name)
+    return (job.preview if dry_run else job.run)(validated(job.settings, values, origin))

@@ -26,6 +26,8 @@ class Command:
 _ANY_MODEL = (
     "a saved model's folder; a timm, torchvision or Hugging Face name; fisher or bow. A+B fuses"
 )
+_FIT_SOURCES = "labelled images to train on (default: the targets' training splits)"
+_FIT_MODELS = "networks to start from; the first is tuned (default: one that suits the budget)"
 _SEVERAL = {"nargs": "+", "action": "extend"}
 _SOURCE = Flag("--source", "PATH", "labelled images to train on")
 _TARGETS = Flag("--target", "PATH", "data to score on", dest="targets", **_SEVERAL)
@@ -42,6 +44,18 @@ _JOB = (
 )
 
 COMMANDS = {
+    "fit": Command(
+        "fit.job:fit",
+        "find the best representation that a time budget allows, starting from pretrained models",
+        "--source photos --target birds --target shops.csv --minutes 10 --out runs/f",
+        [
+            Flag("--source", "PATH", _FIT_SOURCES, dest="sources", **_SEVERAL),
+            _TARGETS,
+            Flag("--model", "NAME_OR_DIR", _FIT_MODELS, dest="models", **_SEVERAL),
+            Flag("--minutes", "N", "the budget, over all runs (default: 10)", type=positive(float)),
+            *_JOB,
+        ],
+    ),
     "muldip": Command(
         "muldip.job:plan",
         "train a fused representation and measure how it transfers; with no data, run the demo",

@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from univ_ray.storage import digest
 
+_ROWS_PER_STRATUM = 10
+
 
 def stratified_choice(
     strata: np.ndarray, share: float, rng: np.random.Generator, groups: np.ndarray | None = None
@@ -50,6 +52,18 @@ def stable_choice(
     if not (chosen_rows.any() or free.all()):  # The groups are not those that were remembered.
         return stable_choice(table.drop_columns("remembered"), strata, split, share, seed)
     return chosen_rows
+
+
+def class_sample(strata: np.ndarray, ranks: np.ndarray, count: int) -> np.ndarray:
+    """Mask the `count` rows of lowest rank, among so few strata that each keeps enough of them."""
+    order = np.argsort(ranks, kind="stable")
+    if len(order) > count:
+        names, sizes = np.unique(strata, return_counts=True)
+        drawn = np.random.default_rng(0).permutation(len(names))
+        enough = np.searchsorted(np.cumsum(sizes[drawn]), count) + 1
+        kept = names[drawn[: max(2, count // _ROWS_PER_STRATUM, enough)]]
+        order = order[np.isin(strata[order], kept)]
+    return np.isin(np.arange(len(strata)), order[:count])
 
 
 def mixed(hashes: np.ndarray, salt: object) -> np.ndarray:

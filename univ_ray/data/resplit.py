@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from univ_ray.data.draws import stratified_choice
-from univ_ray.data.samples import Task, truth_of
+from univ_ray.data.samples import Task, truth_of, with_column
 from univ_ray.data.shards import Piece, Shards
 from univ_ray.data.splits import VALIDATION_SHARE
 
@@ -24,6 +24,15 @@ class Resplit(Shards):
         rows, content = self.stored.read(piece._replace(start=0, stop=int(own[-1]) + 1))
         splits = pa.array([piece.split] * len(own))
         return rows.take(own).drop_columns("split").append_column("split", splits), content[own]
+
+    def listing(self) -> pa.Table:
+        tables = []
+        for piece in self.pieces:
+            own = self.selected[piece.file, piece.split][piece.start : piece.stop]
+            whole = piece._replace(start=0, stop=int(own[-1]) + 1)
+            rows = replace(self.stored, pieces=(whole,)).listing().take(own)
+            tables.append(with_column(rows, "split", pa.repeat(piece.split, len(own))))
+        return pa.concat_tables(tables)
 
 
 def without_test(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -50,11 +51,31 @@ class Codec:
     def decode(self, column: pa.ChunkedArray) -> np.ndarray:
         if self.jpeg:
             return np.stack([np.asarray(Image.open(io.BytesIO(cell.as_py()))) for cell in column])
+        return ArrayCodec(self.column, (self.view.size, self.view.size, 3), "uint8").decode(column)
+
+
+@dataclass(frozen=True)
+class ArrayCodec:
+    """A column of arrays of one shape, as their bytes."""
+
+    column: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @staticmethod
+    def encode(arrays: np.ndarray) -> pa.Array:
+        return pa.array([array.tobytes() for array in arrays], pa.large_binary())
+
+    def decode(self, column: pa.ChunkedArray) -> np.ndarray:
         cells = column.combine_chunks().cast(pa.large_binary())
         _, offsets, values = cells.buffers()
         start = np.frombuffer(offsets, np.int64)[cells.offset]
-        pixels = np.frombuffer(values, np.uint8, len(cells) * self.row_bytes, start)
-        return pixels.reshape(len(cells), self.view.size, self.view.size, 3)
+        flat = np.frombuffer(values, self.dtype, len(cells) * math.prod(self.shape), start)
+        return flat.reshape(len(cells), *self.shape)
 
 
 def as_jpeg(pixels: np.ndarray) -> bytes:
@@ -136,7 +157,7 @@ class Shards:
     """An ingested data set. It holds no pixels, so it is cheap to hand to a worker."""
 
     folder: Location
-    codec: Codec | VectorCodec
+    codec: Codec | VectorCodec | ArrayCodec
     pieces: tuple[Piece, ...]
 
     @property
@@ -172,7 +193,8 @@ class Shards:
 
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
         """Read the piece's rows and their images or features."""
-        table = pq.ParquetFile((self.folder / piece.file).open()).read(use_threads=False)
+        file = pq.ParquetFile((self.folder / piece.file).open())
+        table = file.read([*COLUMNS, self.codec.column], use_threads=False)
         table = table.slice(piece.start, piece.stop - piece.start)
         return table.select(COLUMNS), self.codec.decode(table[self.codec.column])
 
@@ -208,6 +230,45 @@ class FusedShards(Shards):
         return tables[0], fuse(parts, self.normalize)
 
 
+@dataclass(frozen=True)
+class ScaledShards(Shards):
+    """Vectors times `factors`, without the columns where those are zero."""
+
+    whole: Shards
+    factors: np.ndarray
+
+    @classmethod
+    def of_whole(cls, whole: Shards, factors: np.ndarray) -> ScaledShards:
+        return cls(
+            whole.folder, VectorCodec(int(np.sum(factors > 0))), whole.pieces, whole, factors
+        )
+
+    def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
+        rows, features = self.whole.read(piece)
+        return rows, features[:, self.factors > 0] * self.factors[self.factors > 0]
+
+
+@dataclass(frozen=True)
+class JoinedShards(Shards):
+    """Several data sets, one after the other. A row's `member` column tells which it is from."""
+
+    members: tuple[Shards, ...] = ()
+
+    @classmethod
+    def of_members(cls, members: Sequence[Shards]) -> JoinedShards:
+        pieces = tuple(
+            piece._replace(file=f"{index}/{piece.file}")
+            for index, member in enumerate(members)
+            for piece in member.pieces
+        )
+        return cls(members[0].folder, members[0].codec, pieces, tuple(members))
+
+    def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
+        index, file = piece.file.split("/", 1)
+        rows, content = self.members[int(index)].read(piece._replace(file=file))
+        return rows.append_column("member", pa.repeat(int(index), len(rows))), content
+
+
 def fuse(features: Sequence[ArrayT], normalize: bool, library: Any = np) -> ArrayT:
     """Divide each network's features, image by image, by their L-infinity norm; concatenate.
 
@@ -233,7 +294,7 @@ def shuffled(samples: Samples, seed: int) -> pa.Table:
 
 
 def write_shard(file: Location, rows: pa.Table) -> None:
-    is_dense = isinstance(rows.schema.types[-1], pa.FixedSizeListType)
+    is_dense = any(isinstance(kind, pa.FixedSizeListType) for kind in rows.schema.types)
     compression = "none" if is_dense else "zstd"  # Floats do not shrink.
     options = {"use_dictionary": ["split"], "write_statistics": False}
     pq.write_table(rows, file.path, filesystem=file.fs, compression=compression, **options)

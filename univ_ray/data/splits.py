@@ -105,7 +105,7 @@ def hold_out(
         if name in splits:
             continue
         train = np.flatnonzero(splits == "train")
-        strata = _strata(samples)[train]
+        strata = strata_of(samples)[train]
         if samples.by_content:
             chosen = stable_choice(samples.table.take(train), strata, name, share, seed)
         else:
@@ -115,8 +115,8 @@ def hold_out(
     return notes
 
 
-def _strata(samples: Samples) -> np.ndarray:
-    """Each image's class or, where it has several, the rarest."""
+def strata_of(samples: Samples) -> np.ndarray:
+    """Give each image's class or, where it has several, the rarest."""
     labels = single_labels(samples.table)
     if samples.task == "single-label":
         return labels if samples.classes else np.zeros(len(samples), int)

@@ -43,6 +43,12 @@ class Classifier:
         names = [name for name, keep in zip(self.classes, kept, strict=True) if keep]
         return replace(self, weights=self.weights[kept], biases=self.biases[kept], classes=names)
 
+    def unscaled(self, factors: np.ndarray) -> Classifier:
+        """Adapt it to whole vectors, if it was fitted on them times `factors`, less the zeros."""
+        weights = np.zeros((len(self.classes), len(factors)), np.float32)
+        weights[:, factors > 0] = self.weights * factors[factors > 0]
+        return replace(self, weights=weights)
+
     def save(self, file: Location) -> None:
         about = {"classes": self.classes, "multi_label": self.multi_label, "loss": self.loss}
         arrays = {name: v for name, v in self.embedding.items() if isinstance(v, np.ndarray)}

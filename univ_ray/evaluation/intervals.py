@@ -47,6 +47,17 @@ class Evidence:
 
         return float(lead(self.table.aggregates())), float(_margin(*map(lead, self._aggregates)))
 
+    def points_over(self, one: str, other: str) -> list[tuple[float, float]]:
+        """Give one method's lead on each target and then on their mean, each with its margin."""
+        first, second = map(self.table.methods.index, (one, other))
+
+        def leads(scores: np.ndarray) -> np.ndarray:
+            own = scores[..., first, :] - scores[..., second, :]
+            return np.concatenate([own, own.mean(-1, keepdims=True)], axis=-1)
+
+        margins = _margin(leads(self.by_seed), leads(self.resampled))
+        return list(zip(leads(self.table.values).tolist(), margins.tolist(), strict=True))
+
     def tied(self, one: str, other: str) -> bool:
         lead, margin = self.gap(one, other)
         return abs(lead) <= margin

@@ -203,6 +203,7 @@ PROTOCOLS = {
 class ProbeSettings(Section):
     protocol: str = "svm"
     metric: Literal["accuracy", "mean_per_class_accuracy"] = "accuracy"
+    parts: Literal["all", "chosen"] = "all"
     lam: PositiveFloat | None = None
     rho: Annotated[float, Field(gt=0, lt=1)] = 0.1
     step: Annotated[Listed[PositiveFloat], Field(min_length=1)] | None = None

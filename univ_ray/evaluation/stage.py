@@ -1,7 +1,7 @@
 """Scoring one method on one target, with all its features in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,10 @@ import numpy as np
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.resplit import Resplit, without_test
 from univ_ray.data.samples import Task
-from univ_ray.data.shards import Shards
+from univ_ray.data.shards import ScaledShards, Shards
 from univ_ray.evaluation.metrics import Grouping
 from univ_ray.evaluation.protocols import PROTOCOLS, ProbeSettings, evaluate
-from univ_ray.evaluation.target import Scored, Target
+from univ_ray.evaluation.target import Choice, Scored, Target
 from univ_ray.keys import keyed
 from univ_ray.models.features import FeatureStage, fused
 from univ_ray.runtime.plan import Plan
@@ -29,6 +29,7 @@ class Vectors:
     features: Sequence[FeatureStage] = ()
     normalize: bool = False
     score_on: str = "test"
+    choice: Stage[Choice] | None = None  # of their parts
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -36,11 +37,22 @@ class Vectors:
 
     @property
     def needs(self) -> Sequence[Stage]:
-        return self.features or [self.data]
+        stored: Sequence[Stage] = self.features or [self.data]
+        return [*stored, self.choice] if self.choice else stored
 
     @property
     def shards(self) -> Shards:
-        return fused(self.features, self.normalize) if self.features else self.data.shards
+        whole = fused(self.features, self.normalize) if self.features else self.data.shards
+        factors = self.factors()
+        return whole if factors is None else ScaledShards.of_whole(whole, factors)
+
+    def factors(self) -> np.ndarray | None:
+        """Give what the choice multiplies each feature by."""
+        if not self.choice:
+            return None
+        found = self.choice.result.factors
+        runs = [np.repeat(stage.among(found), stage.parts) for stage in self.features]
+        return np.concatenate(runs).astype(np.float32)
 
     def grouping(self) -> Grouping | None:
         """Give the groups of the scored split's rows, in their stored order."""
@@ -79,7 +91,7 @@ class Probe(Stage[Scored]):
         samples = self.vectors.data.samples
         target = self.vectors.for_scoring(), list(samples.classes), samples.task
         how = self.vectors.data.groups, self.settings, self.seed, plan.device
-        return run_remotely(plan, _probe, *target, *how, self.folder)
+        return run_remotely(plan, _probe, *target, *how, self.vectors.factors(), self.folder)
 
 
 def _probe(
@@ -90,6 +102,7 @@ def _probe(
     settings: ProbeSettings,
     seed: int,
     device: str,
+    factors: np.ndarray | None,
     out: Location,
 ) -> Scored:
     rows, features = shards.read_all()
@@ -97,4 +110,7 @@ def _probe(
         order = np.argsort(rows["row"].to_numpy())
         rows, features = rows.take(order), features[order]
     target = Target.from_table(rows, features, classes, task, groups)
-    return evaluate(target, settings, seed, device).saved(out)
+    outcome = evaluate(target, settings, seed, device)
+    if factors is not None and outcome.classifier:
+        outcome = replace(outcome, classifier=outcome.classifier.unscaled(factors))
+    return outcome.saved(out)

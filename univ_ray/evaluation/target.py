@@ -65,6 +65,16 @@ class Scored(Measured):
 
 
 @dataclass(frozen=True)
+class Choice:
+    """What cross-validation made of a target's vectors. Parts go by their features' stage."""
+
+    shares: dict[str, list[float]]  # of each part, in the vectors' variance
+    factors: dict[str, list[float]]  # by which each part is multiplied
+    losses: list[float]  # of each left-out row
+    score: float
+
+
+@dataclass(frozen=True)
 class Outcome:
     measured: Measured
     details: dict[str, float] = field(default_factory=dict)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.samples import Samples
 from univ_ray.data.shards import Codec
+from univ_ray.evaluation.choice import PartChoice
 from univ_ray.evaluation.stage import Probe, Vectors
 from univ_ray.evaluation.target import Scored
 from univ_ray.jobs.settings import JobSettings, TargetSettings
@@ -43,6 +44,8 @@ class Comparison:
     methods: Sequence[Method]
     reference: str
     sources: Sequence[Ingest] = ()
+    download: str | None = None  # the method that needs no training, if others start from it
+    remarks: Sequence[str] = ()  # under the report's headline
     # What else the job runs, and the parts of the report that are made once all is done.
     more_stages: Sequence[Stage] = ()
     sections: Callable[[], list[Section]] = field(default=list)
@@ -78,10 +81,14 @@ def probes(
     method: str, models: Sequence[Model], targets: Mapping[str, Samples], settings: TargetSettings
 ) -> list[dict[str, Stage]]:
     """Plan a probe on each target, for each seed's model."""
+
+    def probe(model: Model, name: str, seed: int) -> Stage:
+        found = vectors(model, name, targets[name], settings)
+        if settings.probe.parts == "chosen" and found.features:
+            found = PartChoice(method, found).chosen
+        return Probe(method, found, settings.probe, seed)
+
     return [
-        {
-            name: Probe(method, vectors(model, name, samples, settings), settings.probe, seed)
-            for name, samples in targets.items()
-        }
+        {name: probe(model, name, seed) for name in targets}
         for model, seed in zip(models, settings.every_seed, strict=True)
     ]

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -10,7 +11,7 @@ from univ_ray.data.ingest import Ingest
 from univ_ray.jobs import facts
 from univ_ray.jobs.comparison import stage_store
 from univ_ray.jobs.settings import JobSettings
-from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, shortfall
+from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, plan_on_cluster, shortfall
 from univ_ray.runtime.plan import ON_THE_DRIVER, Demand, Plan
 from univ_ray.runtime.preflight import check_cluster
 from univ_ray.runtime.repair import discard_damaged
@@ -18,38 +19,83 @@ from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import intended, session
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.training import TrainingStage
+from univ_ray.storage import Location
 from univ_ray.terminal import Progress, duration, print_table, say
 from univ_ray.tracking.runs import Tracker
 from univ_ray.training.stage import Train
 
 
 def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) -> None:
-    """Run the pending stages. Ingest is first, so that bad data is refused before any training."""
-    ingests = [stage for stage in stages if isinstance(stage, Ingest)]
-    with Progress() as progress, contextlib.ExitStack() as stack:
-        for note in discard_damaged(stages):
-            progress.note(note)
-        pending = [stage for stage in stages if not stage.done]
-        watcher = _Watcher(pending, progress, tracker)
-        progress.note(f"{len(pending)} stages to run, {len(stages) - len(pending)} reused")
+    with Executor(settings, tracker) as executor:
+        pending = executor.pending(stages)
+        executor.note(f"{len(pending)} stages to run, {len(stages) - len(pending)} reused")
+        executor.run(stages)
+
+
+class Executor(contextlib.ExitStack):
+    """Runs one batch of stages after another. Ray starts when the first one needs it."""
+
+    def __init__(self, settings: JobSettings, tracker: Tracker) -> None:
+        super().__init__()
+        self.settings = settings
+        self.tracker = tracker
+        self.progress = self.enter_context(Progress())
+        self.note = self.progress.note
+        self._checked: set[str] = set()
+        self._logged: set[str] = set()
+        self._is_up = False
+
+    def pending(self, stages: Sequence[Stage]) -> list[Stage]:
+        """List the stages that have yet to run, the damaged ones among them."""
+        for note in discard_damaged(stages, self._checked):
+            self.note(note)
+        return [stage for stage in stages if not stage.done]
+
+    def start(self) -> None:
+        if not self._is_up:
+            self.plan(Demand())
+
+    def plan(self, demand: Demand, reads: Sequence[Location] = ()) -> Plan:
+        """Plan for the demand, on nodes that can reach the store and `reads`."""
+        if self._is_up:
+            plan = plan_on_cluster(demand, self.settings.resources)
+        else:
+            plan = self.enter_context(session(self.settings.resources, demand))
+            self.note(f"Ray is up; stages run {plan}")
+        if reads or not self._is_up:
+            check_cluster(stage_store(self.settings), reads, plan, self.note)
+        self._is_up = True
+        return plan
+
+    def run(
+        self, stages: Sequence[Stage], lanes: int | None = None, deadline: float | None = None
+    ) -> None:
+        """Run the pending stages. Ingest is first, so that bad data is refused before any training.
+
+        `stages` is in the order that `with_needs` gives.
+        """
+        ingests = [stage for stage in stages if isinstance(stage, Ingest)]
+        pending = self.pending(stages)
+        watcher = _Watcher(pending, self.progress, self.tracker)
         for stage in stages:
-            if isinstance(stage, TrainingStage) and stage.done:
+            if isinstance(stage, TrainingStage) and stage.done and stage.key not in self._logged:
                 watcher.log_curve(stage)
+            self._logged.add(stage.key)
         for stage in pending:
             if stage.on_driver:
                 stage.execute(ON_THE_DRIVER)
         if pending := [stage for stage in pending if not stage.on_driver]:
-            plan = stack.enter_context(session(settings.resources, demand_of(pending)))
-            progress.note(f"Ray is up; stages run {plan}")
-            read = [where for stage in pending for where in stage.reads]
-            check_cluster(stage_store(settings), read, plan, progress.note)
+            demand = demand_of(pending)
+            reads = [where for stage in pending for where in stage.reads]
+            plan = self.plan(replace(demand, lanes=lanes or demand.lanes), reads)
+            plan = replace(plan, deadline=deadline)
         for batch in (ingests, stages):
             pa.default_memory_pool().release_unused()  # Long listings leave much behind.
             for running in run_stages(batch, plan) if pending else ():
                 watcher.update(running, plan)
             if batch is ingests:
                 for ingest in ingests:
-                    ingest.check(settings.max_unreadable)
+                    ingest.check(self.settings.max_unreadable)
 
 
 def preview(stages: Sequence[Stage], settings: JobSettings) -> None:
@@ -59,7 +105,7 @@ def preview(stages: Sequence[Stage], settings: JobSettings) -> None:
     print_table(["state", "stage", "of", "key"], rows, text_columns=4)
     say(f"{len(pending)} to run and {len(stages) - len(pending)} cached in {stage_store(settings)}")
     if pending:
-        say(f"Resources: {intended(settings.resources, demand_of(pending))}")
+        say(f"Resources: {intended(settings.resources, demand_of(pending))[1]}")
 
 
 def demand_of(pending: Sequence[Stage]) -> Demand:

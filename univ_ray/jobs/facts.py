@@ -34,6 +34,8 @@ def of_comparison(job: str, comparison: Comparison, parameters: dict[str, Any]) 
         data=list({(one.role, one.name): one for one in data}.values()),
         settings=parameters,
         sections=comparison.sections(),
+        download=comparison.download,
+        remarks=comparison.remarks,
     )
 
 

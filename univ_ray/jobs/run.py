@@ -83,21 +83,38 @@ def _warn_if_temporary(out: Location) -> None:
 
 
 def conclude(job: str, comparison: Comparison, tracker: Tracker) -> Findings:
-    settings = comparison.settings
-    out = output_folder(settings)
-    execute(comparison.stages(), settings, tracker)
-    findings = facts.of_comparison(job, comparison, parameters(settings))
+    execute(comparison.stages(), comparison.settings, tracker)
+    return publish(job, comparison).announce(tracker)
+
+
+@dataclass(frozen=True)
+class Published:
+    """What a job has left in its output folder."""
+
+    out: Location
+    findings: Findings
+    models: dict[str, Location]
+    files: list[Location]
+
+    def announce(self, tracker: Tracker) -> Findings:
+        """Print it, and record it in MLflow."""
+        print_findings(self.findings)
+        terminal.say(f"Report  {self.out / 'report.html'}")
+        terminal.say(f"Models  {self.out / 'models'}")
+        tracker.log_findings(self.findings, self.models, self.files)
+        terminal.say(f"MLflow  {tracker.how_to_open}")
+        return self.findings
+
+
+def publish(job: str, comparison: Comparison) -> Published:
+    """Write a finished comparison's models, tables and report."""
+    out = output_folder(comparison.settings)
+    findings = facts.of_comparison(job, comparison, parameters(comparison.settings))
     models = {
         m.name: _save_model(m, comparison.sources, out / "models") for m in comparison.methods
     }
     files = [*write_tables(findings, out), write_report(findings, out / "report.html")]
-
-    print_findings(findings)
-    terminal.say(f"Report  {out / 'report.html'}")
-    terminal.say(f"Models  {out / 'models'}")
-    tracker.log_findings(findings, models, files)
-    terminal.say(f"MLflow  {tracker.how_to_open}")
-    return findings
+    return Published(out, findings, models, files)
 
 
 def parameters(settings: JobSettings) -> dict[str, Any]:

@@ -9,18 +9,29 @@ import torch
 from univ_ray.data.images import central
 from univ_ray.data.reading import Part, read_views
 from univ_ray.errors import StageError, some
-from univ_ray.models.devices import has_bf16
+from univ_ray.models.devices import as_input, has_bf16
 from univ_ray.models.network import Network
 from univ_ray.models.representation import Representation
+from univ_ray.models.spec import Cut, ReadOut
+from univ_ray.models.trunk import Top, stored_output
 from univ_ray.storage import Location
 
 
 class Extractor:
     """A model, made ready for inference on a device. A stage's folder gives raw features."""
 
-    def __init__(self, model: Representation | Location, device: str, precision: str) -> None:
+    def __init__(
+        self,
+        model: Representation | Location,
+        device: str,
+        precision: str,
+        readout: ReadOut | None = None,
+    ) -> None:
         if isinstance(model, Location):
-            model = Representation([Network.load(model)], normalize=False)
+            network = Network.load(model)
+            if readout:
+                network.read_out(readout)
+            model = Representation([network], normalize=False)
         self.model = model.for_inference(torch.device(device))
         automatic = "bf16" if has_bf16(torch.device(device)) else "fp32"
         self.precision = automatic if precision == "auto" else precision
@@ -37,10 +48,31 @@ class Extractor:
             return [], np.empty((0, self.model.width), np.float32), skipped
         return kept["id"].to_pylist(), self._embed(images), skipped
 
+    def layer_by_layer(self, images: np.ndarray, cut: Cut | None, mirror: bool) -> list[np.ndarray]:
+        """Compute the features, the read-out's raw parts and, with a cut, the trunk's output."""
+        (network,) = self.model.networks
+
+        def compute(pixels: torch.Tensor) -> list[torch.Tensor]:
+            inputs = as_input(pixels.flip(2) if mirror else pixels)
+            with stored_output(network, [cut.layer] if cut else []) as maps:
+                parts = network.raw_parts(inputs)
+            return [parts[0], torch.cat(parts, 1), *maps]
+
+        centres = central(images, network.spec.view.size)
+        return list(map(self._checked, self.model.in_batches(compute, [centres], self.precision)))
+
+    def of_maps(self, maps: np.ndarray, cut: Cut) -> np.ndarray:
+        """Compute the features from the trunk's stored output."""
+        top = Top(self.model.networks[0], cut)
+        (features,) = self.model.in_batches(lambda own: [top(own).float()], [maps], self.precision)
+        return self._checked(features)
+
     def _embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
-        features = self.model.embed(images, self.precision)
+        return self._checked(self.model.embed(images, self.precision))
+
+    def _checked(self, features: np.ndarray) -> np.ndarray:
         if not np.isfinite(features).all():
-            backbones = some(network.spec.backbone for network in self.model.networks)  # type: ignore[union-attr]
+            backbones = some(network.spec.backbone for network in self.model.networks)
             raise StageError(
                 f"the features of {backbones} are not finite in {self.precision}. Its weights are "
                 "damaged, or its training diverged."

@@ -74,3 +74,7 @@ def as_map(output: torch.Tensor) -> torch.Tensor:
         side = int(output.shape[1] ** 0.5)
         return output[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
     return output
+
+
+def has_class_token(output: torch.Tensor) -> bool:
+    return output.ndim == 3 and output.shape[1] != int(output.shape[1] ** 0.5) ** 2

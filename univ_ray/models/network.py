@@ -16,7 +16,7 @@ from univ_ray.errors import InputError
 from univ_ray.models import backbones
 from univ_ray.models.devices import standardized, to_safetensors
 from univ_ray.models.heads import Headed, resized
-from univ_ray.models.layers import as_map, inner_layers, tapped
+from univ_ray.models.layers import as_map, has_class_token, inner_layers, tapped
 from univ_ray.models.necks import Grown, dense
 from univ_ray.models.spec import (
     SMALL_WIDTH,
@@ -29,7 +29,7 @@ from univ_ray.models.spec import (
 )
 from univ_ray.storage import Location
 
-_ON_THE_BACKBONE = ("neck", "growth", "readout", "projection")
+_ON_THE_BACKBONE = ("neck", "growth", "readout", "projection", "scales")
 
 
 class Network(nn.Module):
@@ -60,16 +60,23 @@ class Network(nn.Module):
             self.read_out(spec.readout)
         if spec.projection:
             self.project(spec.projection)
+        if spec.scales:
+            self._changed(scales=spec.scales)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         images = standardized(images, self.mean, self.std)
         readout = self.spec.readout
         if readout is None:
-            return self.projection(self._top(images))
+            return self._scaled([self.projection(self._top(images))])
         views = [images, images.flip(3)] if readout.flip else [images]
-        parts = zip(*(self._parts(view, readout.grid) for view in views), strict=True)
+        parts = zip(*(self._parts(view, readout) for view in views), strict=True)
         features = [functional.normalize(torch.stack(part).sum(0)) for part in parts]
-        return self.projection(torch.cat(features, 1))
+        return self.projection(self._scaled(features))
+
+    def _scaled(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        if scales := self.spec.scales:
+            parts = [part * scale for part, scale in zip(parts, scales, strict=True) if scale]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def _top(self, images: torch.Tensor) -> torch.Tensor:
         if self.grown is None:
@@ -78,11 +85,19 @@ class Network(nn.Module):
             below = self.backbone(images)
         return self.grown(self.neck(below), below, read)
 
-    def _parts(self, images: torch.Tensor, grid: int) -> list[torch.Tensor]:
+    def raw_parts(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """Compute the parts of the read-out for one view, before they are normalised."""
+        readout = self.spec.readout
+        return self._parts(standardized(images, self.mean, self.std), readout) if readout else []
+
+    def _parts(self, images: torch.Tensor, readout: ReadOut) -> list[torch.Tensor]:
         with tapped(self.backbone, self.taps) as inner:
-            top = self._top(images)
-        pooled = (functional.adaptive_avg_pool2d(as_map(inner[name]), grid) for name in self.taps)
-        return [part.flatten(1).float() for part in (top, *pooled)]
+            parts = [self._top(images)]
+        for output in (inner[name] for name in self.taps):
+            parts.append(functional.adaptive_avg_pool2d(as_map(output), readout.grid))
+            if readout.tokens and has_class_token(output):
+                parts.append(output[:, 0])
+        return [part.flatten(1).float() for part in parts]
 
     @property
     def default_width(self) -> int:
@@ -112,7 +127,7 @@ class Network(nn.Module):
         layers = inner_layers(self.backbone, self.spec.view.size)
         self.taps = layers[max(0, len(layers) - readout.layers) :]
         self.projection = nn.Identity()
-        self._changed(readout=readout, projection=None)
+        self._changed(readout=readout, projection=None, scales=None)
 
     def project(self, width: int) -> nn.Linear:
         self.projection = layer = nn.Linear(self.width, width)
@@ -145,7 +160,20 @@ class Network(nn.Module):
             parameters=sum(p.numel() for p in self.parameters()),
             multiply_adds=counter.get_total_flops() // 2,
             sparse=self.spec.is_sparse,
+            parts=self.part_widths(),
         )
+
+    @torch.no_grad()
+    def part_widths(self) -> tuple[int, ...]:
+        """Give the width of each part of the read-out, unless a projection mixes them."""
+        if self.spec.projection:
+            return ()
+        blank = self.mean.new_zeros(2, 3, self.spec.view.size, self.spec.view.size)
+        was_training = self.training
+        parts = self.eval().raw_parts(blank)
+        self.train(was_training)
+        pairs = zip(parts, self.spec.scales or [1] * len(parts), strict=False)
+        return tuple(part.shape[1] for part, scale in pairs if scale)
 
     def save(self, folder: Location) -> None:
         weights_file(folder).write_bytes(to_safetensors(self.state_dict()))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -53,7 +54,7 @@ class Representation(nn.Module):
         self, networks: Sequence[Network], normalize: bool, pixel_max: float | None = None
     ) -> None:
         super().__init__()
-        self.networks = nn.ModuleList(networks)
+        self.networks = cast(list[Network], nn.ModuleList(networks))
         self.normalize = normalize
         self.pixel_max = pixel_max
         views = [network.spec.view.ranged(pixel_max) for network in networks]
@@ -72,8 +73,7 @@ class Representation(nn.Module):
 
     def for_inference(self, device: torch.device) -> Representation:
         """Make a copy that gives the same features, sooner. It is not to be saved or trained."""
-        networks: list[Network] = list(self.networks)  # type: ignore[arg-type]
-        faster = [folded(network, network.spec.view.size) for network in networks]
+        faster = [folded(network, network.spec.view.size) for network in self.networks]
         if device.type == "cpu":
             faster = [with_winograd(network) for network in faster]
         return on_device(Representation(faster, self.normalize, self.pixel_max), device)
@@ -84,23 +84,35 @@ class Representation(nn.Module):
         features = [network(inputs[view]).float() for network, view in pairs]
         return fuse(features, self.normalize, torch)
 
-    @torch.inference_mode()
     def embed(self, images: Sequence[np.ndarray], precision: str = "fp32") -> np.ndarray:
         """Compute the features of uint8 images, n x size x size x 3, given once for each view."""
+        (features,) = self.in_batches(
+            lambda *views: [self([as_input(view) for view in views])], images, precision
+        )
+        return features
+
+    @torch.inference_mode()
+    def in_batches(
+        self,
+        compute: Callable[..., Sequence[torch.Tensor]],
+        inputs: Sequence[np.ndarray],
+        precision: str,
+    ) -> list[np.ndarray]:
+        """Call `compute` on the device, with as many rows of each input as suit it."""
         device = next(self.buffers()).device
         step = max(1, _BATCH_PIXELS[device.type] // max(view.size for view in self.views) ** 2)
-        features = []
+        outputs = []
         start = 0
-        while start < len(images[0]):
+        while start < len(inputs[0]):
             try:
                 with autocast(device, precision):
-                    batch = [upload(view[start : start + step], device) for view in images]
-                    features.append(self([as_input(view) for view in batch]))
+                    batch = [upload(one[start : start + step], device) for one in inputs]
+                    outputs.append(compute(*batch))
                 start += step
             except torch.OutOfMemoryError:  # No setting holds this batch size, so it adapts.
-                if not (step := min(step, len(images[0]) - start) // 2):
+                if not (step := min(step, len(inputs[0]) - start) // 2):
                     raise
-        return torch.cat(features).cpu().numpy()
+        return [torch.cat(batches).cpu().numpy() for batches in zip(*outputs, strict=True)]
 
 
 def open_model(

@@ -25,7 +25,20 @@ class ReadOut(Section):
     layers: NonNegativeInt = 4
     grid: Annotated[int, Field(ge=1, le=8)] = 2
     flip: bool = True
+    tokens: bool = False  # whether a transformer's inner layers give their class token too
     always_keyed = "layers grid flip"
+
+
+EVERY_LAYER = ReadOut(layers=100, grid=1, flip=False, tokens=True)
+
+
+class Cut(BaseModel, frozen=True, extra="forbid"):
+    """Where a network's trunk ends and its top begins."""
+
+    layer: str
+    shape: tuple[int, ...]  # of that layer's output, for one image
+    share: float  # of the network's multiply-adds that the top takes
+    last_mlp: str | None = None  # a layer of which the features need only the first token
 
 
 class Growth(BaseModel, frozen=True, extra="forbid"):
@@ -51,6 +64,7 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
     readout: ReadOut | None = None
     members: list[NetworkSpec] = []
     projection: int | None = None  # the width of a last, linear layer
+    scales: tuple[float, ...] | None = None  # of the read-out's parts; one at zero is left out
     always_keyed: ClassVar[str] = "mean std neck config growth readout members projection"
 
     @property
@@ -64,6 +78,7 @@ class NetworkSize:
     parameters: int
     multiply_adds: int  # for one image
     sparse: bool = False
+    parts: tuple[int, ...] = ()  # the widths of a read-out's parts
 
 
 class SignatureSpec(BaseModel, frozen=True, extra="forbid"):

@@ -30,6 +30,16 @@ class NetworkStage(Stage[NetworkSize]):
     view: View
     passes = 1  # of a backbone, for one image
 
+    @property
+    def parts(self) -> Sequence[int]:
+        """The widths of its read-out's parts, or its whole width."""
+        parts = self.result.parts
+        if not parts and (spec := ModelSpec.read(self.folder).networks[0]).readout:
+            from univ_ray.models.network import Network
+
+            parts = Network(spec).part_widths()  # Version 0.1.0 did not record them.
+        return parts or [self.result.width]
+
     def forward_cost(self, images: float) -> float:
         return images * self.passes * (self.view.size / 32) ** 2
 
@@ -55,13 +65,17 @@ class Import(NetworkStage):
         self.view = self.spec.view
 
     @cached_property
-    def width(self) -> int:
-        """The number of its features, counted without its weights."""
+    def size(self) -> NetworkSize:
+        """Its width and its cost, counted without its weights."""
         if self.done:
-            return self.result.width
+            return self.result
         from univ_ray.models.network import Network
 
-        return Network(self.spec).width
+        return Network(self.spec).size()
+
+    @property
+    def width(self) -> int:
+        return self.size.width
 
     def run(self, plan: Plan) -> NetworkSize:
         network = self.network.load()

@@ -7,9 +7,10 @@ from typing import Any
 from univ_ray.data.ingest import DataStage, Ingest
 from univ_ray.errors import InputError, suggest
 from univ_ray.models.features import Features
+from univ_ray.models.passes import Cutting, WholePass
+from univ_ray.models.stages import Import
 from univ_ray.muldip import groupings
 from univ_ray.muldip.problem_stages import (
-    ClusteredProblem,
     FinerProblem,
     GivenProblem,
     NamedProblem,
@@ -18,9 +19,11 @@ from univ_ray.muldip.problem_stages import (
 )
 from univ_ray.muldip.source import Source
 from univ_ray.storage import digest
+from univ_ray.training.clustering import ClusteredProblem
 from univ_ray.training.problems import Problem, ProblemStage
 from univ_ray.training.settings import VARIATIONS, TrainingSpec
 from univ_ray.training.stage import Train
+from univ_ray.training.top import TopSource, TuneTop
 
 # Steps that suit a network trained from scratch would undo a pretrained one.
 _PRETRAINED_RATE = 0.1
@@ -50,13 +53,25 @@ class Builder:
     def network(self, problem: SourceProblem, replica: int = 0, **changes: Any) -> Train:
         """Describe a network trained on `problem`, with `changes` to its `TrainingSpec`."""
         source, settings = self.source, self.settings
-        name = f"{problem.name} {replica + 1}" if replica else problem.name
+        name, label = self._names(problem, replica)
         rate = _PRETRAINED_RATE if source.pretrained else 1.0
         spec = TrainingSpec(source.spec, settings.train, self._seed(name), source.width, rate)
         spec = replace(spec, variation=problem.variation, **changes)
-        label = f"{name}, seed {self.seed}" if len(settings.every_seed) > 1 else name
         data, labels = problem.data, problem.labels
         return Train(label, data, labels, spec, source.pretrained, resources=settings.resources)
+
+    def top(self, download: Import, problem: SourceProblem, replica: int = 0) -> TuneTop:
+        """Describe a copy of the download's top, tuned on `problem`."""
+        settings = self.settings
+        if problem.variation or problem.data is not self.source.data:
+            raise InputError(
+                f"top needs problems that only relabel the source, unlike {problem.name}."
+            )
+        cutting = Cutting(download, settings.top.share)
+        trunk = WholePass(download, self.source.data, settings.precision, cutting)
+        name, label = self._names(problem, replica)
+        sources = [TopSource(trunk, problem.labels[0])]
+        return TuneTop(f"{label} top", sources, settings.top, self._seed(name), settings.resources)
 
     def reference(self, replica: int = 0) -> Train:
         return self.network(self._problems("original")[0], replica)
@@ -116,6 +131,11 @@ class Builder:
     def features(self, data: Ingest) -> Features:
         """Describe the reference network's features of a data set."""
         return Features(self.reference(), data, self.settings.precision)
+
+    def _names(self, problem: SourceProblem, replica: int) -> tuple[str, str]:
+        """Give the name that seeds a network, and its label."""
+        name = f"{problem.name} {replica + 1}" if replica else problem.name
+        return name, f"{name}, seed {self.seed}" if len(self.settings.every_seed) > 1 else name
 
     def _seed(self, name: str) -> int:
         """Derive a seed from the name, so that adding a network leaves the others' stages alone."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from univ_ray.data.shards import Batch
+from univ_ray.training.clustering import class_means
 
 _PASSES = 8
 
@@ -17,18 +18,6 @@ def first_rows(batches: Iterable[Batch], classes: int, count: int) -> list[np.nd
             if len(rows[label]) < count:
                 rows[label].append(row.copy())
     return [np.array(own).reshape(len(own), features.shape[1]) for own in rows]
-
-
-def class_means(batches: Iterable[Batch], start: np.ndarray) -> np.ndarray:
-    """Average each class's rows. A class without any keeps its row of `start`."""
-    sums, counts = np.zeros(start.shape), np.zeros(len(start))
-    for features, labels in batches:
-        order = np.argsort(labels, kind="stable")
-        present, firsts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
-        sums[present] += np.add.reduceat(features[order], firsts, dtype=np.float64)
-        counts[present] += sizes
-    means = sums / counts.clip(min=1)[:, None]
-    return np.where(counts[:, None] > 0, means, start).astype(np.float32)
 
 
 def subclass_centres(passes: Callable[[], Iterable[Batch]], classes: int, each: int) -> np.ndarray:

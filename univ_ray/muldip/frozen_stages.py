@@ -1,4 +1,4 @@
-"""Networks that are made from trained ones with no further training."""
+"""Reducing trained networks to a narrower one, with no further training."""
 
 from collections.abc import Sequence
 
@@ -6,31 +6,13 @@ import numpy as np
 
 from univ_ray.data.ingest import DataStage
 from univ_ray.data.shards import Shards
-from univ_ray.keys import keyed
-from univ_ray.models.spec import NetworkSize, ReadOut
+from univ_ray.models.spec import NetworkSize
 from univ_ray.models.stages import NetworkStage
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.storage import Location
 
 _REDUCTION_IMAGES = 8192
-
-
-class Tapped(NetworkStage):
-    """A network that is read out from several layers."""
-
-    kind = "readout"
-
-    def __init__(self, network: NetworkStage, readout: ReadOut) -> None:
-        label = f"{network.label}, read out"
-        super().__init__(network.store, label, keyed(readout), [network])
-        self.network = network
-        self.readout = readout
-        self.view = network.view
-        self.passes = network.passes * (1 + readout.flip)
-
-    def run(self, plan: Plan) -> NetworkSize:
-        return run_remotely(plan, _tap, self.network.folder, self.readout, self.folder)
 
 
 class Reduced(NetworkStage):
@@ -54,15 +36,6 @@ class Reduced(NetworkStage):
         sample = self.source.shards.of("train").share(0, rows, np.random.default_rng(0))
         folders = [network.folder for network in self.networks]
         return run_remotely(plan, _reduce, folders, sample, self.width, plan.device, self.folder)
-
-
-def _tap(folder: Location, readout: ReadOut, out: Location) -> NetworkSize:
-    from univ_ray.models.network import Network
-
-    network = Network.load(folder)
-    network.read_out(readout)
-    network.save(out)
-    return network.size()
 
 
 def _reduce(

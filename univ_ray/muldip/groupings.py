@@ -9,7 +9,7 @@ from univ_ray.data.hierarchy import Hierarchy, read_groups, read_hierarchy, read
 from univ_ray.data.named import locate
 from univ_ray.errors import InputError
 from univ_ray.muldip.settings import HierarchySettings
-from univ_ray.neighbours import kmeans
+from univ_ray.training.clustering import check_cluster_count, default_group_count
 from univ_ray.training.problems import Problem
 
 
@@ -62,14 +62,6 @@ def by_level(classes: Sequence[str], hierarchy: Hierarchy, level: int | None = N
     return min(map(cut, range(max(map(len, lineages)))), key=distance)
 
 
-def by_clustering(class_vectors: np.ndarray, clusters: int, seed: int) -> Problem:
-    """Group by k-means on a vector for each class: its mean features, or its name's."""
-    check_cluster_count(clusters, len(class_vectors))
-    every = {"max_points_per_centroid": len(class_vectors)}  # No class is to be sampled away.
-    found = kmeans(class_vectors, clusters, seed, niter=50, nredo=10, **every)
-    return Problem.from_keys([f"cluster {index}" for index in found[:, 0]])
-
-
 def at_random(classes: int, groups: int, seed: int) -> Problem:
     """Deal the classes into groups of equal size that mean nothing, as a control."""
     check_cluster_count(groups, classes)
@@ -86,16 +78,3 @@ def by_splitting(classes: Sequence[str], parts: int, seed: int) -> list[Problem]
         )
     order = np.random.default_rng(seed).permutation(len(classes))
     return [Problem.of_only(classes, order[part::parts].tolist()) for part in range(parts)]
-
-
-def default_group_count(classes: int) -> int:
-    """Give a fifth of the classes: the thesis's best clustering put 483 into 100 groups."""
-    return max(2, round(classes / 5))
-
-
-def check_cluster_count(clusters: int, classes: int) -> None:
-    if clusters > classes:
-        raise InputError(
-            f"clusters={clusters}, but the source has only {classes} classes to cluster. "
-            f"Choose at most {classes}."
-        )

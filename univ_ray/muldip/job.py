@@ -2,12 +2,15 @@
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.named import check_paths
-from univ_ray.jobs.comparison import Comparison, Method, probes
+from univ_ray.jobs.comparison import Comparison, Method, Model, probes
+from univ_ray.jobs.models import described
 from univ_ray.muldip.builder import Builder
 from univ_ray.muldip.group_report import group_sections
 from univ_ray.muldip.recipes import build, chosen_recipes
 from univ_ray.muldip.settings import MuldipSettings
 from univ_ray.muldip.source import Source
+
+_DOWNLOAD = "download"
 
 
 def plan(settings: MuldipSettings, catalogue: Catalogue) -> Comparison:
@@ -19,6 +22,12 @@ def plan(settings: MuldipSettings, catalogue: Catalogue) -> Comparison:
     builders = [Builder(source, seed) for seed in settings.every_seed]
 
     methods = []
+    if source.pretrained:
+        frozen = [Model([source.pretrained])] * len(builders)
+        about = f"The frozen download: {described(frozen[0])}."
+        methods.append(
+            Method(_DOWNLOAD, about, frozen, probes(_DOWNLOAD, frozen, targets, settings))
+        )
     for name, recipe in recipes.items():
         models = [build(recipe, builder) for builder in builders]
         scorers = probes(name, models, targets, settings)
@@ -31,6 +40,7 @@ def plan(settings: MuldipSettings, catalogue: Catalogue) -> Comparison:
         methods,
         "reference",
         source.ingests(),
+        download=_DOWNLOAD if source.pretrained else None,
         sections=lambda: group_sections(source, trained),
         bounds={"half": max(3, len(source.classes) // 2)},
     )

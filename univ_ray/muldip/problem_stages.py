@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -14,15 +13,15 @@ from univ_ray.data.loader import read_batches
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Piece, Shards, write_shard
 from univ_ray.keys import keyed
-from univ_ray.models.features import Features, fused
+from univ_ray.models.features import Features
 from univ_ray.muldip import finer
-from univ_ray.muldip.groupings import by_clustering
 from univ_ray.muldip.selection import select_classes
 from univ_ray.muldip.settings import FtdgSettings
 from univ_ray.runtime.datasets import map_items
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.storage import Location, digest, stamps
+from univ_ray.training.clustering import SeenProblem, by_clustering
 from univ_ray.training.problems import LEFT_OUT, Problem, ProblemStage
 
 _ROW_LABELS = "labels.safetensors"
@@ -62,32 +61,7 @@ class NamedProblem(ProblemStage):
         return by_clustering(embed_texts(self.names, self.encoder), self.clusters, self.seed)
 
 
-class _SeenProblem(ProblemStage):
-    """A problem that is found in a trained network's features of the training images."""
-
-    def __init__(self, name: str, features: Features, **inputs: Any) -> None:
-        super().__init__(features.store, name, {"name": name, **inputs}, [features])
-        self.features = features
-        self.classes = features.data.samples.classes
-
-    @property
-    def shards(self) -> Shards:
-        return fused([self.features], normalize=True)
-
-
-class ClusteredProblem(_SeenProblem):
-    def __init__(self, features: Features, clusters: int, seed: int) -> None:
-        super().__init__("clustering", features, clusters=clusters, seed=seed)
-        self.clusters = clusters
-        self.seed = seed
-
-    def run(self, plan: Plan) -> Problem:
-        start = np.zeros((len(self.classes), self.features.network.result.width), np.float32)
-        means = run_remotely(plan, _class_means, self.shards.of("train"), start)
-        return by_clustering(means, self.clusters, self.seed)
-
-
-class FinerProblem(_SeenProblem):
+class FinerProblem(SeenProblem):
     def __init__(self, features: Features, each: int) -> None:
         super().__init__("finer", features, each=each)
         self.each = each
@@ -103,7 +77,7 @@ class FinerProblem(_SeenProblem):
         return safetensors.numpy.load((self.folder / _ROW_LABELS).read_bytes())["labels"], True
 
 
-class SelectedProblem(_SeenProblem):
+class SelectedProblem(SeenProblem):
     def __init__(self, features: Features, settings: FtdgSettings, seed: int) -> None:
         super().__init__("selected", features, seed=seed, **keyed(settings))
         self.settings = settings
@@ -132,10 +106,6 @@ class Subset(DataStage):
         kept = np.array(self.problem.result.group_of) != LEFT_OUT
         copy = partial(_copy_kept, self.data.folder, kept, self.folder)
         return Written(list(filter(None, map_items(self.data.shards.pieces, copy))))
-
-
-def _class_means(shards: Shards, start: np.ndarray) -> np.ndarray:
-    return finer.class_means(read_batches(shards, single_labels), start)
 
 
 def _subclass_of_rows(shards: Shards, rows: int, classes: int, each: int) -> np.ndarray:

@@ -9,9 +9,10 @@ from pathlib import Path
 from univ_ray.config import Preset, read_config, variant
 from univ_ray.errors import InputError
 from univ_ray.jobs.comparison import Model
+from univ_ray.models.derived import Mixed, Tapped
 from univ_ray.models.stages import NetworkStage
 from univ_ray.muldip.builder import PROBLEMS, Builder
-from univ_ray.muldip.frozen_stages import Reduced, Tapped
+from univ_ray.muldip.frozen_stages import Reduced
 from univ_ray.muldip.settings import MethodRecipe, MuldipSettings
 from univ_ray.runtime.stages import with_needs
 from univ_ray.training.stage import Train
@@ -51,12 +52,27 @@ def chosen_recipes(settings: MuldipSettings) -> dict[str, MethodRecipe]:
 def build(recipe: MethodRecipe, builder: Builder) -> Model:
     if recipe.control_of:
         return _control(recipe_named(recipe.control_of, builder.settings), builder)
+    if recipe.top:
+        return _frozen(recipe, builder, [_merged_tops(recipe, builder)])
     trained = _first_phase(recipe, builder)
     if recipe.then:
         trained = [_second_phase(recipe, builder, trained, index) for index in range(len(trained))]
     if recipe.distil:
         trained = [_student(recipe, builder, trained)]
     return _frozen(recipe, builder, trained)
+
+
+def _merged_tops(recipe: MethodRecipe, builder: Builder) -> NetworkStage:
+    """Tune a copy of the download's top on each problem, and average them into the download."""
+    download = builder.source.pretrained
+    if not download:
+        raise InputError("top tunes a pretrained network. Set train.pretrained=true.")
+    if recipe.joint or recipe.then or recipe.distil:
+        raise InputError("top cannot be combined with joint, then or distil. Remove one.")
+    problems = builder.problems(recipe.problems)
+    names = [problem.name for problem in problems]
+    tops = [builder.top(download, own, names[:i].count(own.name)) for i, own in enumerate(problems)]
+    return Mixed(download, tops, builder.settings.top.mix)
 
 
 def _first_phase(recipe: MethodRecipe, builder: Builder) -> list[Train]:
@@ -124,6 +140,9 @@ def _control(other: MethodRecipe, builder: Builder) -> Model:
     """Seeds of the reference that cost at least as much to train, read out in the same way."""
     if other.control_of:
         raise InputError("control_of names a method that is itself a control. Name another.")
+    if other.top:
+        count = len(builder.problems(other.problems))
+        return build(other.model_copy(update={"problems": ["original"] * count}), builder)
     stages = with_needs(build(other, builder).networks)
     cost = sum(stage.cost for stage in stages if isinstance(stage, Train))
     count = math.ceil(round(cost / builder.reference().cost, 6))

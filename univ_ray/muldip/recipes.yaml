@@ -104,3 +104,15 @@ distilled:
   distil: true
   readout: true
   reduce: reference
+
+# From pretrained weights, at their width and inference cost
+top:
+  about: The download, averaged with a copy whose top is tuned on the original labels.
+  top: true
+merged-tops:
+  about: The download, averaged with a tuned copy of its top for each source problem.
+  problems: [original, groupings]
+  top: true
+merged-tops-control:
+  about: As many tuned tops, all on the original labels.
+  control_of: merged-tops

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from univ_ray.jobs.settings import TargetSettings
 from univ_ray.models.spec import ReadOut
 from univ_ray.settings import SENTENCE_ENCODER, Listed, Names, PathText, Section, Several, Share
-from univ_ray.training.settings import Loss, TrainSettings
+from univ_ray.training.settings import Loss, TopSettings, TrainSettings
 
 
 class HierarchySettings(Section):
@@ -42,6 +42,7 @@ class MethodRecipe(Section):
 
     about: str = ""
     problems: Names = ["original"]
+    top: bool = False
     joint: Loss | None = None
     then: str | None = None
     alpha: Share | None = None
@@ -67,6 +68,7 @@ class MuldipSettings(TargetSettings):
     encoder: PathText = SENTENCE_ENCODER
     hierarchy: HierarchySettings = HierarchySettings()
     train: TrainSettings = TrainSettings()
+    top: TopSettings = TopSettings()
     fsft: FsftSettings = FsftSettings()
     ftdg: FtdgSettings = FtdgSettings()
     readout: ReadOut = ReadOut()

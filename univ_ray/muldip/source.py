@@ -17,6 +17,7 @@ from univ_ray.models.stages import Import
 from univ_ray.muldip import groupings
 from univ_ray.muldip.settings import MuldipSettings
 from univ_ray.storage import Location
+from univ_ray.training.clustering import check_cluster_count, default_group_count
 from univ_ray.training.problems import Problem
 
 _NEEDED = {"categorical": "groups", "superordinate": "super_groups", "hierarchical": "is_a"}
@@ -30,8 +31,8 @@ class Source:
         samples = catalogue.source(settings.source, settings.split_seed, settings.targets)
         self.classes = samples.classes
         self.tables = catalogue.once(groupings.from_files, settings.hierarchy, self.classes)
-        self.clusters = settings.clusters or groupings.default_group_count(len(self.classes))
-        groupings.check_cluster_count(self.clusters, len(self.classes))
+        self.clusters = settings.clusters or default_group_count(len(self.classes))
+        check_cluster_count(self.clusters, len(self.classes))
         self.pretrained = self._pretrained()
         self.spec, width = self._network()
         self.width = settings.train.width or width

@@ -9,6 +9,7 @@ from univ_ray.data.samples import Skipped
 from univ_ray.evaluation.intervals import Evidence
 from univ_ray.evaluation.target import Scored
 from univ_ray.evaluation.universality import ScoreTable
+from univ_ray.terminal import duration
 
 AGGREGATE_TITLES = {
     "mnrg": "mNRG",
@@ -101,6 +102,8 @@ class Findings:
     data: list[DataFacts]
     settings: dict[str, Any]
     sections: list[Section]
+    download: str | None = None  # the method that needs no training, if others start from it
+    remarks: Sequence[str] = ()
 
     @property
     def table(self) -> ScoreTable:
@@ -111,8 +114,44 @@ class Findings:
         aggregates = self.table.universality()
         return sorted(self.methods, key=lambda method: -aggregates[method.name]["mnrg"])
 
+    def gains(self) -> Table | None:
+        """Tabulate the points that each method gains over the download, and at what cost."""
+        if not self.download:
+            return None
+        (base,) = (method for method in self.methods if method.name == self.download)
+        others = [method for method in self.methods if method is not base]
+        scores = dict(zip(self.table.targets, self._scores(base.name), strict=True))
+        named = [*scores.items(), *[("mean", fmean(scores.values()))] * (len(scores) > 1)]
+        leads = [self.evidence.points_over(method.name, base.name) for method in others]
+        rows = [
+            [name, f"{score:.1f}", *("{:+.1f} ±{:.1f}".format(*own[index]) for own in leads)]
+            for index, (name, score) in enumerate(named)
+        ]
+        every = [base, *others]
+        work = (method.multiply_adds / max(1, base.multiply_adds) for method in every)
+        rows.append(["inference cost", *(f"{times:.1f}\N{MULTIPLICATION SIGN}" for times in work)])
+        rows.append(["width", *(f"{method.width:,}" for method in every)])
+        rows.append(["training", *(duration(method.training_seconds) for method in every)])
+        return Table(["", *(method.name for method in every)], rows)
+
+    def _scores(self, method: str) -> list[float]:
+        return self.table.values[self.table.methods.index(method)].tolist()
+
+    def _against_download(self, download: str) -> str:
+        others = [name for name in self.table.methods if name != download]
+        best = max(others, key=lambda name: fmean(self._scores(name)))
+        lead, margin = self.evidence.points_over(best, download)[-1]
+        if lead <= 0:
+            return f"Nothing beats the frozen {download}"
+        where = " on the mean target" * (len(self.table.targets) > 1)
+        doubt = ", which may be noise" * (lead <= margin)
+        gain = f"{lead:.1f} ± {margin:.1f} points"
+        return f"{best} gains {gain} over the frozen {download}{where}{doubt}"
+
     @property
     def headline(self) -> str:
+        if self.download:
+            return self._against_download(self.download)
         best = self.ranked[0].name
         reference = self.table.reference
         found = self.table.universality()[best]

@@ -82,5 +82,10 @@ def print_findings(findings: Findings) -> None:
         print_table(["method", "width", *AGGREGATE_TITLES.values()], summary)
     for note in (findings.interval_note, *table.notes(), *findings.verdicts()[:_VERDICTS]):
         say(note)
+    if gains := findings.gains():
+        print_table(gains.header, gains.rows)
+        say(f"{findings.headline}.", "bold")
+    for remark in findings.remarks:
+        say(remark)
     for warning in findings.warnings:
         say(warning, "yellow")

@@ -1,11 +1,12 @@
 """The resource plan: the cluster cut into equal lanes, each running one stage at a time."""
 
+import time
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from univ_ray.errors import InputError
+from univ_ray.errors import InputError, OutOfTime
 from univ_ray.settings import Section
 
 # Ray Data's tasks book no more than this while feeding a trainer, so they fit in any gap.
@@ -33,6 +34,11 @@ class Plan:
     threads: int  # of each worker
     gpu: bool  # one for each worker
     spare: int = 0  # GPUs that equal lanes leave over; so many stages get one more worker
+    deadline: float | None = None  # by `time.time()`: long stages give up, and none starts
+
+    def check_time(self) -> None:
+        if self.deadline and time.time() > self.deadline:
+            raise OutOfTime("the time is up")
 
     @property
     def booked_cpus(self) -> float:

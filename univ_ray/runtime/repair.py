@@ -8,14 +8,16 @@ from univ_ray.runtime.stages import Stage, damage_in, finished_in
 from univ_ray.runtime.training import TrainingStage
 
 
-def discard_damaged(stages: Sequence[Stage]) -> Iterator[str]:
+def discard_damaged(stages: Sequence[Stage], checked: set[str]) -> Iterator[str]:
     """Discard the damaged stages, so that they run again, and yield a note on each.
 
-    `stages` is in the order that `with_needs` gives.
+    `stages` is in the order that `with_needs` gives. `checked` holds the keys that need no look,
+    and gains the others.
     """
-    checked: set[str] = set()
     while True:
         read = {need.key for stage in stages if not stage.done for need in stage.needs}
+        for view in (stage for stage in reversed(stages) if stage.is_view):
+            read |= {need.key for need in view.needs if view.key in read}
         used = [s for s in stages if s.done and (s.key in read or not s.bulky)]
         if not (unchecked := [stage for stage in used if stage.key not in checked]):
             return

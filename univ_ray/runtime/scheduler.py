@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from univ_ray.errors import InputError, StageError, cause_of, is_out_of_gpu_memory
+from univ_ray.errors import InputError, OutOfTime, StageError, cause_of, is_out_of_gpu_memory
 from univ_ray.runtime.leases import Leases
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import Stage
@@ -30,6 +30,7 @@ def run_stages(
     def execute(stage: Stage, lane: Plan) -> None:
         try:
             if not stage.done:  # Another holder of the lease may have finished it meanwhile.
+                lane.check_time()
                 stage.execute(lane)
             ended.put((stage, None))
         except BaseException as error:
@@ -53,7 +54,10 @@ def run_stages(
             stage, error = ended.get(timeout=_TICK_SECONDS)
         except queue.Empty:
             continue
-        if isinstance(error, InputError):
+        if isinstance(error, OutOfTime):
+            for _ in range(len(running) - 1):  # The caller goes on, so no thread may be left.
+                ended.get()
+        if isinstance(error, InputError | OutOfTime):
             raise error
         if error and is_out_of_gpu_memory(error):
             text = f"{stage.kind} {stage.label} ran out of GPU memory. {stage.memory_remedy}"

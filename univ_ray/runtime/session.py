@@ -44,19 +44,21 @@ def session(settings: ResourceSettings, demand: Demand = Demand()) -> Iterator[P
         yield cluster.plan_on_cluster(demand, settings)
 
 
-def intended(settings: ResourceSettings, demand: Demand) -> str:
-    """Describe the plan. It starts no Ray and no node."""
+def intended(settings: ResourceSettings, demand: Demand) -> tuple[Plan, str]:
+    """Foresee the plan, and describe it. It starts no Ray and no node."""
     if _address() == "local":
         own = {"CPU": settings.cpus or os.cpu_count() or 1, "GPU": _own_gpus()}
-        return f"on this machine, {make_plan([dict(own)], demand, settings)}"
+        plan = make_plan([dict(own)], demand, settings)
+        return plan, f"on this machine, {plan}"
     with connected(settings):
         if not cluster.may_grow():
-            return f"on the cluster, {cluster.plan_on_cluster(demand, settings)}"
+            plan = cluster.plan_on_cluster(demand, settings)
+            return plan, f"on the cluster, {plan}"
         best, *others = wishes(demand, settings)
         for plan in cluster.plan_at_hand(best, demand, settings):
             if plan.capacity >= best.capacity:
-                return f"on the cluster, {plan}"
-        return f"asked of the autoscaler, {best}" + "; or less, if it refuses" * bool(others)
+                return plan, f"on the cluster, {plan}"
+        return best, f"asked of the autoscaler, {best}" + "; or less, if it refuses" * bool(others)
 
 
 @contextlib.contextmanager

@@ -27,6 +27,8 @@ class Stage(Generic[R]):
     resumes: ClassVar[bool] = False
     # Whether it holds a whole data set, and so is checked only when another stage will read it.
     bulky: ClassVar[bool] = False
+    # Whether it stores nothing, and its readers read the stages that it needs.
+    is_view: ClassVar[bool] = False
     uses_gpu = False
     on_driver = False  # Whether it needs no Ray, and so runs before Ray starts.
 
@@ -70,6 +72,11 @@ class Stage(Generic[R]):
         if not self.done or self._marker is None:
             raise RuntimeError(f"{self.kind} {self.label} has not run")
         return self._parsed(self._marker["result"])
+
+    @property
+    def seconds(self) -> float:
+        """How long it ran; zero until it has."""
+        return self._marker["seconds"] if self.done and self._marker else 0.0
 
     @property
     def reads(self) -> Sequence[Location]:

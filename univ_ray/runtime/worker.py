@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.plan import ON_THE_DRIVER, Plan
 from univ_ray.storage import Location
 
 if TYPE_CHECKING:
@@ -44,12 +44,14 @@ class Worker:
     device: torch.device
     rank: int = 0
     size: int = 1
+    check_time: Callable[[], None] = ON_THE_DRIVER.check_time
 
     def __post_init__(self) -> None:
         self.history = History(workers=self.size)
         self._published = 0.0
 
     def log(self, **point: float) -> None:
+        self.check_time()
         self.history.curve.append(point)
         if time.monotonic() - self._published > _PUBLISH_SECONDS:
             self.publish()
@@ -97,7 +99,7 @@ class _RayTrainWorker(Worker):
 def work_alone(work: Work, plan: Plan, folder: Location) -> None:
     import torch
 
-    worker = Worker(folder, torch.device(plan.device))
+    worker = Worker(folder, torch.device(plan.device), check_time=plan.check_time)
     worker.publish(work(worker))
 
 
@@ -118,5 +120,5 @@ def work_in_trainer(work: Work, plan: Plan, folder: Location, rendezvous: str | 
         torch.distributed.init_process_group(
             backend, rendezvous, rank=rank, world_size=plan.workers
         )
-    worker = _RayTrainWorker(folder, device, rank, plan.workers)
+    worker = _RayTrainWorker(folder, device, rank, plan.workers, plan.check_time)
     worker.publish(work(worker))

@@ -32,6 +32,14 @@ class Problem:
         return cls(group_of, [classes[c] for c in index])
 
 
+@dataclass(frozen=True)
+class Labelling:
+    """One source problem's run of columns in a matrix of several problems' labels."""
+
+    classes: int
+    multi_label: bool = False
+
+
 class ProblemStage(Stage[Problem]):
     kind = "problem"
 

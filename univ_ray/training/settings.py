@@ -11,6 +11,7 @@ from univ_ray.settings import PathText, Precision, Section, Share
 Loss = Literal["softmax", "sigmoid"]  # the keys of `losses.LOSSES`
 # The functions of `variations`, each with the number of labels that it makes of a class.
 VARIATIONS = {"turned": 4, "recoloured": 1, "zoomed": 1}
+_TOP_STEPS, _MOST_TOP_EPOCHS = 100, 8
 
 
 class TrainSettings(Section):
@@ -29,6 +30,25 @@ class TrainSettings(Section):
         "backbone pretrained width epochs batch_size optimizer learning_rate weight_decay "
         "label_smoothing flip precision"
     )
+
+
+class TopSettings(Section):
+    """How the top of a pretrained network is tuned."""
+
+    share: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    epochs: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    learning_rate: PositiveFloat = 6e-5
+    mix: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+    def batch_for(self, images: int) -> int:
+        """Give the batch of all workers together: a large source has steps enough with more."""
+        return min(images, self.batch_size or min(256, max(32, images // 512)))
+
+    def epochs_for(self, images: int) -> int:
+        """Give the epochs: a small source needs several to take enough steps."""
+        steps = images // self.batch_for(images)
+        return self.epochs or min(_MOST_TOP_EPOCHS, -(-_TOP_STEPS // steps))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from univ_ray.training import IMAGES_PER_WORKER
 from univ_ray.training.problems import ProblemStage
 from univ_ray.training.settings import TrainingSpec
 
-_SHUFFLE_BYTES = 2**29
+SHUFFLE_BYTES = 2**29
 _VALIDATION_BATCH = 128
 _FEWEST_IMAGES = 4  # of a batch for a worker: `turned` needs one for each quarter turn
 
@@ -87,7 +87,7 @@ class Train(TrainingStage[Trained], NetworkStage):
         shards = self.source.shards.undecoded()
         held = shards.rows * shards.row_bytes <= self.resources.hold_gb * 2**30
         label = partial(_labels, [problem.labelling() for problem in self.problems])
-        loader = Loader(shards, label, self.batch_size, held, self.recipe.seed, _SHUFFLE_BYTES)
+        loader = Loader(shards, label, self.batch_size, held, self.recipe.seed, SHUFFLE_BYTES)
         start = self.start.folder if self.start else None
         teachers = [teacher.folder for teacher in self.teachers]
         work = partial(_train, self.recipe, self.classes, start, teachers, loader, self.resources)
@@ -105,8 +105,7 @@ class Train(TrainingStage[Trained], NetworkStage):
 
     @property
     def max_workers(self) -> int:
-        share = _FEWEST_IMAGES if self.resources.workers else IMAGES_PER_WORKER
-        return max(1, self.batch_size // share)
+        return workers_for(self.batch_size, self.resources)
 
     @property
     def memory_remedy(self) -> str:
@@ -114,6 +113,11 @@ class Train(TrainingStage[Trained], NetworkStage):
             f"Lower train.batch_size from {self.batch_size}, or raise resources.workers to share "
             "each batch among more GPUs."
         )
+
+
+def workers_for(batch_size: int, resources: ResourceSettings) -> int:
+    """Count the workers among which a batch may be shared."""
+    return max(1, batch_size // (_FEWEST_IMAGES if resources.workers else IMAGES_PER_WORKER))
 
 
 def _labels(labellings: list[tuple[np.ndarray, bool]], rows: pa.Table) -> np.ndarray:

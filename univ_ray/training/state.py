@@ -18,6 +18,9 @@ class TrainingState:
     device: torch.device
     step = 0
 
+    def changing_weights(self) -> dict[str, torch.Tensor]:
+        return self.model.state_dict()
+
     def random_state(self) -> torch.Tensor:
         on_gpu = self.device.type == "cuda"
         return torch.cuda.get_rng_state(self.device) if on_gpu else torch.get_rng_state()
@@ -29,7 +32,7 @@ class TrainingState:
             (torch.cuda.set_rng_state if self.device.type == "cuda" else torch.set_rng_state)(state)
 
     def checkpoint(self, random_states: Sequence[torch.Tensor] = ()) -> bytes:
-        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        tensors = {f"model/{name}": value for name, value in self.changing_weights().items()}
         tensors |= {f"random/{rank}": state for rank, state in enumerate(random_states)}
         tensors |= {
             f"scaler/{name}": torch.tensor(value, dtype=torch.float64)
@@ -60,6 +63,6 @@ class TrainingState:
                 if value.ndim == 4:  # Fused optimisers need their state in the weights' layout.
                     value = value.to(memory_format=torch.channels_last)
                 states[int(owner)]["state"].setdefault(int(index), {})[name] = value
-        self.model.load_state_dict(weights)
+        self.model.load_state_dict(self.model.state_dict() | weights)
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(state)

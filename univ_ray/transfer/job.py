@@ -2,9 +2,11 @@
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError, suggest
-from univ_ray.jobs.comparison import Comparison, Method, probes
+from univ_ray.jobs.comparison import Comparison, Method, Model, probes
 from univ_ray.jobs.models import described, imported, model_names
 from univ_ray.jobs.settings import TargetSettings
+from univ_ray.models.derived import Tapped
+from univ_ray.models.spec import EVERY_LAYER
 from univ_ray.settings import PathList, PathText
 
 
@@ -12,6 +14,8 @@ class TransferSettings(TargetSettings):
     models: PathList
     out: PathText = "runs/transfer"
     reference: str | None = None
+    layers: bool = False
+    mirror: bool = False
 
 
 def plan(settings: TransferSettings, catalogue: Catalogue) -> Comparison:
@@ -26,7 +30,13 @@ def plan(settings: TransferSettings, catalogue: Catalogue) -> Comparison:
     methods = []
     for given, name in names.items():
         model = imported(given, settings, images=next(iter(targets.values())))
+        about = described(model)
+        if settings.layers or settings.mirror:
+            changes = {"flip": settings.mirror} | ({} if settings.layers else {"layers": 0})
+            readout = EVERY_LAYER.model_copy(update=changes)
+            about = f"{about}, read out"
+            model = Model([Tapped(network, readout) for network in model.networks])
         models = [model] * len(settings.every_seed)
         scorers = probes(name, models, targets, settings)
-        methods.append(Method(name, described(model), models, scorers))
+        methods.append(Method(name, about, models, scorers))
     return Comparison(settings, settings.probe.about, methods, reference)
