@@ -113,7 +113,7 @@ def _choose(
     return Choice(
         shares=by_network(shares),
         factors=by_network(np.sqrt(shares) / scales),
-        # Akaike's correction: each weight was fitted to these rows.
-        losses=(found.losses + (np.count_nonzero(shares) - 1) / len(rows)).round(5).tolist(),
+        # As in Akaike's final prediction error: each weight was fitted to these rows.
+        losses=(found.losses * (1 + (np.count_nonzero(shares) - 1) / len(rows))).round(5).tolist(),
         score=found.score,
     )

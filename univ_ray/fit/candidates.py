@@ -31,9 +31,10 @@ class Member:
             return self.model + ", every layer" * self.layers + ", mirrored too" * self.mirror
         first, *others = self.tops
         more = [f" and on {top.clusters} clusters" if top.clusters else " twice" for top in others]
+        epochs = f"{first.epochs} epoch{'s' * (first.epochs > 1)}"
         return (
             f"{self.model}, its top tuned{''.join(more)} ({first.images:,} images, "
-            f"{first.epochs} epochs, rate {first.learning_rate:.2g}), mixed at {self.mix:.2g}"
+            f"{epochs}, rate {first.learning_rate:.2g}), mixed at {self.mix:.2g}"
         )
 
 

@@ -13,6 +13,7 @@ Choices = Mapping[str, Sequence[Choice]]  # by target, one for each seed
 _EASY_LOSS = 0.05  # is added to the reference's, so that a solved target does not decide
 _LEAST_GAIN = 1.0  # over the reference, in percent
 _LEAST_LEAD = 0.25  # over an earlier candidate
+_FORGETTING = 10  # more for each unit of mixing weight, for the targets that were not given
 _SURENESS = 1.5  # standard errors
 _MOST_POINTS_LOST = 1.0
 
@@ -54,10 +55,18 @@ class Standing:
     def add(self, candidate: Candidate, rating: Rating) -> None:
         self.ratings[candidate] = rating
         if rating.beats_reference:
-            if is_tuned(candidate) and rating.gain > self.ratings[self.single].gain + _LEAST_LEAD:
+            if is_tuned(candidate) and self._leads(candidate, self.single):
                 self.single = candidate
-            if rating.gain > self.ratings[self.fitted].gain + _LEAST_LEAD:
+            is_eligible = candidate == self.single or not is_tuned(candidate)
+            if is_eligible and self._leads(candidate, self.fitted):
                 self.fitted = candidate
+
+    def _leads(self, candidate: Candidate, holder: Candidate) -> bool:
+        further = (
+            candidate[0].mix - holder[0].mix if is_tuned(candidate) and is_tuned(holder) else 0
+        )
+        lead = self.ratings[candidate].gain - self.ratings[holder].gain
+        return lead > _LEAST_LEAD + _FORGETTING * max(0, further)
 
     @property
     def best_tuned(self) -> Candidate | None:

@@ -20,6 +20,7 @@ _FEWEST_IMAGES = 256  # that are worth a trainer's start
 _TUNING_SHARE = 0.75  # of the time left: a tuning that is cut short gives nothing
 _CHEAP_SHARE = 0.05
 _MIX_STEP = 0.2
+_FLAT_GAIN = 2
 _GROWTH = 2**0.5  # of the input's side, which doubles the work
 
 
@@ -75,11 +76,21 @@ class Strategy:
                 yield step
 
     def _other_mixes(self, best: Member) -> Iterator[Step]:
-        """Walk from the best mixing weight. If a target was harmed, towards the download."""
-        harmed = self.standing.ratings[best,].harmed
-        for change in [-_MIX_STEP] if harmed else [_MIX_STEP, -_MIX_STEP]:
-            if 0 < (mix := round(best.mix + change, 2)) <= 1:
-                yield [(replace(best, mix=mix),)]
+        """Walk from the best mixing weight until it is flat; if one harms, to the download."""
+        ratings = self.standing.ratings
+
+        def moved(steps: int) -> Candidate:
+            return (replace(best, mix=round(best.mix + steps * _MIX_STEP, 2)),)
+
+        if ratings[best,].harmed:
+            lower = (moved(-steps) for steps in range(1, math.ceil(best.mix / _MIX_STEP - 1e-6)))
+            yield from ([candidate] for candidate in lower)
+            return
+        for way in (1, -1):
+            behind = ratings.get(moved(-way))
+            is_flat = behind and behind.gain > ratings[best,].gain - _FLAT_GAIN
+            if 0 < moved(way)[0].mix <= 1 and not is_flat:
+                yield [moved(way)]
 
     def _more_images(self, best: Member, left: float) -> Iterator[Step]:
         """Tune on all the images, or else on the most that is at least twice as many as so far."""

@@ -63,7 +63,7 @@ class Mixed(NetworkStage):
     kind = "mix"
 
     def __init__(self, start: NetworkStage, tuned: Sequence[NetworkStage], mix: float) -> None:
-        label = f"{' + '.join(network.label for network in tuned)}, mixed at {mix:.2g}"
+        label = f"{start.label}, tuned and mixed at {mix:.2g}"
         super().__init__(start.store, label, {"mix": mix}, [start, *tuned])
         self.start = start
         self.tuned = tuned

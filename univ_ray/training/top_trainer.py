@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from univ_ray.models.devices import autocast, on_device
 from univ_ray.models.trunk import Top
@@ -68,7 +70,9 @@ class TopTrainer(Trainer):
 
     def loss(self, *batch: Tensor) -> Tensor:
         maps, labels = batch
-        with autocast(self.device, self.precision):
+        # On a CPU, the fused attention's backward pass takes a third of a step in bf16.
+        plain = sdpa_kernel(SDPBackend.MATH) if self.device.type == "cpu" else nullcontext()
+        with autocast(self.device, self.precision), plain:
             scores = self.parallel(maps).float()
         sizes = [problem.classes for problem in self.problems]
         parts = zip(self.problems, scores.split(sizes, 1), labels.split(sizes, 1), strict=True)

@@ -1,0 +1,77 @@
+"""`fit` against its frozen download, and against a plain fine-tune for the same minutes.
+
+python -m benchmarks.fit [halves] [seven] [rival] [--out DIR] [--seeds 0 1 2]
+"""
+
+import argparse
+import csv
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.fine_tune import fine_tuned_scores
+from benchmarks.fit_data import DOMAINS, TARGETS, cut, halves
+from benchmarks.measure import run_job
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.models.representation import open_model
+
+MODEL = "facebook/dinov2-small@98"
+UNRELATED = ("scene15", "eurosat", "voc2007")
+HALF_MINUTES, SEVEN_MINUTES = 5, 15
+
+
+def show(out: Path) -> None:
+    for name in ("intervals.csv", "universality.csv"):
+        for row in csv.DictReader((out / name).read_text("utf-8").splitlines()):
+            shown = ("method", "target", "score", "avg", "anrg", "mnrg", "mnrg_low", "mnrg_high")
+            print("  ", *(f"{key}={row[key]}" for key in shown if key in row), flush=True)
+
+
+def fit(out: Path, minutes: float, seed: int, *data: object) -> None:
+    usage = run_job(
+        "fit", "--model", MODEL, *data, "--minutes", minutes, "--out", out, f"seed={seed}"
+    )
+    print(f"{out.name}: {usage.seconds:.0f} s, {usage.all_gb:.1f} GB")
+    show(out)
+
+
+def on_halves(folder: Path, seed: int) -> None:
+    singles = []
+    for domain in DOMAINS:
+        source, target = halves(domain, folder / "data")
+        out = folder / f"{target.stem}-{seed}"
+        fit(out, HALF_MINUTES, seed, "--source", source, "--target", target)
+        singles.append(out / "models/single")
+    out = folder / f"unrelated-{seed}"
+    targets = [cut(name, folder / "data") for name in UNRELATED]
+    run_job("transfer", "--model", MODEL, *singles, "--target", *targets, "--out", out)
+    show(out)
+
+
+def on_seven(folder: Path, seed: int) -> None:
+    targets = [cut(name, folder / "data") for name in TARGETS]
+    fit(folder / f"seven-{seed}", SEVEN_MINUTES, seed, "--target", *targets)
+
+
+def rival(folder: Path, seed: int) -> None:
+    import torch
+
+    torch.manual_seed(seed)
+    paths = [str(cut(name, folder / "data")) for name in TARGETS]
+    start = open_model(MODEL)
+    found = []
+    for name, samples in Catalogue().targets(paths, 0).items():
+        found.append(fine_tuned_scores(start, samples, 60 * SEVEN_MINUTES / len(paths)))
+        print(name, found[-1], flush=True)
+    print("mean", {kind: fmean(scores[kind] for scores in found) for kind in found[0]})
+
+
+if __name__ == "__main__":
+    parts = {"halves": on_halves, "seven": on_seven, "rival": rival}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--out", type=Path, default=Path("runs/fit-benchmark"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    arguments = parser.parse_args()
+    for seed in arguments.seeds:
+        for part in arguments.parts:
+            parts[part](arguments.out.absolute(), seed)
