@@ -9,6 +9,7 @@ from univ_ray import linear, zeroshot
 
 PROMISED = {
     univ_ray.load: "model",
+    univ_ray.load_classifier: "model target",
     univ_ray.run: "job settings",
     linear.LinearProbe: "lam loss device random_state",
     linear.SGDLinear: "objective lam rho step decay average "

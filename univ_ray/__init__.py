@@ -12,9 +12,10 @@ from univ_ray.errors import InputError, StageError
 from univ_ray.versions import __version__
 
 if TYPE_CHECKING:
+    from univ_ray.evaluation.image_classifier import ImageClassifier
     from univ_ray.models.representation import Preprocess, Representation
 
-__all__ = ["InputError", "StageError", "__version__", "load", "run"]
+__all__ = ["InputError", "StageError", "__version__", "load", "load_classifier", "run"]
 
 
 def load(model: str | os.PathLike[str]) -> tuple[Representation, Preprocess]:
@@ -27,6 +28,17 @@ def load(model: str | os.PathLike[str]) -> tuple[Representation, Preprocess]:
 
     representation = open_model(os.fspath(model))
     return representation, representation.preprocess
+
+
+def load_classifier(model: str | os.PathLike[str], target: str | None = None) -> ImageClassifier:
+    """Open a saved model's classifier for one target, which may be left out if it has only one.
+
+    It has `classes`, `predict(images)` and `predict_proba(images)`, for a list of paths, bytes or
+    Pillow images. It imports neither Ray nor MLflow.
+    """
+    from univ_ray.evaluation.image_classifier import ImageClassifier
+
+    return ImageClassifier(os.fspath(model), target)
 
 
 def run(job: str, /, **settings: Any) -> dict[str, dict[str, float]]:

@@ -47,6 +47,43 @@ def cosine_search(known: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.
 
 
 @_in_own_process
+def nearest_others(
+    points: np.ndarray, count: int, exact_up_to: int = 30_000
+) -> tuple[np.ndarray, np.ndarray]:
+    """Find each unit row's nearest other rows: their cosines and their indices, the nearest first.
+
+    Many rows are searched in an inverted index over their principal components, which misses a few.
+    """
+    import faiss
+
+    points = _rows(points)
+    rows, width = points.shape
+    count = min(count, rows - 1)
+    if rows <= exact_up_to:
+        found = faiss.knn(points, points, count + 1, faiss.METRIC_INNER_PRODUCT)[1]
+    else:
+        lists = int(2 * rows**0.5)
+        sample = points[np.random.default_rng(0).permutation(rows)[: 40 * lists]]
+        reduction = faiss.PCAMatrix(width, min(width, 128))
+        reduction.train(sample)
+        reduced = reduction.apply(points)
+        index = faiss.index_factory(reduction.d_out, f"IVF{lists},Flat")
+        index.train(reduction.apply(sample))
+        index.add(reduced)
+        index.nprobe = 6
+        # Neighbours in turn, so that the lists they read stay in the processor's cache.
+        order = np.argsort(index.quantizer.assign(reduced, 1)[:, 0])
+        found = index.search(reduced[order], 2 * count + 1)[1][np.argsort(order)]
+    cosines = np.empty(found.shape, np.float32)
+    for start in range(0, rows, 1024):
+        own = slice(start, start + 1024)
+        cosines[own] = np.einsum("id,ikd->ik", points[own], points[found[own]])
+    cosines[(found < 0) | (found == np.arange(rows)[:, None])] = -1
+    best = np.argsort(-cosines, axis=1, kind="stable")[:, :count]
+    return np.take_along_axis(cosines, best, 1), np.take_along_axis(found, best, 1)
+
+
+@_in_own_process
 def kmeans(
     points: np.ndarray, clusters: int, seed: int, nearest: int = 1, **options: int
 ) -> np.ndarray:

@@ -129,6 +129,15 @@ class Location:
         (other if self.is_dir() else other.parent).mkdir()
         arrow_fs.copy_files(self.path, other.path, self.fs, other.fs)
 
+    def share_with(self, other: Location) -> None:
+        """Give a file that never changes a second name: a hard link where possible, else a copy."""
+        other.parent.mkdir()
+        other.remove()
+        if not (self.scheme or other.scheme):
+            with contextlib.suppress(OSError):  # another disk, or one without links
+                return os.link(self.path, other.path)
+        return self.copy_to(other)
+
     def mkdir(self) -> None:
         self.fs.create_dir(self.path)
 

@@ -34,7 +34,7 @@ def scenes(root, numbers):
 def target(path, store=None, images=True, **settings):
     catalogue = Catalogue(store and Location.of(store), DataSettings(**settings))
     (samples,) = catalogue.targets([str(path)], 0, images).values()
-    catalogue.check_groups()
+    catalogue.check()
     if store:
         catalogue.records.save()
     return samples

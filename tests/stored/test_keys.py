@@ -60,7 +60,7 @@ def keys(job):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main([*shlex.split(JOBS[job]), "--out", "new", "--dry-run"]) == 0
     found = re.findall(r"(?:cached|to run) +(\w+) .* ([0-9a-f]{16}) *$", printed.getvalue(), re.M)
-    return " ".join(sorted(f"{kind}/{key[:8]}" for kind, key in found))
+    return " ".join(sorted(f"{kind}/{key[:8]}" for kind, key in found if kind != "answers"))
 
 
 @pytest.fixture(scope="module")

@@ -32,18 +32,22 @@ def test_models_give_the_same_features():
 
 def test_a_probe_gives_the_same_labels(capsys):
     assert main(["predict", "--model", MODELS[0], "--top-k", "1", "data/green"]) == 0
-    assert {row["label"] for row in read_csv(capsys.readouterr().out)} == {"green"}
+    printed = capsys.readouterr()
+    assert {row["label"] for row in read_csv(printed.out)} == {"green"}
+    assert "not calibrated" in printed.err
+    assert main(["predict", "--model", MODELS[0], "--unknown", "data/green"]) == 2
 
 
-def test_every_stage_is_reused_and_can_be_read():
+def test_every_stage_is_reused_and_can_be_read(ray_session):
     before = scores(Path("out"))
     comparison = job_named("muldip").plan(MuldipSettings(**SETTINGS))
-    assert all(stage.done for stage in comparison.stages())
+    assert [stage.kind for stage in comparison.stages() if not stage.done] == ["answers"]
     shards = [stage.shards for stage in comparison.stages() if hasattr(stage, "shards")]
     assert sorted(len(one.read_all()[1]) for one in shards) == [18, 30, 30]
     assert univ_ray.run("muldip", **SETTINGS) == {
         "reference": {"data": before["reference", "data"]}
     }
+    assert univ_ray.load_classifier(MODELS[0]).predict(["data/red/0.png"], unknown=True) == ["red"]
 
 
 def test_indexes_answer(capsys):
@@ -55,7 +59,9 @@ def test_indexes_answer(capsys):
         assert [row["id"][:3] for row in read_csv(capsys.readouterr().out)] == ["red"] * 3
 
 
-def test_an_upgraded_folder_keeps_its_networks_through_a_touch_and_its_splits_through_growth():
+def test_an_upgraded_folder_keeps_its_networks_through_a_touch_and_its_splits_through_growth(
+    ray_session,
+):
     def planned():
         stages = job_named("muldip").plan(MuldipSettings(**SETTINGS)).stages()
         table = [stage for stage in stages if stage.kind == "ingest"][-1].samples.table

@@ -105,6 +105,17 @@ COMMANDS = {
         "--config configs/demo.yaml --out runs/d 'search.over=[lambda,alpha]' search.trials=8",
         [_SOURCE, _MODELS, _TARGETS, *_JOB],
     ),
+    "review": Command(
+        "review.job:review",
+        "find likely wrong labels, near duplicates and outliers in a data set",
+        "birds --out runs/r",
+        [
+            Flag("path", "PATH", "labelled images, or a Parquet file of their features"),
+            Flag("--model", "NAME_OR_DIR", f"{_ANY_MODEL} (default: DINOv2-small)"),
+            Flag("--out", "DIR", "where results go; features found there are reused"),
+            settings("cache, corrections, precision, group_column, resources.*"),
+        ],
+    ),
     "doctor": Command(
         "tools.doctor:doctor",
         "check that a job can run on this machine or cluster",
@@ -137,7 +148,7 @@ COMMANDS = {
             Flag("path", "PATH", "a data set in any layout"),
             Flag("--json", "", "print everything, as JSON", dest="as_json"),
             Flag("--sheet", "FILE.png", "write a contact sheet", type=Path),
-            settings("group_column, group_pattern, pixel_max"),
+            settings("corrections, group_column, group_pattern, pixel_max"),
         ],
     ),
     "embed": Command(
@@ -153,12 +164,13 @@ COMMANDS = {
     ),
     "predict": Command(
         "tools.predict:predict",
-        "label images, as CSV; an SVM's scores are margins, and may all be negative",
+        "label images, as CSV with calibrated probabilities",
         "--model runs/a/models/muldip --target birds new/ > labels.csv",
         [
             _SAVED_MODEL,
             Flag("--target", "NAME", "whose classes to use, if it has several probes"),
             top_k("classes for each image", 5),
+            Flag("--unknown", "", "decline images that are unlike all training images"),
             Flag("paths", "PATH", "images, or Parquet files of features", nargs="+"),
         ],
     ),
@@ -208,8 +220,12 @@ COMMANDS = {
     ),
     "export": Command(
         "tools.export:export",
-        "write a model as ONNX",
-        "--model runs/a/models/muldip --out muldip.onnx",
-        [_MODEL, Flag("--out", "FILE.onnx", "the file to write", type=Path, required=True)],
+        "write a model as ONNX: its features or, with --target, its labels and probabilities",
+        "--model runs/a/models/muldip --target birds --out birds.onnx",
+        [
+            _MODEL,
+            Flag("--target", "NAME", "whose classifier to put on the features"),
+            Flag("--out", "FILE.onnx", "the file to write", type=Path, required=True),
+        ],
     ),
 }

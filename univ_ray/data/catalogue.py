@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from univ_ray.data.audit import audited
 from univ_ray.data.contents import pixel_max_of, scanned
+from univ_ray.data.corrections import Corrections
 from univ_ray.data.feature_files import read_feature_files
 from univ_ray.data.groups import grouped
 from univ_ray.data.layouts import read_samples
@@ -35,6 +36,7 @@ class Catalogue:
         self.settings = settings or DataSettings()
         self._known: dict[tuple[Any, ...], Any] = {}
         self._has_groups = False
+        self._corrections = Corrections(self.settings.corrections)
 
     def once(self, read: Callable[..., T], *arguments: Any) -> T:
         key = (read.__qualname__, *arguments)
@@ -45,7 +47,11 @@ class Catalogue:
     def listing(self, path: str, images: bool = True, labelled: bool = True) -> Samples:
         """List a data set without reading it. If it is not `images`, it is files of features."""
         read = read_samples if images else read_feature_files
-        return self.once(read, path, labelled, self.settings.group_column)
+        return self.once(self._listing, read, path, labelled)
+
+    def _listing(self, read: Callable[..., Samples], path: str, labelled: bool) -> Samples:
+        samples = read(path, labelled, self.settings.group_column)
+        return self._corrections.applied(samples, *short_names([path]))
 
     def targets(self, paths: Sequence[str], seed: int, images: bool = True) -> dict[str, Samples]:
         """Split the targets, and give them by name."""
@@ -97,8 +103,9 @@ class Catalogue:
             samples = replace(samples, notes=(*samples.notes, range_note(pixel_max)))
         return replace(samples, pixel_max=pixel_max, by_content=True)
 
-    def check_groups(self) -> None:
-        """Refuse a setting for groups that found none in any of the data sets."""
+    def check(self) -> None:
+        """Refuse a correction, or a setting for groups, that applies to none of the data sets."""
+        self._corrections.check()
         for name in ("group_column", "group_pattern"):
             value = getattr(self.settings, name)
             if value not in (None, "none") and not self._has_groups:

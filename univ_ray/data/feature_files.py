@@ -55,6 +55,14 @@ def read_feature_files(
     return Samples(tree.root, table, tuple(classes), task, skipped)
 
 
+def holds_features(path: str) -> bool:
+    """Tell a file of ready features from a data set of images."""
+    where = locate(path)
+    if where.is_dir() or not where.name.lower().endswith(".parquet"):
+        return where.name.lower().endswith(".mat")
+    return "features" in map(str.casefold, open_parquet(where).schema_arrow.names)
+
+
 def feature_width(samples: Samples) -> int:
     file = samples.root / samples.table["file"][0].as_py()
     parquet = open_parquet(file)

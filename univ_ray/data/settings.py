@@ -4,7 +4,7 @@ import re
 
 from pydantic import PositiveFloat, field_validator
 
-from univ_ray.settings import Section
+from univ_ray.settings import Listed, PathText, Section
 
 
 class PixelSettings(Section):
@@ -12,6 +12,7 @@ class PixelSettings(Section):
 
 
 class DataSettings(PixelSettings):
+    corrections: Listed[PathText] = []
     group_column: str | None = None
     group_pattern: str | None = None
 

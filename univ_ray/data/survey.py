@@ -17,7 +17,6 @@ from univ_ray.data.contents import pixel_max_of
 from univ_ray.data.images import View
 from univ_ray.data.reading import read_images
 from univ_ray.data.samples import SPLITS, UNSPLIT, Samples, Skipped
-from univ_ray.data.settings import DataSettings
 from univ_ray.data.splits import as_target
 from univ_ray.errors import InputError
 
@@ -27,11 +26,11 @@ _SHEET_CLASSES = 120
 _CAPTION = 14
 
 
-def survey(listing: Samples, settings: DataSettings | None = None) -> dict[str, Any]:
+def survey(listing: Samples, catalogue: Catalogue | None = None) -> dict[str, Any]:
     """Count the readable images, and list the skipped files, the copies and the warnings."""
-    catalogue = Catalogue(settings=settings)
+    catalogue = catalogue or Catalogue()
     samples = catalogue.read(listing)
-    catalogue.check_groups()
+    catalogue.check()
     faults = samples.table.filter(pc.field("fault").is_valid()).select(["id", "fault"])
     skipped = [*samples.skipped, *(Skipped(*row.values()) for row in faults.to_pylist())]
     readable = samples.table.filter(pc.field("fault").is_null())

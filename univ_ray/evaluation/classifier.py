@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,12 @@ from safetensors import SafetensorError
 from scipy.special import expit, softmax
 
 from univ_ray.errors import InputError, check_format
+from univ_ray.evaluation.calibration import Calibration
+from univ_ray.evaluation.familiarity import Familiarity
 from univ_ray.storage import Location
 
-PROBE_FORMAT = 1
+PROBE_FORMAT = 2  # Version 1 lacks the calibration and the familiarity.
+_USUAL_SHARPNESS = 4.0  # of an SVM's margins
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Classifier:
     loss: str
     # What it takes to add a class, by name: arrays and JSON values.
     embedding: Mapping[str, Any] = field(default_factory=dict)
+    calibration: Calibration | None = None
+    familiarity: Familiarity | None = None
 
     def margins(self, features: np.ndarray) -> np.ndarray:
         return features @ self.weights.T + self.biases
@@ -37,6 +42,19 @@ class Classifier:
         if self.loss != "logistic":
             return margins
         return expit(margins) if self.multi_label else softmax(margins, axis=1)
+
+    @property
+    def calibrated(self) -> Calibration:
+        """Its calibration, or else a guess."""
+        sharpness = 1.0 if self.loss == "logistic" else _USUAL_SHARPNESS
+        thresholds = [0.5] * len(self.classes) if self.multi_label else None
+        return self.calibration or Calibration(sharpness, thresholds=thresholds)
+
+    def probabilities(self, features: np.ndarray) -> np.ndarray:
+        return self.calibrated.probabilities(self.margins(features))
+
+    def chosen(self, features: np.ndarray) -> np.ndarray:
+        return self.calibrated.chosen(self.margins(features))
 
     def among(self, kept: np.ndarray) -> Classifier:
         """Keep only the classes that the mask selects."""
@@ -50,12 +68,15 @@ class Classifier:
         return replace(self, weights=weights)
 
     def save(self, file: Location) -> None:
-        about = {"classes": self.classes, "multi_label": self.multi_label, "loss": self.loss}
+        about = {name: getattr(self, name) for name in ("classes", "multi_label", "loss")}
         arrays = {name: v for name, v in self.embedding.items() if isinstance(v, np.ndarray)}
         plain = {name: value for name, value in self.embedding.items() if name not in arrays}
-        text = json.dumps({"format": PROBE_FORMAT, **about, "embedding": plain}).encode()
+        about |= {"embedding": plain, "calibration": self.calibration and asdict(self.calibration)}
+        text = json.dumps({"format": PROBE_FORMAT, **about}).encode()
         tensors = {"weights": self.weights, "biases": self.biases}
         tensors |= {f"embedding.{name}": array for name, array in arrays.items()}
+        if self.familiarity:
+            tensors |= {f"familiarity.{name}": v for name, v in vars(self.familiarity).items()}
         tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
         file.write_bytes(safetensors.numpy.save(tensors | {"about": np.frombuffer(text, np.uint8)}))
 
@@ -67,6 +88,14 @@ class Classifier:
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{file}: damaged ({error}). Run the job again.") from None
         check_format(about.pop("format"), PROBE_FORMAT, file)
-        arrays = {name.partition(".")[2]: array for name, array in tensors.items() if "." in name}
-        about["embedding"] = about.get("embedding", {}) | arrays
+
+        def under(prefix: str) -> dict[str, np.ndarray]:
+            own = (name for name in tensors if name.startswith(prefix))
+            return {name.removeprefix(prefix): tensors[name] for name in own}
+
+        about["embedding"] = about.get("embedding", {}) | under("embedding.")
+        if about.get("calibration"):
+            about["calibration"] = Calibration(**about["calibration"])
+        if examples := under("familiarity."):
+            about["familiarity"] = Familiarity(**examples)
         return cls(tensors["weights"], tensors["biases"], **about)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _NEIGHBOUR_COUNTS = (1, 3, 5, 10, 20, 50)
 _VOTE_TEMPERATURE = 0.07
+_UNVOTED = 0.01  # is added to each share of the votes, so that it has a logarithm
 _DEPTHS = (1, 2, 5, 10, 20, 50, 100)  # of retrieval, for a curve up to the chosen one
 
 
@@ -68,10 +69,10 @@ def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> 
     return _tested(target, classifier, settings.metric, details)
 
 
-def _descent(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+def _sgd_probe(settings: ProbeSettings, seed: int, device: str) -> SGDLinear:
     from univ_ray.linear import SGDLinear
 
-    probe = SGDLinear(
+    return SGDLinear(
         settings.protocol,  # type: ignore[arg-type]
         lam=settings.lam or 0.0,
         patience=settings.patience or None,
@@ -80,6 +81,10 @@ def _descent(target: Target, settings: ProbeSettings, seed: int, device: str) ->
         random_state=seed % 2**32,
         **settings.model_dump(include={"rho", "step", "decay", "average", "epochs"}),
     )
+
+
+def _descent(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    probe = _sgd_probe(settings, seed, device)
     classifier = _fit(target, target.splits != "test", probe, settings.metric)
     details = {"step": probe.step_, "epochs": probe.n_iter_}
     if probe.validation_scores_:
@@ -95,44 +100,49 @@ def _tested(
 
 
 def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
-    """Score k-shot SVMs. The penalty is fixed: validating takes more labels than the shots."""
-    from univ_ray.linear import LinearProbe
-
-    rng = np.random.default_rng(seed)
-    pool = np.flatnonzero(target.splits != "test")
-    members = [pool[column > 0] for column in target.positives(pool).T]
     test_features = target.features[target.splits == "test"]
-    draws = []
-    for _ in range(settings.draws):
-        rows = np.unique(np.concatenate([rng.permutation(m)[: settings.shots] for m in members]))
-        probe = LinearProbe(settings.lam or 1 / len(rows), device=device)
-        scores = _fit(target, rows, probe).margins(test_features)
-        draws.append(target.tested(scores, settings.metric))
+    fitted = _on_shots(target, target.splits != "test", settings, seed, device)
+    draws = [target.tested(one.margins(test_features), settings.metric) for one in fitted]
     spread = float(np.std([draw.score for draw in draws], ddof=1))
     return Outcome(metrics.averaged(draws), {"std_over_draws": spread})
 
 
+def _on_shots(
+    target: Target, known: np.ndarray, settings: ProbeSettings, seed: int, device: str
+) -> Iterator[Classifier]:
+    """Fit an SVM on each draw. The penalty is fixed: validating takes more labels than the shots."""
+    from univ_ray.linear import LinearProbe
+
+    rng = np.random.default_rng(seed)
+    pool = np.flatnonzero(known)
+    members = [pool[column > 0] for column in target.positives(pool).T]
+    for _ in range(settings.draws):
+        rows = np.unique(np.concatenate([rng.permutation(m)[: settings.shots] for m in members]))
+        yield _fit(target, rows, LinearProbe(settings.lam or 1 / len(rows), device=device))
+
+
+def _votes(
+    target: Target, known: np.ndarray, asked: np.ndarray, counts: tuple[int, ...]
+) -> list[np.ndarray]:
+    """Vote for each number of neighbours, weighted by cosine similarity (Wu et al., 2018)."""
+    similarity, index = cosine_search(target.features[known], asked, max(counts))
+    weights = np.exp((similarity - 1) / _VOTE_TEMPERATURE)
+    positives = target.positives(known)
+    sums = np.zeros((len(index), len(target.classes)), np.float32)
+    tallies = {}
+    for rank in range(index.shape[1]):
+        sums += weights[:, rank, None] * positives[index[:, rank]]
+        if rank + 1 in counts or rank + 1 == index.shape[1]:
+            tallies[rank + 1] = sums / weights[:, : rank + 1].sum(1, keepdims=True)
+    return [tallies[min(count, index.shape[1])] for count in counts]
+
+
 def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
-    """Vote, weighted by cosine similarity (Wu et al., 2018); choose k on validation rows."""
-
-    def votes(known: np.ndarray, asked: np.ndarray, counts: tuple[int, ...]) -> list[np.ndarray]:
-        rows = target.features
-        similarity, index = cosine_search(rows[known], rows[asked], max(counts))
-        weights = np.exp((similarity - 1) / _VOTE_TEMPERATURE)
-        positives = target.positives(known)
-        sums = np.zeros((len(index), len(target.classes)), np.float32)
-        tallies = {}
-        for rank in range(index.shape[1]):
-            sums += weights[:, rank, None] * positives[index[:, rank]]
-            if rank + 1 in counts or rank + 1 == index.shape[1]:
-                tallies[rank + 1] = sums / weights[:, : rank + 1].sum(1, keepdims=True)
-        return [tallies[min(count, index.shape[1])] for count in counts]
-
     train, val, test = (target.splits == split for split in ("train", "val", "test"))
-    validated = votes(train, val, _NEIGHBOUR_COUNTS)
+    validated = _votes(target, train, target.features[val], _NEIGHBOUR_COUNTS)
     rated = [target.answers("val", scores).score(settings.metric) for scores in validated]
     count = _NEIGHBOUR_COUNTS[int(np.argmax(rated))]
-    (scores,) = votes(train | val, test, (count,))
+    (scores,) = _votes(target, train | val, target.features[test], (count,))
     details = {"neighbours": count, "validation": max(rated)}
     return Outcome(target.tested(scores, settings.metric), details)
 
@@ -161,12 +171,39 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
 
 
 @dataclass(frozen=True)
+class Refit:
+    """Fits a protocol's classifier as it was chosen, on the masked rows, and scores `asked`."""
+
+    target: Target
+    settings: ProbeSettings
+    details: Mapping[str, float]
+    seed: int
+    device: str
+
+    def by_descent(self, rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
+        probe = _sgd_probe(self.settings, self.seed, self.device)
+        epochs = max(1, int(self.details["epochs"]))
+        probe.set_params(step=self.details["step"], epochs=epochs, patience=None)
+        return _fit(self.target, rows, probe).margins(asked)
+
+    def by_first_draw(self, rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
+        fitted = _on_shots(self.target, rows, self.settings, self.seed, self.device)
+        return next(fitted).margins(asked)
+
+    def by_votes(self, rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
+        (shares,) = _votes(self.target, rows, asked, (int(self.details["neighbours"]),))
+        return np.log(shares + _UNVOTED)
+
+
+@dataclass(frozen=True)
 class Protocol:
     about: str  # completes "Scored by"
     run: Callable[[Target, ProbeSettings, int, str], Outcome]
     reads: str  # the settings that it uses, beside `metric`
     draws: bool = False  # whether the seed matters
     uses_gpu: bool = True
+    # How to fit it again on fewer rows, unless it is a `LinearProbe` or no classifier.
+    refit: Callable[[Refit, np.ndarray, np.ndarray], np.ndarray] | None = None
 
     @property
     def is_sgd(self) -> bool:
@@ -174,20 +211,31 @@ class Protocol:
 
 
 def _sgd(about: str, reads: str = "") -> Protocol:
-    return Protocol(about, _descent, f"lam step decay average epochs patience {reads}", draws=True)
+    return Protocol(
+        about,
+        _descent,
+        f"lam step decay average epochs patience {reads}",
+        draws=True,
+        refit=Refit.by_descent,
+    )
 
 
 PROTOCOLS = {
     "svm": Protocol("one-vs-rest linear SVMs on frozen features", _linear, "lam"),
     "logistic": Protocol("logistic regression on frozen features", _linear, "lam"),
     "knn": Protocol(
-        "weighted nearest neighbours among frozen features", _nearest_neighbours, "", uses_gpu=False
+        "weighted nearest neighbours among frozen features",
+        _nearest_neighbours,
+        "",
+        uses_gpu=False,
+        refit=Refit.by_votes,
     ),
     "kshot": Protocol(
         "linear SVMs on a few examples of each class, averaged over repeated draws",
         _few_shot,
         "lam shots draws",
         draws=True,
+        refit=Refit.by_first_draw,
     ),
     "retrieval": Protocol(
         "cosine retrieval, with each image as a query", _retrieval, "retrieved", uses_gpu=False

@@ -1,7 +1,8 @@
 """Scoring one method on one target, with all its features in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,19 @@ from univ_ray.data.ingest import Ingest
 from univ_ray.data.resplit import Resplit, without_test
 from univ_ray.data.samples import Task
 from univ_ray.data.shards import ScaledShards, Shards
+from univ_ray.evaluation.classifier import Classifier
+from univ_ray.evaluation.examination import Exam
+from univ_ray.evaluation.held_out import Examiner
 from univ_ray.evaluation.metrics import Grouping
 from univ_ray.evaluation.protocols import PROTOCOLS, ProbeSettings, evaluate
 from univ_ray.evaluation.target import Choice, Scored, Target
 from univ_ray.keys import keyed
 from univ_ray.models.features import FeatureStage, fused
+from univ_ray.models.spec import probe_file
+from univ_ray.models.stages import NetworkStage
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
-from univ_ray.runtime.stages import Stage
+from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.storage import Location
 
 
@@ -62,6 +68,24 @@ class Vectors:
         parts = self.shards.of(self.score_on), self.shards.of(*trained)
         return Grouping.of(self.data.groups, *(part.listing()["row"].to_numpy() for part in parts))
 
+    @property
+    def unweighed(self) -> "Vectors":
+        return replace(self, choice=None)
+
+    def trained_a_network(self) -> bool:
+        """Tell whether some of its images are among those that its networks rest on."""
+        networks = with_needs(
+            need
+            for stage in self.features
+            for need in stage.needs
+            if isinstance(need, NetworkStage)
+        )
+        tables = [one.samples.table for one in (self.data, *networks) if isinstance(one, Ingest)]
+        own, *others = (
+            t["content"].to_numpy() if "content" in t.column_names else [] for t in tables
+        )
+        return any(np.isin(own, other).any() for other in others)
+
     def for_scoring(self) -> Shards:
         """Give the shards with the split that is scored as their test split."""
         if self.score_on == "test":
@@ -93,6 +117,42 @@ class Probe(Stage[Scored]):
         how = self.vectors.data.groups, self.settings, self.seed, plan.device
         return run_remotely(plan, _probe, *target, *how, self.vectors.factors(), self.folder)
 
+    @property
+    def classifies(self) -> bool:
+        return self.settings.protocol != "retrieval"
+
+    def exam(self) -> Callable[[str], Exam]:
+        vectors = self.vectors
+        samples = vectors.data.samples
+        seen = vectors.trained_a_network()
+        examiner = Examiner(self.settings, self.result, self.seed, vectors.factors(), seen)
+        target = vectors.unweighed.for_scoring(), list(samples.classes), samples.task
+        return partial(_exam, examiner, *target, vectors.data.groups, self.folder)
+
+
+def _read(
+    shards: Shards, classes: list[str], task: Task, groups: np.ndarray | None
+) -> tuple[Target, list[str]]:
+    """Read a target, and its rows' ids."""
+    rows, features = shards.read_all()
+    if isinstance(shards, Resplit):  # In their stored order, which SGD's batches follow from.
+        order = np.argsort(rows["row"].to_numpy())
+        rows, features = rows.take(order), features[order]
+    return Target.from_table(rows, features, classes, task, groups), rows["id"].to_pylist()
+
+
+def _exam(
+    examiner: Examiner,
+    shards: Shards,
+    classes: list[str],
+    task: Task,
+    groups: np.ndarray | None,
+    folder: Location,
+    device: str,
+) -> Exam:
+    classifier = Classifier.load(probe_file(folder)) if examiner.scored.has_classifier else None
+    return examiner.exam(*_read(shards, classes, task, groups), classifier, device)
+
 
 def _probe(
     shards: Shards,
@@ -105,11 +165,7 @@ def _probe(
     factors: np.ndarray | None,
     out: Location,
 ) -> Scored:
-    rows, features = shards.read_all()
-    if isinstance(shards, Resplit):  # In their stored order, which SGD's batches follow from.
-        order = np.argsort(rows["row"].to_numpy())
-        rows, features = rows.take(order), features[order]
-    target = Target.from_table(rows, features, classes, task, groups)
+    target, _ = _read(shards, classes, task, groups)
     outcome = evaluate(target, settings, seed, device)
     if factors is not None and outcome.classifier:
         outcome = replace(outcome, classifier=outcome.classifier.unscaled(factors))

@@ -37,6 +37,11 @@ class Target:
         truth = truth_of(table, len(classes), task)
         return cls(features, truth, table["split"].to_numpy().astype(str), classes, task, own)
 
+    def of(self, rows: np.ndarray) -> Target:
+        groups = None if self.groups is None else self.groups[rows]
+        own = self.features[rows], self.truth[rows], self.splits[rows]
+        return Target(*own, self.classes, self.task, groups)
+
     def positives(self, rows: np.ndarray) -> np.ndarray:
         """Give a matrix, rows x classes, with 1 where the row has the class."""
         truth = self.truth[rows]

@@ -27,7 +27,7 @@ class FitData:
             name: replace(target, table=target.table.filter(target.splits() == "train"))
             for name, target in self.targets.items()
         }
-        catalogue.check_groups()
+        catalogue.check()
         self.source_images = sum(map(len, self.sources.values()))
         self.target_images = sum(map(len, self.targets.values()))
         trained = np.concatenate([_contents(source) for source in self.sources.values()])

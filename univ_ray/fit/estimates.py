@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from univ_ray.data.ingest import Ingest
 from univ_ray.evaluation.choice import MOST_ROWS, PartChoice
+from univ_ray.evaluation.examination import Examination
 from univ_ray.evaluation.stage import Probe
 from univ_ray.fit.hardware import Hardware
 from univ_ray.models.features import Features
@@ -19,7 +20,7 @@ _PHASES = {"read": Ingest, "pass": WholePass, "tune": TuneTop, "top": Features, 
 # First guesses, in seconds, from two cores. `Estimator.learn` corrects them.
 _START = {"read": 3.0, "tune": 14.0}
 _IMAGE, _TRAINING_STEP, _SMALL_STAGE = 0.001, 0.01, 0.5
-_CHOICE, _PROBE = 0.5, 1.5  # for `MOST_ROWS` rows of one part
+_CHOICE, _PROBE = 0.5, 0.7  # for `MOST_ROWS` rows of one part
 _OF_LAYERS = 5  # times as long
 _DOUBT = 10  # seconds of evidence that weigh as much as the first guess
 
@@ -77,9 +78,9 @@ class Estimator:
             steps = stage.steps if isinstance(stage, TuneTop) else 0
             work = stage.cost * self._density(stage) / (self.hardware.rate * units)
             return max(work, steps * _TRAINING_STEP) + _SMALL_STAGE / units
-        if isinstance(stage, PartChoice | Probe):
+        if isinstance(stage, PartChoice | Probe | Examination):
             size = len(stage.vectors.data.samples) / MOST_ROWS
-            each = _PROBE * size if isinstance(stage, Probe) else _CHOICE * min(1, size)
+            each = _CHOICE * min(1, size) if isinstance(stage, PartChoice) else _PROBE * size
             layered = sum(one.is_view for one in stage.vectors.features)
             return each * (1 + layered * (_OF_LAYERS - 1)) / min(units, 4)
         return 0 if stage.is_view else _SMALL_STAGE * (1 + 3 * stage.on_driver)

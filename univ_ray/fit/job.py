@@ -15,7 +15,7 @@ from univ_ray.fit.candidates import Candidate, Member, named
 from univ_ray.fit.journal import Entry
 from univ_ray.fit.preview import preview
 from univ_ray.fit.settings import FitSettings
-from univ_ray.fit.state import FitState, probes_of, rating_of
+from univ_ray.fit.state import FitState, rating_of, scoring_of
 from univ_ray.fit.strategy import Step, drawn
 from univ_ray.jobs.execution import Executor
 from univ_ray.jobs.run import Published, publish, recording
@@ -93,7 +93,7 @@ class _Run:
     def _advance(self) -> bool:
         """Take one more step, if the time allows."""
         state = self.state
-        scoring = state.estimator.seconds(probes_of(state.methods(*self.best)))
+        scoring = state.estimator.seconds(scoring_of(state.methods(*self.best)))
         left = self.budget - self.spent - scoring - _CLOSING_SECONDS
         begun = self.journal.begun
         step = (
@@ -120,7 +120,7 @@ class _Run:
         """Estimate the time that a candidate's probes take once it is rated."""
         builder = self.state.builder
         rated = {stage.key for stage in with_needs(builder.stages([candidate]))}
-        probes = probes_of([builder.method("", candidate, weighed=False)])
+        probes = scoring_of([builder.method("", candidate, weighed=False)])
         return self.state.estimator.seconds(probes, rated)
 
     def _make(self, step: Step, deadline: float | None = None) -> None:
@@ -211,7 +211,7 @@ class _Run:
     def _publish(self) -> Published:
         state = self.state
         methods = state.methods(*self.best)
-        self._run([*probes_of(methods), *(n for m in methods for n in m.models[0].networks)])
+        self._run(scoring_of(methods))
         if self.journal.published[-1:] != [len(self.journal.entries)]:
             self.journal.published.append(len(self.journal.entries))
             self._keep_time()

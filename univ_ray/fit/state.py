@@ -72,7 +72,7 @@ class FitState:
     def step_seconds(self, step: Step) -> float:
         """Estimate the time to make a step's candidates and, if one wins, to score it."""
         best = self.builder.method("", step[0], weighed=False)
-        stages = [*self.builder.stages(step), *probes_of([best])]
+        stages = [*self.builder.stages(step), *scoring_of([best])]
         return self.estimator.seconds(stages, self.assumed)
 
     def _default(self) -> str:
@@ -89,5 +89,5 @@ def rating_of(builder: Builder, candidate: Candidate) -> Rating:
     return Rating.of(results(candidate), results((Member(builder.reference),)))
 
 
-def probes_of(methods: Sequence[Method]) -> list[Stage]:
-    return [probe for method in methods for row in method.scorers for probe in row.values()]
+def scoring_of(methods: Sequence[Method]) -> list[Stage]:
+    return [stage for method in methods for stage in method.stages()]

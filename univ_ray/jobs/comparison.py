@@ -7,6 +7,7 @@ from univ_ray.data.ingest import Ingest
 from univ_ray.data.samples import Samples
 from univ_ray.data.shards import Codec
 from univ_ray.evaluation.choice import PartChoice
+from univ_ray.evaluation.examination import Examinable, Examination
 from univ_ray.evaluation.stage import Probe, Vectors
 from univ_ray.evaluation.target import Scored
 from univ_ray.jobs.settings import JobSettings, TargetSettings
@@ -36,6 +37,18 @@ class Method:
     attachments: Sequence[Location] = ()  # files that are saved with the model
     saves_probes: bool = True
 
+    def examinations(self) -> dict[str, Examination]:
+        """Describe what follows the first seed's scores, on the targets that have a classifier."""
+        return {
+            target: Examination(scorer)
+            for target, scorer in self.scorers[0].items()
+            if isinstance(scorer, Examinable) and scorer.classifies
+        }
+
+    def stages(self) -> list[Stage]:
+        scorers = (scorer for row in self.scorers for scorer in row.values())
+        return [*scorers, *self.models[0].networks, *self.examinations().values()]
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -52,9 +65,8 @@ class Comparison:
     bounds: Mapping[str, float] = field(default_factory=dict)  # for the ready search spaces
 
     def stages(self) -> list[Stage]:
-        scorers = (s for method in self.methods for row in method.scorers for s in row.values())
-        saved = (network for method in self.methods for network in method.models[0].networks)
-        return with_needs([*scorers, *saved, *self.more_stages])
+        own = (stage for method in self.methods for stage in method.stages())
+        return with_needs([*own, *self.more_stages])
 
 
 def stage_store(settings: JobSettings) -> Location:

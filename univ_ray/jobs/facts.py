@@ -1,16 +1,18 @@
 """From finished stages to the plain values that are reported."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.samples import SPLITS
+from univ_ray.data.shards import Codec
+from univ_ray.data.thumbnails import thumbnails
 from univ_ray.evaluation.intervals import Evidence
 from univ_ray.evaluation.universality import ScoreTable
 from univ_ray.jobs.comparison import Comparison, Method
-from univ_ray.report.findings import DataFacts, Findings, MethodFacts, NetworkFacts
+from univ_ray.report.findings import DataFacts, Diagnosis, Findings, MethodFacts, NetworkFacts
 from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.runtime.training import TrainingStage
 from univ_ray.training.stage import Train
@@ -36,7 +38,21 @@ def of_comparison(job: str, comparison: Comparison, parameters: dict[str, Any]) 
         sections=comparison.sections(),
         download=comparison.download,
         remarks=comparison.remarks,
+        diagnoses=list(_diagnoses(comparison.methods)),
     )
+
+
+def _diagnoses(methods: Sequence[Method]) -> Iterator[Diagnosis]:
+    """Pick each target's method by its held-out training rows. Among equals, the later one."""
+    examined = {method.name: method.examinations() for method in reversed(methods)}
+    for target in methods[0].scorers[0]:
+        stages = {name: own[target] for name, own in examined.items() if target in own}
+        if stages:
+            method = max(stages, key=lambda name: stages[name].result.held_out)
+            data, result = stages[method].vectors.data, stages[method].result
+            ids = [error.id for error in result.mistakes.errors]
+            pictures = thumbnails(data.samples, ids) if isinstance(data.codec, Codec) else {}
+            yield Diagnosis(target, method, data.samples.task != "single-label", result, pictures)
 
 
 def of_data(stage: Ingest, role: str) -> DataFacts:
@@ -76,6 +92,7 @@ def of_method(method: Method) -> MethodFacts:
         multiply_adds=sum(network.result.multiply_adds for network in networks),
         training_seconds=float(np.mean(seconds_by_seed)),
         results=[{name: stage.result for name, stage in row.items()} for row in method.scorers],
+        classes={name: s.result.mistakes.classes for name, s in method.examinations().items()},
     )
 
 

@@ -19,14 +19,9 @@ def image_features(
     model: str, reading: Reading | None = None
 ) -> Callable[[Samples], Iterator[Part]]:
     """Build a reader of features: in fp32, or as a probe's `reading` says that they were scored."""
-    import torch
+    from univ_ray.models.extractor import local_extractor
 
-    from univ_ray.models.extractor import Extractor
-    from univ_ray.models.representation import open_model
-
-    reading = reading or Reading()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    extractor = Extractor(open_model(model, None, reading.pixel_max), device, reading.precision)
+    extractor = local_extractor(model, reading or Reading())
     return lambda samples: (
         extractor.of_files(samples.root, rows)
         for rows in in_storage_order(samples.table, _IMAGES_AT_ONCE)

@@ -14,6 +14,7 @@ from univ_ray.errors import InputError, some
 from univ_ray.jobs import facts
 from univ_ray.jobs.comparison import Comparison, Method, stage_store
 from univ_ray.jobs.execution import execute, preview
+from univ_ray.jobs.predictions import write_predictions
 from univ_ray.jobs.settings import JobSettings
 from univ_ray.models.features import FeatureStage
 from univ_ray.models.saving import save_model
@@ -43,7 +44,7 @@ class Job:
         output_folder(settings)
         catalogue = catalogue or Catalogue(stage_store(settings), settings)
         comparison = self.planner(settings, catalogue)
-        catalogue.check_groups()
+        catalogue.check()
         return comparison
 
     def preview(self, settings: JobSettings) -> None:
@@ -113,7 +114,8 @@ def publish(job: str, comparison: Comparison) -> Published:
     models = {
         m.name: _save_model(m, comparison.sources, out / "models") for m in comparison.methods
     }
-    files = [*write_tables(findings, out), write_report(findings, out / "report.html")]
+    files = [*write_tables(findings, out), *write_predictions(comparison, out)]
+    files.append(write_report(findings, out / "report.html"))
     return Published(out, findings, models, files)
 
 
@@ -134,9 +136,9 @@ def _save_model(method: Method, sources: Sequence[Ingest], models: Location) -> 
     model = method.models[0]
     readings = {target: _reading(scorer) for target, scorer in method.scorers[0].items()}
     probes = {
-        target: (probe_file(scorer.folder), readings[target])
-        for target, scorer in method.scorers[0].items()
-        if method.saves_probes and scorer.result.has_classifier
+        target: (probe_file(stage.folder), readings[target])
+        for target, stage in method.examinations().items()
+        if method.saves_probes and method.scorers[0][target].result.has_classifier
     }
     ranges = [s.samples.pixel_max for s in sources] + [r.pixel_max for r in readings.values()]
     pixel_max = next(filter(None, ranges), None)

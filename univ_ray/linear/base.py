@@ -83,21 +83,24 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"validation must mask some of the {len(truth)} rows, not all.")
         return held
 
-    def _folds(self, truth: np.ndarray, count: int, groups: np.ndarray | None) -> list[np.ndarray]:
-        """Draw masks of up to `count` stratified folds of whole groups; none if two cannot be."""
-        strata = _strata(truth)
-        count = min(count, int(np.bincount(strata).max()))
-        if groups is not None:
-            count = min(count, int(groups.max()) + 1)
-        if count < 2:
-            return []
-        kind = StratifiedKFold if groups is None else StratifiedGroupKFold
-        splitter = kind(count, shuffle=True, random_state=self._seed())
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The least populated class")
-            folds = [held for _, held in splitter.split(strata, strata, groups)]
-        rows = np.arange(len(truth))
-        return [np.isin(rows, held) for held in folds if 0 < len(held) < len(rows)]
+
+def stratified_folds(
+    truth: np.ndarray, count: int, groups: np.ndarray | None, seed: int
+) -> list[np.ndarray]:
+    """Draw masks of up to `count` stratified folds of whole groups; none if two cannot be."""
+    strata = _strata(truth)
+    count = min(count, int(np.bincount(strata).max()))
+    if groups is not None:
+        count = min(count, len(np.unique(groups)))
+    if count < 2:
+        return []
+    kind = StratifiedKFold if groups is None else StratifiedGroupKFold
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        splits = kind(count, shuffle=True, random_state=seed).split(strata, strata, groups)
+        folds = [held for _, held in splits]
+    rows = np.arange(len(truth))
+    return [np.isin(rows, held) for held in folds if 0 < len(held) < len(rows)]
 
 
 def numbered_groups(groups: ArrayLike | None, rows: int) -> np.ndarray | None:

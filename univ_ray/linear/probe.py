@@ -16,6 +16,7 @@ from univ_ray.linear.base import (
     default_scorer,
     full_precision,
     numbered_groups,
+    stratified_folds,
 )
 from univ_ray.linear.objectives import signs_of
 from univ_ray.linear.solver import Design, Logistic, Loss, Softmax, SquaredHinge, solve
@@ -108,7 +109,8 @@ class LinearProbe(LinearClassifier):
         self.lam_ = self.lam or 1 / len(truth)
         is_free = self.lam is None and validation is None and scorer is None
         if is_free and cross_validates(len(truth), len(self.classes_)):
-            self.lam_ = self._cross_validate(design, truth, self._folds(truth, _FOLDS, groups))
+            folds = stratified_folds(truth, _FOLDS, groups, self._seed())
+            self.lam_ = self._cross_validate(design, truth, folds)
         elif self.lam is None:
             held = self._held_out(truth, validation, 0.2, groups)
             if held.any():
@@ -182,9 +184,13 @@ class LinearProbe(LinearClassifier):
         return best
 
     def _loss(self, truth: np.ndarray) -> Loss:
-        logistic = Logistic if self.multi_label_ else Softmax
-        signs = signs_of(torch.as_tensor(truth, device=self.device), len(self.classes_))
-        return (SquaredHinge if self.loss == "squared_hinge" else logistic)(signs)
+        return loss_named(self.loss, truth, len(self.classes_), self.device)
+
+
+def loss_named(name: str, truth: np.ndarray, classes: int, device: str) -> Loss:
+    logistic = Logistic if truth.ndim == 2 else Softmax
+    signs = signs_of(torch.as_tensor(truth, device=device), classes)
+    return (SquaredHinge if name == "squared_hinge" else logistic)(signs)
 
 
 def _brier(scores: np.ndarray, truth: np.ndarray) -> float:

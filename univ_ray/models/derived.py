@@ -47,7 +47,7 @@ class Scaled(NetworkStage):
 
     def run(self, plan: Plan) -> NetworkSize:
         (spec,) = ModelSpec.read(self.network.folder).networks
-        weights_file(self.network.folder).copy_to(weights_file(self.folder))
+        weights_file(self.network.folder).share_with(weights_file(self.folder))
         scaled = spec.model_copy(update={"scales": tuple(self.scales)})
         ModelSpec(networks=[scaled]).write(self.folder)
         parts = tuple(itertools.compress(self.network.parts, self.scales))
@@ -80,8 +80,13 @@ def _tap(folder: Location, readout: ReadOut, out: Location) -> NetworkSize:
     from univ_ray.models.network import Network
 
     network = Network.load(folder)
+    loses_weights = network.spec.projection
     network.read_out(readout)
-    network.save(out)
+    if loses_weights:
+        network.save(out)
+    else:
+        weights_file(folder).share_with(weights_file(out))
+        ModelSpec(networks=[network.spec]).write(out)
     return network.size()
 
 

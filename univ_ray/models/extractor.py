@@ -11,8 +11,8 @@ from univ_ray.data.reading import Part, read_views
 from univ_ray.errors import StageError, some
 from univ_ray.models.devices import as_input, has_bf16
 from univ_ray.models.network import Network
-from univ_ray.models.representation import Representation
-from univ_ray.models.spec import Cut, ReadOut
+from univ_ray.models.representation import Representation, open_model
+from univ_ray.models.spec import Cut, Reading, ReadOut
 from univ_ray.models.trunk import Top, stored_output
 from univ_ray.storage import Location
 
@@ -39,14 +39,14 @@ class Extractor:
     def of_pixels(self, images: np.ndarray) -> np.ndarray:
         """Embed the centres of stored images, uint8 n x side x side x 3."""
         (view,) = self.model.views
-        return self._embed([central(images, view.size)])
+        return self.embed([central(images, view.size)])
 
     def of_files(self, root: Location, rows: pa.Table) -> Part:
         """Read and embed the images that these rows list."""
         kept, images, skipped = read_views(root, rows, self.model.views)
         if not images:
             return [], np.empty((0, self.model.width), np.float32), skipped
-        return kept["id"].to_pylist(), self._embed(images), skipped
+        return kept["id"].to_pylist(), self.embed(images), skipped
 
     def layer_by_layer(self, images: np.ndarray, cut: Cut | None, mirror: bool) -> list[np.ndarray]:
         """Compute the features, the read-out's raw parts and, with a cut, the trunk's output."""
@@ -67,7 +67,7 @@ class Extractor:
         (features,) = self.model.in_batches(lambda own: [top(own).float()], [maps], self.precision)
         return self._checked(features)
 
-    def _embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
+    def embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
         return self._checked(self.model.embed(images, self.precision))
 
     def _checked(self, features: np.ndarray) -> np.ndarray:
@@ -78,3 +78,9 @@ class Extractor:
                 "damaged, or its training diverged."
             )
         return features
+
+
+def local_extractor(model: str, reading: Reading) -> Extractor:
+    """Make a named model ready on this machine's GPU, or else on its CPU."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return Extractor(open_model(model, None, reading.pixel_max), device, reading.precision)

@@ -40,13 +40,15 @@ class Preprocess:
     def __call__(
         self, image: Image.Image | bytes | str | os.PathLike[str]
     ) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        if isinstance(image, Image.Image):
-            pixels = [view.cut(upright_rgb(image, view.pixel_max)) for view in self.views]
-        else:
-            content = image if isinstance(image, bytes) else Location.of(image).read_bytes()
-            pixels = [view.read(content) for view in self.views]
-        tensors = tuple(as_input(torch.from_numpy(one)[None])[0] for one in pixels)
+        tensors = tuple(as_input(torch.from_numpy(one)[None])[0] for one in self.pixels(image))
         return tensors[0] if len(tensors) == 1 else tensors
+
+    def pixels(self, image: Image.Image | bytes | str | os.PathLike[str]) -> list[np.ndarray]:
+        """Cut each view out of the image, as uint8."""
+        if isinstance(image, Image.Image):
+            return [view.cut(upright_rgb(image, view.pixel_max)) for view in self.views]
+        content = image if isinstance(image, bytes) else Location.of(image).read_bytes()
+        return [view.read(content) for view in self.views]
 
 
 class Representation(nn.Module):

@@ -36,11 +36,11 @@ def save_model(
     unfinished.mkdir()
     try:
         for index, file in enumerate(weights):
-            file.copy_to(weights_file(unfinished, index))
+            file.share_with(weights_file(unfinished, index))
         for index, (file, _) in enumerate(probes.values()):
-            file.copy_to(probe_file(unfinished, index))
+            file.share_with(probe_file(unfinished, index))
         for file in attachments:
-            file.copy_to(unfinished / file.name)
+            file.share_with(unfinished / file.name)
         spec.model_copy(update={"probes": list(probes), "readings": readings}).write(unfinished)
         names = [file.name for file in unfinished.children()]
         for name in sorted(names, key=lambda name: name == "model.json"):

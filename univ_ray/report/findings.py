@@ -1,12 +1,14 @@
 """What a comparison found, as plain values for the report, the terminal and MLflow."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
 
 from univ_ray.data.samples import Skipped
+from univ_ray.evaluation.examination import Examined
 from univ_ray.evaluation.intervals import Evidence
+from univ_ray.evaluation.mistakes import ClassScore
 from univ_ray.evaluation.target import Scored
 from univ_ray.evaluation.universality import ScoreTable
 from univ_ray.terminal import duration
@@ -19,6 +21,7 @@ AGGREGATE_TITLES = {
     "borda": "Borda",
     "vdc": "VDC",
 }
+_LEADERS = 5  # that the opening table shows
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,23 @@ class MethodFacts:
     multiply_adds: int  # for one image
     training_seconds: float  # the mean over the seeds
     results: list[dict[str, Scored]]  # by seed and target
+    classes: Mapping[str, Sequence[ClassScore]] = field(default_factory=dict)  # by target
 
     def means(self, target: str, part: str) -> dict[str, float]:
         """Average a target's `scores` or `details` over the seeds."""
         found = [getattr(row[target], part) for row in self.results]
         return {name: fmean(one[name] for one in found) for name in found[0]}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Where one method's classifier is wrong on one target."""
+
+    target: str
+    method: str
+    multi_label: bool
+    examined: Examined
+    thumbnails: Mapping[str, bytes]  # of its errors, by id
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,7 @@ class Findings:
     sections: list[Section]
     download: str | None = None  # the method that needs no training, if others start from it
     remarks: Sequence[str] = ()
+    diagnoses: Sequence[Diagnosis] = ()
 
     @property
     def table(self) -> ScoreTable:
@@ -114,56 +130,54 @@ class Findings:
         aggregates = self.table.universality()
         return sorted(self.methods, key=lambda method: -aggregates[method.name]["mnrg"])
 
-    def gains(self) -> Table | None:
-        """Tabulate the points that each method gains over the download, and at what cost."""
-        if not self.download:
-            return None
-        (base,) = (method for method in self.methods if method.name == self.download)
-        others = [method for method in self.methods if method is not base]
-        scores = dict(zip(self.table.targets, self._scores(base.name), strict=True))
-        named = [*scores.items(), *[("mean", fmean(scores.values()))] * (len(scores) > 1)]
-        leads = [self.evidence.points_over(method.name, base.name) for method in others]
-        rows = [
-            [name, f"{score:.1f}", *("{:+.1f} ±{:.1f}".format(*own[index]) for own in leads)]
-            for index, (name, score) in enumerate(named)
-        ]
-        every = [base, *others]
-        work = (method.multiply_adds / max(1, base.multiply_adds) for method in every)
-        rows.append(["inference cost", *(f"{times:.1f}\N{MULTIPLICATION SIGN}" for times in work)])
-        rows.append(["width", *(f"{method.width:,}" for method in every)])
-        rows.append(["training", *(duration(method.training_seconds) for method in every)])
-        return Table(["", *(method.name for method in every)], rows)
+    @property
+    def _baseline(self) -> MethodFacts:
+        name = self.download or self.table.reference
+        return next(method for method in self.methods if method.name == name)
+
+    def _leaders(self) -> list[MethodFacts]:
+        """List the other methods, the best mean first."""
+        others = (method for method in self.methods if method is not self._baseline)
+        return sorted(others, key=lambda method: -fmean(self._scores(method.name)))
 
     def _scores(self, method: str) -> list[float]:
         return self.table.values[self.table.methods.index(method)].tolist()
 
-    def _against_download(self, download: str) -> str:
-        others = [name for name in self.table.methods if name != download]
-        best = max(others, key=lambda name: fmean(self._scores(name)))
-        lead, margin = self.evidence.points_over(best, download)[-1]
-        if lead <= 0:
-            return f"Nothing beats the frozen {download}"
-        where = " on the mean target" * (len(self.table.targets) > 1)
-        doubt = ", which may be noise" * (lead <= margin)
-        gain = f"{lead:.1f} ± {margin:.1f} points"
-        return f"{best} gains {gain} over the frozen {download}{where}{doubt}"
+    def gains(self) -> Table | None:
+        """Tabulate the points that the best methods gain over the baseline, and at what cost."""
+        base, leaders = self._baseline, self._leaders()[:_LEADERS]
+        others = [method for method in self.methods if any(method is one for one in leaders)]
+        if not others:
+            return None
+        scores = self._scores(base.name)
+        leads = [self.evidence.points_over(method.name, base.name) for method in others]
+        named = zip([*self.table.targets, "mean"], [*scores, fmean(scores)], strict=True)
+        *targets, mean = (
+            [name, f"{score:.1f}", *("{:+.1f} ±{:.1f}".format(*own[index]) for own in leads)]
+            for index, (name, score) in enumerate(named)
+        )
+        rows = [mean, *targets] if len(targets) > 1 else targets
+        every = [base, *others]
+        if base.multiply_adds:
+            work = (method.multiply_adds / base.multiply_adds for method in every)
+            rows.append(["inference cost", *(f"{x:.1f}\N{MULTIPLICATION SIGN}" for x in work)])
+            rows.append(["width", *(f"{method.width:,}" for method in every)])
+        if any(method.training_seconds for method in every):
+            rows.append(["training time", *(duration(method.training_seconds) for method in every)])
+        return Table(["", *(method.name for method in every)], rows)
 
     @property
     def headline(self) -> str:
-        if self.download:
-            return self._against_download(self.download)
-        best = self.ranked[0].name
-        reference = self.table.reference
-        found = self.table.universality()[best]
-        if len(self.methods) == 1:
-            return f"{best} scores {found['avg']:.1f}% on average"
-        if found["mnrg"] <= 0:
-            return f"No method scores higher than {reference}"
-        if self.evidence.tied(best, reference):
-            return f"{best} scores highest, but it cannot be told apart from {reference}"
-        where = "on the median target " * (len(self.table.targets) > 1)
-        share = f"{found['mnrg']:.1f}% of the error of {reference}"
-        return f"{best} scores highest: {where}it removes {share}"
+        base = self._baseline.name
+        where = " on the mean target" * (len(self.table.targets) > 1)
+        if not (leaders := self._leaders()):
+            return f"{base} scores {fmean(self._scores(base)):.1f}%{where}"
+        lead, margin = self.evidence.points_over(leaders[0].name, base)[-1]
+        base = f"the frozen {base}" if self.download else base
+        if lead <= 0:
+            return f"No method scores higher than {base}{where}"
+        doubt = ", which may be noise" * (lead <= margin)
+        return f"{leaders[0].name} gains {lead:.1f} ± {margin:.1f} points over {base}{where}{doubt}"
 
     def verdicts(self) -> list[str]:
         """Say how each method stands to its control, and which methods are tied."""

@@ -29,10 +29,16 @@ _TILE, _GAP = 40, 2
 Lines = Mapping[str, tuple[Sequence[Any], Sequence[float]]]  # by name, x and y
 
 
-def plot(caption: str, draw: Callable[..., None], *arguments: Any, height: float = 3.4) -> Picture:
+def plot(
+    caption: str,
+    draw: Callable[..., None],
+    *arguments: Any,
+    height: float = 3.4,
+    width: float = 9.5,
+) -> Picture:
     """Render `draw(figure, *arguments)` as SVG, in the report's style."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(9.5, height), layout="constrained")
+        figure = Figure(figsize=(width, height), layout="constrained")
         draw(figure, *arguments)
         buffer = io.BytesIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None})

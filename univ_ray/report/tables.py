@@ -26,6 +26,7 @@ def write_tables(findings: Findings, out: Location) -> list[Location]:
         "intervals.csv": _intervals(findings),
         "seeds.csv": _seeds(findings),
         "universality.csv": _universality(findings),
+        "classes.csv": _classes(findings),
         "skipped.csv": [("data", "path", "reason"), *skipped],
         **{t.file: [t.header, *t.rows] for s in findings.sections for t in s.tables if t.file},
     }
@@ -43,6 +44,13 @@ def _intervals(findings: Findings) -> Rows:
             margin = float(findings.evidence.score_margins[row, column])
             ends = max(0.0, score - margin), min(100.0, score + margin)
             yield method, target, findings.metrics[target], score, *ends
+
+
+def _classes(findings: Findings) -> Rows:
+    yield "method", "target", "class", "images", "score"
+    for method in findings.methods:
+        for target, classes in method.classes.items():
+            yield from ((method.name, target, *one) for one in classes)
 
 
 def _seeds(findings: Findings) -> Rows:

@@ -1,5 +1,6 @@
 """A linear classifier by SGD on shards of features, which need not fit in memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from univ_ray.data.loader import Loader
 from univ_ray.data.resplit import Resplit
 from univ_ray.data.samples import truth_of
 from univ_ray.data.shards import Piece, Shards, VectorCodec, write_shard
+from univ_ray.evaluation.examination import Exam
 from univ_ray.evaluation.protocols import ProbeSettings
 from univ_ray.evaluation.stage import Vectors
 from univ_ray.evaluation.target import Scored
@@ -21,6 +23,7 @@ from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.training import TrainingStage
 from univ_ray.runtime.worker import History
+from univ_ray.sgd.exam import streamed_exam
 from univ_ray.storage import Location
 
 _CENTROIDS_FILE = "centroids.safetensors"
@@ -72,6 +75,7 @@ class Descend(TrainingStage[Descended]):
     """Trains and scores a classifier on streamed features, or on their codes."""
 
     kind = "descent"
+    classifies = True
 
     def __init__(
         self,
@@ -129,6 +133,11 @@ class Descend(TrainingStage[Descended]):
         work = partial(train_classifier, self.settings, *data, self.vectors.grouping())
         fit = self.fit_briefly if brief else self.fit
         return fit(plan, work)
+
+    def exam(self) -> Callable[[str], Exam]:
+        data = self.vectors.data
+        target = self.vectors.for_scoring(), data.samples.task, data.groups
+        return partial(streamed_exam, *target, self.settings.metric, self.folder)
 
 
 def read_centroids(folder: Location) -> np.ndarray:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from univ_ray.data.layouts import read_samples
+from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.settings import DataSettings
 from univ_ray.data.survey import contact_sheet, survey
 from univ_ray.storage import replacing
@@ -21,11 +21,12 @@ _COPIES = {
 def inspect(
     path: str, settings: DataSettings, as_json: bool = False, sheet: Path | None = None
 ) -> None:
-    samples = read_samples(path, group_column=settings.group_column)
+    catalogue = Catalogue(settings=settings)
+    samples = catalogue.listing(path)
     if sheet:
         with replacing(sheet) as partial:
             contact_sheet(samples).save(partial, "PNG")
-    found = survey(samples, settings)
+    found = survey(samples, catalogue)
     if as_json:
         print(json.dumps(found, indent=1))
         return

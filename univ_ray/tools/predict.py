@@ -1,7 +1,8 @@
 """Labelling new images with a probe that was saved with its model."""
 
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,42 +10,55 @@ import numpy as np
 from univ_ray.data.feature_files import read_feature_files
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.tables import to_csv
-from univ_ray.errors import InputError, some, suggest
 from univ_ray.evaluation.classifier import Classifier
+from univ_ray.evaluation.image_classifier import UNKNOWN, ImageClassifier
 from univ_ray.jobs.local_features import image_features, read_each, ready_features
-from univ_ray.models.spec import ModelSpec, probe_file
-from univ_ray.storage import Location
 
 
-def predict(model: str, paths: Sequence[str], target: str | None = None, top_k: int = 5) -> None:
+def predict(
+    model: str,
+    paths: Sequence[str],
+    target: str | None = None,
+    top_k: int = 5,
+    unknown: bool = False,
+) -> None:
     """Print CSV: for each image, its `top_k` classes, the best first."""
-    folder = Location.of(model).required()
-    spec = ModelSpec.read(folder)
-    target = _chosen(folder, spec.probes, target)
-    classifier = Classifier.load(probe_file(folder, spec.probes.index(target)))
-    of_images = bool(spec.networks)
+    classifier = opened(model, target)
+    probe = classifier.probe
+    width = probe.weights.shape[1]
+    if unknown:
+        classifier.declined(np.ones((1, width)))  # It refuses before anything is printed.
+    of_images = classifier.reads_images
     listed = [(read_samples if of_images else read_feature_files)(p, labelled=False) for p in paths]
-    width = classifier.weights.shape[1]
-    reading = spec.readings.get(target)
-    read = image_features(model, reading) if of_images else partial(ready_features, width)
+    read = (
+        image_features(model, classifier.reading) if of_images else partial(ready_features, width)
+    )
 
-    sys.stdout.write(to_csv([("id", "rank", "label", "score")]))
+    header = ["id", "rank", "label", "score", "probability", *["present"] * probe.multi_label]
+    sys.stdout.write(to_csv([header]))
     for ids, features in read_each(read, listed):
-        lines = (
-            (name, rank, classifier.classes[index], float(row[index]))
-            for name, row in zip(ids, classifier.scores(features), strict=True)
-            for rank, index in enumerate(np.argsort(-row, kind="stable")[:top_k], start=1)
-        )
-        sys.stdout.write(to_csv(lines))
+        declined = classifier.declined(features) if unknown else np.zeros(len(ids), bool)
+        lines = _lines(probe, ids, features, declined, top_k)
+        sys.stdout.write(to_csv(line[: len(header)] for line in lines))
 
 
-def _chosen(folder: Location, targets: list[str], target: str | None) -> str:
-    if not targets:
-        raise InputError(
-            f"{folder}: it has no probe. Score it with a linear probe.protocol, such as svm."
-        )
-    if target is None and len(targets) > 1:
-        raise InputError(f"{folder}: it has probes for {some(targets, 20)}. Choose with --target.")
-    if target and target not in targets:
-        raise InputError(f"{folder}: it has no probe for {target!r}. {suggest(target, targets)}")
-    return target or targets[0]
+def opened(model: str, target: str | None) -> ImageClassifier:
+    """Open a classifier, with its warning as a plain line."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        classifier = ImageClassifier(model, target)
+    for warning in caught or ():
+        print(warning.message, file=sys.stderr)
+    return classifier
+
+
+def _lines(
+    probe: Classifier, ids: Sequence[str], features: np.ndarray, declined: np.ndarray, top_k: int
+) -> Iterator[tuple[object, ...]]:
+    found = probe.scores(features), probe.probabilities(features), probe.chosen(features)
+    for name, is_unknown, scores, chances, chosen in zip(ids, declined, *found, strict=True):
+        if is_unknown:
+            yield name, 1, UNKNOWN, "", "", ""
+            continue
+        for rank, index in enumerate(np.argsort(-scores, kind="stable")[:top_k], start=1):
+            numbers = float(scores[index]), float(chances[index]), int(chosen[index])
+            yield name, rank, probe.classes[index], *numbers

@@ -11,35 +11,62 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from univ_ray.evaluation.classifier import Classifier
+from univ_ray.evaluation.image_classifier import ImageClassifier
+from univ_ray.models.spec import ModelSpec
+from univ_ray.storage import Location
+
 if TYPE_CHECKING:
     import pandas as pd
 
-_NEEDED = ("torch", "torchvision", "timm", "safetensors", "pillow", "pyarrow", "pydantic", "pyyaml")
+_NEEDED = (
+    *("torch", "torchvision", "timm", "safetensors", "pillow", "pyarrow", "pydantic", "pyyaml"),
+    *("scipy", "rich", "filelock", "mlflow"),
+)
+MODEL_FOLDER = "data/saved"
 
 
-def save(model: Path, width: int, path: Path) -> None:
+def save(spec: ModelSpec, outputs: int | Classifier, path: Path) -> None:
+    """Write all but the files of weights, which belong in `MODEL_FOLDER`.
+
+    It gives so many features; or, with the classifier of the spec's one target, its labels.
+    """
     import mlflow.pyfunc
     import pandas as pd
     from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, Schema, TensorSpec
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+    from mlflow.types.schema import Array
 
-    uses_transformers = '"transformers/' in (model / "model.json").read_text("utf-8")
-    needed = (*_NEEDED, "filelock", "mlflow", *["transformers"] * uses_transformers)
+    inputs = Schema([ColSpec("binary", "image")])
+    if isinstance(outputs, int):
+        signature = ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, outputs))]))
+    else:
+        label = ColSpec(Array("string") if outputs.multi_label else "string", "label")
+        chances = [ColSpec("float", "probability"), ColSpec(Array("float"), "probabilities")]
+        options = ParamSchema([ParamSpec("unknown", "boolean", False)])
+        signature = ModelSignature(inputs, Schema([label, *chances]), options)
+    needed = (*_NEEDED, *["transformers"] * ('"transformers/' in spec.model_dump_json()))
     example = io.BytesIO()
     Image.new("RGB", (8, 8), "grey").save(example, "PNG")
+    (described := path.with_name(Path(MODEL_FOLDER).name)).mkdir()
+    spec.write(Location.of(described))
     mlflow.pyfunc.save_model(
         str(path),
         input_example=pd.DataFrame({"image": [example.getvalue()]}),
         loader_module=__name__,
-        data_path=str(model),
+        data_path=str(described),
         code_paths=[str(Path(__file__).parents[1])],
         # Listed, because inferring them loads the model in a new process.
         pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in needed],
-        signature=ModelSignature(
-            Schema([ColSpec("binary", "image")]),
-            Schema([TensorSpec(np.dtype("float32"), (-1, width))]),
-        ),
+        signature=signature,
+        metadata=None if isinstance(outputs, int) else {"classes": outputs.classes},
+        model_config={"classify": not isinstance(outputs, int)},
     )
+
+
+def _files(model_input: pd.DataFrame) -> list[bytes]:
+    """Read an `image` column of encoded files, which are in base64 over HTTP."""
+    return [base64.b64decode(c) if isinstance(c, str) else c for c in model_input["image"]]
 
 
 class _ImageModel:
@@ -51,11 +78,31 @@ class _ImageModel:
     def predict(
         self, model_input: pd.DataFrame, params: dict[str, Any] | None = None
     ) -> np.ndarray:
-        """Compute the features of an `image` column of encoded files (base64 over HTTP)."""
-        files = [base64.b64decode(c) if isinstance(c, str) else c for c in model_input["image"]]
+        files = _files(model_input)
         views = [np.stack([view.read(file) for file in files]) for view in self.model.views]
         return self.model.embed(views)
 
 
-def _load_pyfunc(path: str) -> _ImageModel:
-    return _ImageModel(path)
+class _ClassifierModel:
+    def __init__(self, folder: str) -> None:
+        self.classifier = ImageClassifier(folder)
+
+    def predict(
+        self, model_input: pd.DataFrame, params: dict[str, Any] | None = None
+    ) -> pd.DataFrame:
+        import pandas as pd
+
+        unknown = bool((params or {}).get("unknown"))
+        labels, chances = self.classifier.outputs(_files(model_input), unknown)
+        columns = {
+            "label": labels,
+            "probability": chances.max(1),
+            "probabilities": chances.tolist(),
+        }
+        return pd.DataFrame(columns)
+
+
+def _load_pyfunc(
+    path: str, model_config: dict[str, Any] | None = None
+) -> _ImageModel | _ClassifierModel:
+    return (_ClassifierModel if (model_config or {}).get("classify") else _ImageModel)(path)

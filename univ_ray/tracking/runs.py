@@ -8,14 +8,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from univ_ray.errors import StageError
+from univ_ray.models.spec import ModelSpec
 from univ_ray.report.findings import Findings, MethodFacts
 from univ_ray.storage import Location, digest
 from univ_ray.terminal import say
-from univ_ray.tracking import mlflow_model
+from univ_ray.tracking.logged_models import log_model
 from univ_ray.tracking.store import Store, TrackingSettings
 from univ_ray.versions import versions
 
@@ -149,7 +149,8 @@ class Tracker:
         for method in findings.methods:
             margins = findings.evidence.aggregate_margins[method.name]
             summary = aggregates[method.name] | {f"{name}_margin": v for name, v in margins.items()}
-            self._log_method(method, summary, models[method.name])
+            best_on = [one.target for one in findings.diagnoses if one.method == method.name]
+            self._log_method(method, summary, models[method.name], best_on)
         overview = [
             (f"{_name(method)}/{name}", value, 0)
             for method, scores in zip(findings.table.methods, findings.table.values, strict=True)
@@ -169,11 +170,13 @@ class Tracker:
                 file = folder / f"pictures/{number:02}-{words}.{picture.kind}"
                 file.parent.mkdir()
                 file.write_bytes(picture.content)
-            if not self._store.upload(folder, self._client.get_run(self.run_id).info.artifact_uri):
+            if own := self._store.own_folder(self._client.get_run(self.run_id).info.artifact_uri):
+                folder.copy_to(own)
+            else:
                 self._client.log_artifacts(self.run_id, scratch)
 
     def _log_method(
-        self, method: MethodFacts, aggregates: dict[str, float], model: Location
+        self, method: MethodFacts, aggregates: dict[str, float], model: Location, best_on: list[str]
     ) -> None:
         parameters = {"method": method.name, "networks": method.networks, "width": method.width}
         run_id = self._child(method.name, method.name, parameters)
@@ -185,28 +188,12 @@ class Tracker:
             for metric, value in method.means(target, part).items()
         }
         self._log_metrics(run_id, [(key, value, 0) for key, value in scores.items()])
-        model_id = self._log_model(run_id, method, model) if method.networks else None
+        model_id = None
+        if method.networks:
+            model_id = log_model(self._store, run_id, _model_name(method.name), model, method.width)
+            for target in filter(ModelSpec.read(model).probes.__contains__, best_on):
+                log_model(self._store, run_id, _model_name(f"{target} classifier"), model, target)
         self._log_metrics(run_id, [(key, v, 0) for key, v in aggregates.items()], model_id)
-
-    def _log_model(self, run_id: str, method: MethodFacts, model: Location) -> str:
-        from mlflow.entities import LoggedModelOutput
-
-        name = re.sub(r"[/:.%\"']", "_", _name(method.name))
-        query = f"source_run_id = '{run_id}'"  # An earlier attempt may have begun it.
-        begun = self._client.search_logged_models([self._store.experiment], query)
-        logged = next(iter(begun), None) or self._client.create_logged_model(
-            self._store.experiment, name, source_run_id=run_id
-        )
-        with tempfile.TemporaryDirectory() as scratch:
-            saved = Path(scratch, "saved")
-            wrapped = Path(scratch, "model")
-            model.copy_to(Location.of(saved))
-            mlflow_model.save(saved, method.width, wrapped)
-            if not self._store.upload(Location.of(wrapped), logged.artifact_location):
-                self._client.log_model_artifacts(logged.model_id, str(wrapped))
-        self._client.finalize_logged_model(logged.model_id, "READY")
-        self._client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
-        return logged.model_id
 
     def _describe(self, run_id: str, text: str) -> None:
         escaped = re.sub(r"([\\`*_\[\]<>~$])", r"\\\1", text)  # The UI reads it as Markdown.
@@ -246,6 +233,10 @@ class Tracker:
         now = int(time.time() * 1000)
         metrics = [Metric(key, float(v), now, step, model_id=model_id) for key, v, step in points]
         self._client.log_batch(run_id, metrics=metrics)
+
+
+def _model_name(text: str) -> str:
+    return re.sub(r"[/:.%\"']", "_", _name(text))
 
 
 def _name(text: str) -> str:

@@ -56,12 +56,14 @@ class Store:
         if self._working != self._kept:
             self._working.copy_to(self._kept)
 
-    def upload(self, folder: Location, artifact_uri: str) -> bool:
-        """Write artifacts that belong in the output's bucket; MLflow would need its SDK for it."""
-        inside = bool(self.out.scheme) and artifact_uri.startswith(f"{self.out}/")
-        if inside:
-            folder.copy_to(self.out / artifact_uri.removeprefix(f"{self.out}/"))
-        return inside
+    def own_folder(self, artifact_uri: str) -> Location | None:
+        """Locate artifacts that lie in the output folder, where they are written without MLflow.
+
+        It would need a bucket's SDK, and would copy weights that can be linked.
+        """
+        prefix = f"{self.out}/" if self.out.scheme else f"{Path(self.out.path).as_uri()}/"
+        inside = artifact_uri.startswith(prefix)
+        return self.out / artifact_uri.removeprefix(prefix) if inside else None
 
     def how_to_open(self, run_id: str) -> str:
         shown = _without_password(self._uri)

@@ -71,7 +71,7 @@ def zero_shot(problem: Problem, estimator: Estimator) -> Outcome:
 
 def few_shot(problem: Problem, estimator: Estimator, shots: int, draws: int) -> Outcome:
     """Test on half of each unseen class, with shots drawn from the other half."""
-    test = problem.drawn(problem.novel, 0.5)
+    test, _ = tested(problem, False, shots)
     rng = np.random.default_rng(problem.seed)
     pool = np.flatnonzero(problem.novel & ~test)
     found = []
@@ -96,6 +96,15 @@ def generalised(problem: Problem, estimator: Estimator) -> Outcome:
     measured = metrics.measure(partial(_harmonic, labels, right, novel), len(labels), grouping)
     calibrated = replace(classifier, biases=classifier.biases - lowered)
     return Outcome(measured, {"handicap": handicap}, calibrated)
+
+
+def tested(problem: Problem, generalised: bool, shots: int) -> tuple[np.ndarray, np.ndarray]:
+    """Mask a scenario's test rows, and give their classes as its classifier numbers them."""
+    if generalised:
+        test = problem.novel | _with_seen_test_rows(problem).withheld
+        return test, problem.labels[test]
+    test = problem.drawn(problem.novel, 0.5) if shots else problem.novel
+    return test, problem.unseen.cumsum()[problem.labels[test]] - 1
 
 
 def _among_unseen(problem: Problem, classifier: Classifier, test: np.ndarray) -> Measured:

@@ -1,0 +1,104 @@
+"""Finding wrong labels: what a probe that never saw an image, and its neighbours, take it for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logit
+
+from univ_ray.evaluation.calibration import Calibration
+from univ_ray.linear.base import stratified_folds
+from univ_ray.linear.refits import Refits
+
+_FOLDS, _FOLDS_IF_LARGE = 10, 3
+_MOST_TRAINING_ROWS = 30_000  # of one fold
+_ROWS_AT_ONCE = 8192
+_PENALTY = 0.3
+_VOTES_WEIGHT, _UNVOTED = 0.5, 0.05
+
+
+@dataclass(frozen=True)
+class Doubts:
+    """For each row, the class that is most in doubt: the likeliest other one, or one to flip."""
+
+    classes: np.ndarray
+    scores: np.ndarray  # the probability that the row's label is wrong
+    disputed: np.ndarray  # whether the prediction differs from the label
+
+
+@dataclass(frozen=True)
+class LabelCheck:
+    features: np.ndarray
+    truth: np.ndarray
+    classes: int
+    groups: np.ndarray  # A copy of an image would vouch for its label.
+    neighbours: np.ndarray
+    device: str = "cpu"
+
+    def doubts(self) -> Doubts:
+        """Check twice. The second round learns only from the rows that the first did not dispute."""
+        first = self._round(np.ones(len(self.truth), bool))
+        return self._round(~(first.disputed & (first.scores > 0.8)))
+
+    def _round(self, trusted: np.ndarray) -> Doubts:
+        count = len(self.truth)
+        found = Doubts(np.zeros(count, int), np.zeros(count), np.zeros(count, bool))
+        fits = list(self._fits(trusted))
+        if not fits:
+            return found
+        firsts = [rows[trusted[rows]][: _ROWS_AT_ONCE // len(fits)] for rows, _ in fits]
+        margins = [
+            self._margins(rows, fit, trusted) for rows, (_, fit) in zip(firsts, fits, strict=True)
+        ]
+        calibration = Calibration.fit(np.concatenate(margins), self.truth[np.concatenate(firsts)])
+        for held, fit in fits:
+            for rows in np.array_split(held, -(-len(held) // _ROWS_AT_ONCE)):
+                chances = calibration.probabilities(self._margins(rows, fit, trusted))
+                own = _doubts(chances, self.truth[rows])
+                for name, values in vars(own).items():
+                    getattr(found, name)[rows] = values
+        return found
+
+    def _fits(self, trusted: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, ...]]]:
+        """Yield each fold's rows, and the probe of a sample of the other folds' trusted rows."""
+        rng = np.random.default_rng(0)
+        is_large = len(self.truth) > _MOST_TRAINING_ROWS
+        if is_large:  # Stratifying a million groups would take longer than all the rest.
+            homes = rng.integers(_FOLDS_IF_LARGE, size=self.groups.max() + 1)[self.groups]
+            folds = [homes == fold for fold in range(_FOLDS_IF_LARGE)]
+        else:
+            folds = stratified_folds(self.truth, _FOLDS, self.groups, seed=0)
+        pool = rng.permutation(np.flatnonzero(trusted))[: _MOST_TRAINING_ROWS * 3 // 2]
+        problem = self.features[pool], self.truth[pool], self.classes
+        refits = Refits(*problem, "logistic", _PENALTY, self.device)
+        for held in folds:
+            if (~held[pool]).any():
+                yield rng.permutation(np.flatnonzero(held)), refits.fit(~held[pool])
+
+    def _margins(
+        self, rows: np.ndarray, fit: tuple[np.ndarray, ...], trusted: np.ndarray
+    ) -> np.ndarray:
+        """Add the neighbours' votes to the probe's logits. Nearer neighbours weigh more."""
+        votes = np.zeros((len(rows), self.classes), np.float32)
+        total = np.zeros((len(rows), 1), np.float32)
+        for rank, near in enumerate(self.neighbours[rows].T, start=1):
+            counts = trusted[near] & (self.groups[near] != self.groups[rows])
+            weights = counts / np.float32(rank**0.5)
+            total[:, 0] += weights
+            if self.truth.ndim == 1:
+                votes[np.arange(len(rows)), self.truth[near]] += weights
+            else:
+                votes += weights[:, None] * (self.truth[near] == 1)
+        shares = (votes / total.clip(min=1e-6) + _UNVOTED) / (1 + 2 * _UNVOTED)
+        voted = np.log(shares) if self.truth.ndim == 1 else logit(shares)
+        return self.features[rows] @ fit[0] + fit[1] + _VOTES_WEIGHT * voted
+
+
+def _doubts(chances: np.ndarray, truth: np.ndarray) -> Doubts:
+    rows = np.arange(len(truth))
+    if truth.ndim == 2:
+        wrong = np.select([truth == 1, truth == 0], [1 - chances, chances])
+        return Doubts(wrong.argmax(1), wrong.max(1), wrong.max(1) > 0.5)
+    own = chances[rows, truth].astype(float)
+    # A class that the other folds lack cannot be predicted, which says nothing against its label.
+    return Doubts(chances.argmax(1), 1 - own, (chances.argmax(1) != truth) & (own > 0))
