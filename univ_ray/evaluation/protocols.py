@@ -110,7 +110,7 @@ def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -
 def _on_shots(
     target: Target, known: np.ndarray, settings: ProbeSettings, seed: int, device: str
 ) -> Iterator[Classifier]:
-    """Fit an SVM on each draw. The penalty is fixed: validating takes more labels than the shots."""
+    """Fit an SVM on each draw, at a fixed penalty: validating takes more labels than the shots."""
     from univ_ray.linear import LinearProbe
 
     rng = np.random.default_rng(seed)

@@ -36,7 +36,7 @@ class LabelCheck:
     device: str = "cpu"
 
     def doubts(self) -> Doubts:
-        """Check twice. The second round learns only from the rows that the first did not dispute."""
+        """Check twice. The second round learns only from rows that the first did not dispute."""
         first = self._round(np.ones(len(self.truth), bool))
         return self._round(~(first.disputed & (first.scores > 0.8)))
 

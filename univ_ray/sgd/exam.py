@@ -1,4 +1,4 @@
-"""The exam of a classifier that was trained on streamed features, without their validation split."""
+"""The exam of a classifier that was trained on streamed features, without their val split."""
 
 from collections.abc import Iterator
 from dataclasses import replace
