@@ -70,6 +70,10 @@ class Location:
     def info(self) -> arrow_fs.FileInfo:
         return self.fs.get_file_info(self.path)
 
+    def infos(self, paths: list[str]) -> list[arrow_fs.FileInfo]:
+        """Look up many paths, from this folder, at once."""
+        return self.fs.get_file_info([(self / path).path for path in paths])
+
     def exists(self) -> bool:
         return self.info().type != arrow_fs.FileType.NotFound
 

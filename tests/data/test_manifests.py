@@ -92,13 +92,13 @@ def test_where_a_name_ends(read, text, classes):
     assert read(text).classes == classes
 
 
-def test_a_folders_manifest_wins_over_its_subfolders_or_is_pointed_out(read, tmp_path):
+def test_a_folders_manifest_wins_over_its_subfolders(read, tmp_path):
     write(tmp_path / "more/d.png", picture("d"))
     text = CLEAN.replace("label", "species")
     read(text, "survey.csv")
-    assert "'survey.csv'" in read_samples(str(tmp_path)).notes[-1]
-    read(text, "labels.csv")
-    assert labels_by_id(read_samples(str(tmp_path))) == SINGLE
+    samples = read_samples(str(tmp_path))
+    assert labels_by_id(samples) == SINGLE
+    assert samples.skipped == (("more/d.png", "nothing labels it"),)
 
 
 def test_numbers_are_one_class_however_they_are_written(read):

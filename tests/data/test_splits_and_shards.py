@@ -11,7 +11,7 @@ from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.images import View
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.resplit import without_test
-from univ_ray.data.samples import File, Sample, collect, single_labels
+from univ_ray.data.samples import Listing, File, Sample, collect, single_labels
 from univ_ray.data.shards import (
     Codec,
     FusedShards,
@@ -34,7 +34,7 @@ def listing(**splits):
         for name, count in counts.items()
         for i in range(count)
     ]
-    return collect(Location.of("data"), rows)
+    return collect(Location.of("data"), Listing("", rows))
 
 
 def counts(samples):
@@ -90,7 +90,7 @@ def test_a_test_split_with_its_labels_withheld_is_refused():
     rows = [Sample(str(i), File("", ""), ["a", "b"], "train") for i in range(9)]
     rows.append(Sample("x", File("", ""), [], "test"))
     with pytest.raises(InputError, match="no test image has a label"):
-        as_target(collect(Location.of("data"), rows, "multi-label"), 0)
+        as_target(collect(Location.of("data"), Listing("", rows, task="multi-label")), 0)
 
 
 def test_files_sorted_by_class_give_mixed_batches_in_a_new_order_each_epoch():

@@ -20,6 +20,7 @@ from univ_ray.data.split_records import SplitRecords
 from univ_ray.data.splits import as_examples, as_source, as_target, held_out_by
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
+from univ_ray.terminal import say
 
 T = TypeVar("T")
 # It gives a data set its splits, and may leave out what the targets hold out.
@@ -36,6 +37,7 @@ class Catalogue:
         self.settings = settings or DataSettings()
         self._known: dict[tuple[Any, ...], Any] = {}
         self._has_groups = False
+        self.sentences: list[str] = []  # on how each data set was read
         self._corrections = Corrections(self.settings.corrections)
 
     def once(self, read: Callable[..., T], *arguments: Any) -> T:
@@ -51,7 +53,10 @@ class Catalogue:
 
     def _listing(self, read: Callable[..., Samples], path: str, labelled: bool) -> Samples:
         samples = read(path, labelled, self.settings.group_column)
-        return self._corrections.applied(samples, *short_names([path]))
+        (name,) = short_names([path])
+        samples = self._corrections.applied(samples, name)
+        self.sentences.append(samples.sentence(name))
+        return samples
 
     def targets(self, paths: Sequence[str], seed: int, images: bool = True) -> dict[str, Samples]:
         """Split the targets, and give them by name."""
@@ -102,6 +107,10 @@ class Catalogue:
             pixel_max = self.settings.pixel_max or pixel_max
             samples = replace(samples, notes=(*samples.notes, range_note(pixel_max)))
         return replace(samples, pixel_max=pixel_max, by_content=True)
+
+    def announce(self) -> None:
+        for sentence in dict.fromkeys(self.sentences):
+            say(sentence, stderr=True)
 
     def check(self) -> None:
         """Refuse a correction, or a setting for groups, that applies to none of the data sets."""

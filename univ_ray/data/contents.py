@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from univ_ray.data.copies import sketch_of
 from univ_ray.data.feature_files import by_row_group, feature_width, with_features
-from univ_ray.data.images import decode, peak_of, usual_maximum
+from univ_ray.data.images import decode, decoders, peak_of, usual_maximum
 from univ_ray.data.reading import in_storage_order, pieces, read_images
 from univ_ray.data.samples import Samples, with_column
 from univ_ray.data.shards import VectorCodec
@@ -41,7 +41,8 @@ def scanned(samples: Samples, images: bool = True) -> Samples:
     table = samples.table
     parts = table["part"].cast(pa.string()).fill_null("")
     places = pc.binary_join_element_wise(table["file"], parts, "#")
-    file = user_cache() / "contents" / f"{digest([_FORMAT, samples.root.uri, images])}.parquet"
+    key = digest([_FORMAT, samples.root.uri, images and decoders()])
+    file = user_cache() / "contents" / f"{key}.parquet"
     known = _remembered(file)
     stamps = known["stamp"].take(pc.index_in(places, known["place"]))
     new = table.append_column("place", places)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from univ_ray.data.layouts.parquet import open_parquet
+from univ_ray.data.layouts.parquet_files import open_parquet
 from univ_ray.data.shards import VectorCodec, vector_codec
 from univ_ray.errors import InputError, check_format
 from univ_ray.storage import Location

@@ -10,16 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from univ_ray.data.layouts.parquet import (
-    PARQUET_NAME,
-    group_names,
-    label_column,
-    open_parquet,
-    row_splits,
-)
+from univ_ray.data.layouts.labels import missing_labels
+from univ_ray.data.layouts.parquet import group_names, label_names, row_splits
+from univ_ray.data.layouts.parquet_files import PARQUET_NAME, class_names, open_parquet
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.matlab import as_parquet
 from univ_ray.data.named import locate
+from univ_ray.data.options import Options, split_options
 from univ_ray.data.samples import INDICES, File, Samples, Skipped, Task, check_class_count
 from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError, some
@@ -33,7 +30,9 @@ def read_feature_files(
     where = locate(path)
     if where.name.lower().endswith(".mat"):
         where = as_parquet(where)
-    tree = Tree(where if where.is_dir() else where.parent, group_column)
+    _, options = split_options(path)
+    options.group_column = group_column
+    tree = Tree(where if where.is_dir() else where.parent, options)
     names = tree.find(PARQUET_NAME) if where.is_dir() else [where.name]
     if not names:
         raise InputError(f"{where}: it has no Parquet files of features. For images, give --model.")
@@ -52,7 +51,10 @@ def read_feature_files(
     table = table.drop_columns("labels").append_column("labels", _lists(indices, lists))
     table = table.append_column("ignored", pa.repeat(pa.scalar([], INDICES), len(table)))
     skipped = tuple(Skipped(name, "it has no class") for name in unlabelled)
-    return Samples(tree.root, table, tuple(classes), task, skipped)
+    how = "as ready features"
+    if labelled:
+        options.check_used(how)
+    return Samples(tree.root, table, tuple(classes), task, skipped, how=how)
 
 
 def holds_features(path: str) -> bool:
@@ -122,28 +124,39 @@ def _listing(tree: Tree, file: File, labelled: bool) -> tuple[pa.Table, Task]:
         ids = parquet.read(named[:1])[0].cast(pa.string()).fill_null("")
     else:
         ids = pc.binary_join_element_wise(file.path, parts.cast(pa.string()), "#")
+    splits = pa.array(row_splits(parquet, where, file.path, tree.options), pa.string())
     no_labels = pa.repeat(pa.scalar([], pa.list_(pa.string())), count)
-    labels, task = _labels(parquet, where) if labelled else (no_labels, None)
+    labels, task = _labels(parquet, where, splits, tree.options) if labelled else (no_labels, None)
     columns = {
         "id": ids,
-        "split": pa.array(row_splits(parquet, where, file.path), pa.string()),
+        "split": splits,
         "labels": labels,
         "file": pa.repeat(file.path, count),
         "stamp": pa.repeat(file.stamp, count),
         "part": parts,
-        "group_name": group_names(parquet, tree.group_column),
+        "group_name": group_names(parquet, where, tree.options),
     }
     return pa.table(columns), task or "single-label"
 
 
-def _labels(parquet: pq.ParquetFile, file: Location) -> tuple[pa.Array, Task]:
-    """Lists of class names; null for a row with no class, which Hugging Face writes as -1."""
-    column, names = label_column(parquet.schema_arrow, file)
+def _labels(
+    parquet: pq.ParquetFile, file: Location, splits: pa.Array, options: Options
+) -> tuple[pa.Array, Task]:
+    """Read lists of class names; null for a row with no class."""
+    column, *flags = label_names(parquet, file, options)
+    if flags:
+        raise InputError(f"{file}: it holds a 0 or 1 for each class. List their names in `label`.")
+    names = class_names(parquet.schema_arrow).get(column)
     cells = parquet.read([column])[column].combine_chunks()
     several = _is_list(cells.type)
     values = cells.flatten() if several else cells
-    texts = pc.utf8_trim_whitespace(values.cast(pa.string()))
-    missing = pc.is_in(texts, pa.array(["", "-1", "nan", None]))
+    texts = pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("")
+    texts = pc.utf8_normalize(texts, "NFC")
+    words = {"", "-1", "nan"}
+    if not (several or names):
+        pairs = pa.table({"text": texts, "split": splits}).group_by(["text", "split"]).aggregate([])
+        words = missing_labels(zip(*pairs.to_pydict().values(), strict=True), file, options)
+    missing = pc.is_in(texts, pa.array(sorted(words)))
     if names and pa.types.is_integer(values.type):
         try:
             texts = pa.array(names).take(pc.if_else(missing, 0, values))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 import networkx as nx
 
-from univ_ray.data.tables import Row, column_name, plain_name, read_rows, read_text
+from univ_ray.data.tables import Row, column_name, composed, plain_name, read_rows, read_text
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
@@ -120,7 +120,7 @@ def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str
         known_names = own_names | known_names
     else:
         rows, named_parent_first = _pairs(is_a, _PARENT_COLUMNS)
-        graph = nx.DiGraph(row.cells for row in rows)
+        graph = nx.DiGraph(_spelt_alike(rows, classes))
         matches = Hierarchy(graph, known_names, is_a).matches(classes)
         # Classes are leaves, so if more of them look like roots, the columns are the other way.
         nodes = {node for found in matches for node in found}
@@ -139,6 +139,20 @@ def read_nodes(file: Location, hierarchy: Hierarchy) -> set[str]:
     lines = filter(None, map(str.strip, read_text(file).splitlines()))
     ids = [(re.split(r"[\s,;]", line)[0], line) for line in lines]
     return set(hierarchy.nodes_of([id_ if id_ in hierarchy.graph else line for id_, line in ids]))
+
+
+def _spelt_alike(rows: list[Row], classes: Sequence[str]) -> Iterator[list[str]]:
+    """Give `Bird` and `bird` one node, unless they are two classes or single letters."""
+    exact = set(classes)
+    spellings = {name.casefold(): name for name in classes}
+
+    def node(name: str) -> str:
+        name = composed(name)
+        return (
+            name if name in exact or len(name) < 2 else spellings.setdefault(name.casefold(), name)
+        )
+
+    return (list(map(node, row.cells)) for row in rows)
 
 
 def _pairs(file: Location, titles: Set[str]) -> tuple[list[Row], bool | None]:

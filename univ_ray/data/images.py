@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import re
 import warnings
@@ -86,6 +87,17 @@ def central(images: ArrayT, size: int) -> ArrayT:
     return images[:, start : start + size, start : start + size]
 
 
+@functools.cache
+def decoders() -> tuple[str, ...]:
+    """Name the formats that may be decoded. HEIC is among them if its extra is installed."""
+    try:
+        import pillow_heif
+    except ImportError:
+        return _DECODERS
+    pillow_heif.register_heif_opener()
+    return (*_DECODERS, "HEIF")
+
+
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
@@ -119,13 +131,15 @@ def _opened(content: bytes, at_least: int | None = None) -> Iterator[Image.Image
         raise UnreadableImage("the file is empty")
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(content), formats=_DECODERS)
+            image = Image.open(io.BytesIO(content), formats=decoders())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if at_least:
                 image.draft(None, (at_least, at_least))
             yield image
     except UnidentifiedImageError:
+        if re.match(rb"ftyp(hei|hev|mif1)", content[4:]) and "HEIF" not in decoders():
+            raise UnreadableImage("HEIC needs the `heic` extra: pip install pillow-heif") from None
         raise UnreadableImage("not an image in a supported format") from None
     except Image.DecompressionBombError:
         raise UnreadableImage(f"more than the limit of {MAX_PIXELS:,} pixels") from None

@@ -9,18 +9,23 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from univ_ray.data.options import split_options
+from univ_ray.data.zips import through_zips
 from univ_ray.errors import InputError
 from univ_ray.storage import Location, user_cache
 
 _NAMED = re.compile(r"(demo|torchvision):([\w.-]+)(/.+)?")
-_DATA_SUFFIX = re.compile(r"\.(csv|tsv|txt|lst|jsonl?|ndjson|parquet|mat|tar|tar\.gz|tgz)$", re.I)
+_DATA_SUFFIX = re.compile(
+    r"\.(csv|tsv|txt|lst|jsonl?|ndjson|parquet|mat|tar|tar\.gz|tgz|zip)$", re.I
+)
 
 
 def locate(path: str) -> Location:
     """Find the data. Named data is generated or downloaded the first time it is asked for."""
+    path, _ = split_options(path)
     named = _NAMED.fullmatch(path)
     if not named:
-        return Location.of(path).required()
+        return through_zips(Location.of(path)).required()
     provider, name, inside = named.groups(default="")
     if provider == "demo":
         from univ_ray.data.demo import VERSION, generator
@@ -35,8 +40,14 @@ def locate(path: str) -> Location:
 
 def short_names(paths: Sequence[str]) -> list[str]:
     """Name each data set by its folder or file, with as many parents as tell it from the others."""
-    texts = [p.replace(":", "/") if _NAMED.fullmatch(p) else Location.of(p).path for p in paths]
+    bare_paths, options = zip(*map(split_options, paths), strict=True) if paths else ((), ())
+    texts = [
+        p.replace(":", "/") if _NAMED.fullmatch(p) else Location.of(p).path for p in bare_paths
+    ]
     parts = [posixpath.normpath(text).strip("/").split("/") for text in texts]
+    for own, text, given in zip(parts, texts, options, strict=True):
+        if texts.count(text) > 1:  # One table may give several targets.
+            own[-1] = "-".join([_DATA_SUFFIX.sub("", own[-1]), *given.values.values()])
     if twice := [path for path, own in zip(paths, parts, strict=True) if parts.count(own) > 1]:
         raise InputError(f"{twice[-1]}: it is given twice. Remove one.")
     depths = [1] * len(paths)
@@ -69,5 +80,5 @@ def made_once(folder: Path, make: Callable[[Path], None]) -> Path:
 def check_paths(paths: Sequence[str]) -> None:
     """Refuse a mistyped path before the time is spent to list the others."""
     for path in paths:
-        if not _NAMED.fullmatch(path):
-            Location.of(path).required()
+        if not _NAMED.fullmatch(split_options(path)[0]):
+            locate(path)

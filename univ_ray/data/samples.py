@@ -4,8 +4,9 @@ import hashlib
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from univ_ray.data.tables import column_name
+from univ_ray.data.tables import column_name, composed
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
@@ -28,7 +29,7 @@ _GROUP_COLUMN = re.compile("(group|patient|subject|camera|video)(id)?")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "holdout"), "test"),
 }
 
 # "voc2007" is multi-label too, but scored with that year's 11-point average precision.
@@ -57,7 +58,7 @@ class Skipped(NamedTuple):
 
 @dataclass(frozen=True)
 class Samples:
-    """A data set's names and labels, no pixels. Labels index `classes`, which is sorted by name."""
+    """A data set's names and labels, no pixels. Labels index `classes`."""
 
     root: Location
     table: pa.Table  # `_LISTED`, `group_name`, and what `contents` and `groups` add
@@ -69,6 +70,10 @@ class Samples:
     pixel_max: float | None = None  # white, in its 16-bit and floating-point files
     # If not, it is keyed, split and shuffled by its listing alone, as version 0.1.0 did.
     by_content: bool = False
+    how: str = ""  # completes "It is read"
+    spellings: tuple[
+        str, ...
+    ] = ()  # of the classes, in their own Unicode form, as 0.1.0 keyed them
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -78,13 +83,25 @@ class Samples:
         """Whether the images lie inside Parquet or tar files, which are read in their own order."""
         return self.table["part"].null_count < len(self)
 
+    def sentence(self, name: str) -> str:
+        """Say how it was read, and what that gave."""
+        counts = Counter(self.table["split"].to_pylist())
+        splits = ", ".join(f"{counts[split]:,} {split}" for split in SPLITS if counts[split])
+        kind = " that may come together" * (self.task != "single-label")
+        classes = f" in {len(self.classes):,} classes{kind}" * bool(self.classes)
+        left_out = f"; {len(self.skipped):,} left out" * bool(self.skipped)
+        found = f"{len(self):,} images{classes} ({splits or 'no splits'}){left_out}"
+        return f"{name} is read {self.how}: {found}."
+
     def splits(self) -> np.ndarray:
         return self.table["split"].to_numpy().astype("U7")
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash that changes with an image, a label or a split, and not when the folder moves."""
-        hasher = hashlib.sha256(repr((self.classes, self.task)).encode())
+        is_released = not self.by_content and len(self.spellings) == len(self.classes)
+        classes = self.spellings if is_released else self.classes
+        hasher = hashlib.sha256(repr((classes, self.task)).encode())
         keyed = _KEYED if self.by_content else _LISTED
         table = self.table.select([name for name in self.table.column_names if name in keyed])
         for batch in table.combine_chunks().to_batches(65536):
@@ -92,14 +109,20 @@ class Samples:
         return hasher.hexdigest()
 
 
-def collect(
-    root: Location,
-    samples: Iterable[Sample],
-    task: Task = "single-label",
-    skipped: Iterable[Skipped] = (),
-    notes: Iterable[str] = (),
-) -> Samples:
-    rows = sorted(samples, key=lambda sample: sample.id)
+@dataclass
+class Listing:
+    """What a layout has found."""
+
+    how: str  # completes "It is read"
+    samples: list[Sample] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    task: Task = "single-label"
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def collect(root: Location, listing: Listing) -> Samples:
+    rows = sorted(listing.samples, key=lambda sample: sample.id)
     if not rows:
         raise InputError(f"{root}: no labelled images found. See docs/data.md for the layouts.")
     for one, other in itertools.pairwise(rows):
@@ -107,9 +130,10 @@ def collect(
             raise InputError(
                 f"{root}: {one.id!r} is listed twice ({one.split}, {other.split}). Keep one."
             )
-    classes = sorted({name for row in rows for name in (*row.labels, *row.ignored)})
+    spellings = sorted({name for row in rows for name in (*row.labels, *row.ignored)})
+    classes = {name: place for place, name in enumerate(dict.fromkeys(map(composed, spellings)))}
     check_class_count(root, len(classes))
-    index = {name: position for position, name in enumerate(classes)}
+    index = {name: classes[composed(name)] for name in spellings}
     columns = {
         "id": [row.id for row in rows],
         "split": [row.split for row in rows],
@@ -120,7 +144,9 @@ def collect(
         "part": pa.array([row.part for row in rows], pa.int64()),
         "group_name": [row.group for row in rows],
     }
-    return Samples(root, pa.table(columns), tuple(classes), task, tuple(skipped), tuple(notes))
+    remarks = tuple(listing.skipped), tuple(listing.notes), tuple(listing.warnings)
+    found = Samples(root, pa.table(columns), tuple(classes), listing.task, *remarks)
+    return replace(found, how=listing.how, spellings=tuple(spellings))
 
 
 def merged(first: Samples, second: Samples) -> Samples:

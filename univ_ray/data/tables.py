@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
@@ -88,9 +89,14 @@ def named_columns(
     return []
 
 
+def composed(text: str) -> str:
+    """Put text in one Unicode form: macOS writes an accent apart from its letter."""
+    return unicodedata.normalize("NFC", text)
+
+
 def plain_name(name: str) -> str:
     """Normalise a class name's spelling: `001.Grizzly+Bear` is `grizzly bear`."""
-    words = re.sub(r"^\d+\.(?=[^\W\d])|_|(?<=[^\W\d])[+-](?=[^\W\d])", " ", name.strip())
+    words = re.sub(r"^\d+\.(?=[^\W\d])|_|(?<=[^\W\d])[+-](?=[^\W\d])", " ", composed(name).strip())
     return " ".join(words.casefold().split())
 
 

@@ -28,6 +28,7 @@ class FitData:
             for name, target in self.targets.items()
         }
         catalogue.check()
+        catalogue.announce()
         self.source_images = sum(map(len, self.sources.values()))
         self.target_images = sum(map(len, self.targets.values()))
         trained = np.concatenate([_contents(source) for source in self.sources.values()])

@@ -43,6 +43,7 @@ class Executor(contextlib.ExitStack):
         self.note = self.progress.note
         self._checked: set[str] = set()
         self._logged: set[str] = set()
+        self._announced: set[str] = set()
         self._is_up = False
 
     def pending(self, stages: Sequence[Stage]) -> list[Stage]:
@@ -76,7 +77,7 @@ class Executor(contextlib.ExitStack):
         """
         ingests = [stage for stage in stages if isinstance(stage, Ingest)]
         pending = self.pending(stages)
-        watcher = _Watcher(pending, self.progress, self.tracker)
+        watcher = _Watcher(pending, self.progress, self.tracker, self._announced)
         for stage in stages:
             if isinstance(stage, TrainingStage) and stage.done and stage.key not in self._logged:
                 watcher.log_curve(stage)
@@ -120,7 +121,10 @@ def demand_of(pending: Sequence[Stage]) -> Demand:
 
 
 class _Watcher:
-    def __init__(self, pending: Sequence[Stage], progress: Progress, tracker: Tracker) -> None:
+    def __init__(
+        self, pending: Sequence[Stage], progress: Progress, tracker: Tracker, announced: set[str]
+    ) -> None:
+        self.announced = announced
         self.progress = progress
         self.tracker = tracker
         self.total = sum(stage.cost for stage in pending) or 1
@@ -154,7 +158,8 @@ class _Watcher:
         self.tracker.log_curve(stage.key, name, stage.parameters(), stage.curve, status)
 
     def _announce(self, stage: Stage) -> None:
-        if isinstance(stage, Ingest):
+        if isinstance(stage, Ingest) and stage.samples.fingerprint not in self.announced:
+            self.announced.add(stage.samples.fingerprint)  # Each input size has an ingest.
             data = facts.of_data(stage, "")
             skipped = f", {len(data.skipped):,} skipped (skipped.csv will list them)"
             skipped *= bool(data.skipped)

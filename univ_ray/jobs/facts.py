@@ -64,6 +64,7 @@ def of_data(stage: Ingest, role: str) -> DataFacts:
         splits={split: stage.rows(split) for split in SPLITS},
         skipped=sorted([*samples.skipped, *stage.result.unreadable]),
         notes=list(samples.notes),
+        how=samples.how,
         warnings=list(samples.warnings),
     )
 

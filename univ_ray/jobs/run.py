@@ -48,11 +48,15 @@ class Job:
         return comparison
 
     def preview(self, settings: JobSettings) -> None:
-        preview(self.plan(settings).stages(), settings)
+        catalogue = Catalogue(stage_store(settings), settings)
+        comparison = self.plan(settings, catalogue)
+        catalogue.announce()
+        preview(comparison.stages(), settings)
 
     def run(self, settings: JobSettings) -> Findings:
         catalogue = Catalogue(stage_store(settings), settings)
         comparison = self.plan(settings, catalogue)
+        catalogue.announce()
         # Not the resources: a job that resumes on another machine is the same job.
         names = [comparison.reference, *(method.name for method in comparison.methods)]
         keys = [stage.key for stage in comparison.stages()]

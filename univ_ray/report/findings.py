@@ -33,6 +33,7 @@ class DataFacts:
     skipped: list[Skipped]
     notes: list[str]
     warnings: list[str]
+    how: str = ""  # completes "It is read"
 
 
 @dataclass(frozen=True)

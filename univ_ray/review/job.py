@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.feature_files import holds_features
-from univ_ray.data.named import short_names
+from univ_ray.data.named import locate, short_names
 from univ_ray.data.samples import Samples, with_column
 from univ_ray.data.tables import to_csv
 from univ_ray.data.thumbnails import thumbnails
@@ -21,7 +21,6 @@ from univ_ray.report.page import write_page
 from univ_ray.review.stage import Finding, Review
 from univ_ray.runtime.stages import with_needs
 from univ_ray.settings import PathText
-from univ_ray.storage import Location
 from univ_ray.terminal import say
 
 _DEFAULT_MODEL = "facebook/dinov2-small@140"
@@ -38,7 +37,7 @@ def review(path: str, settings: ReviewSettings, model: str | None = None) -> Non
     (name,) = short_names([path])
     has_images = bool(model) or not holds_features(path)
     samples = _read(path, has_images, settings)
-    if out.path.startswith(f"{samples.root.path}/") and samples.root.path == Location.of(path).path:
+    if out.path.startswith(f"{samples.root.path}/") and samples.root.path == locate(path).path:
         raise InputError(f"{out}: it lies inside the data set. Choose another --out.")
     model = model or _DEFAULT_MODEL
     networks = imported(model, settings, samples) if has_images else Model()
@@ -76,6 +75,7 @@ def _read(path: str, has_images: bool, settings: ReviewSettings) -> Samples:
     catalogue = Catalogue(settings=settings)
     samples = catalogue.read(catalogue.listing(path, has_images), has_images)
     catalogue.check()
+    catalogue.announce()
     if len(samples.classes) < 2 or len(samples) < 4:
         raise InputError(f"{samples.root}: a review needs two classes, and several images of each.")
     table = with_column(samples.table, "split", pa.repeat("train", len(samples)))

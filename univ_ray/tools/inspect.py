@@ -26,11 +26,12 @@ def inspect(
     if sheet:
         with replacing(sheet) as partial:
             contact_sheet(samples).save(partial, "PNG")
-    found = survey(samples, catalogue)
+    found = {"reading": catalogue.sentences[0], **survey(samples, catalogue)}
     if as_json:
         print(json.dumps(found, indent=1))
         return
 
+    say(found["reading"])
     say(f"{found['images']:,} readable images, {len(found['classes']):,} classes, {found['task']}")
     for note in (*found["notes"], *found["warnings"]):
         say(note)

@@ -73,6 +73,7 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
     settings = validated(job.settings, values)
     catalogue = Catalogue(stage_store(settings), settings)
     given = job.plan(settings, catalogue)
+    catalogue.announce()
     subject = Subject(job, settings, options.method or given.methods[-1].name, catalogue)
     space = search_space(options, settings, given.bounds)
     at_the_ends = _keys_at_the_ends(subject, space)

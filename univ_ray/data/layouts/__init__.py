@@ -5,74 +5,77 @@ from dataclasses import replace
 
 from univ_ray.data.demo import DEMO_ORIGINS
 from univ_ray.data.images import is_image_name
-from univ_ray.data.layouts.coco import find_coco, read_coco
+from univ_ray.data.layouts.account import account
+from univ_ray.data.layouts.coco import find_coco, is_coco, read_coco
 from univ_ray.data.layouts.cub import read_cub
-from univ_ray.data.layouts.folders import read_folders
-from univ_ray.data.layouts.manifest import (
-    MANIFEST_NAME,
-    find_manifests,
-    mentions_images,
-    read_manifests,
-)
-from univ_ray.data.layouts.parquet import PARQUET_NAME, holds_images, read_parquet
-from univ_ray.data.layouts.tree import Tree
+from univ_ray.data.layouts.loose import read_alone, read_loose
+from univ_ray.data.layouts.parquet import holds_images, read_parquet
+from univ_ray.data.layouts.parquet_files import PARQUET_NAME
+from univ_ray.data.layouts.table_files import TABLE_NAME
+from univ_ray.data.layouts.tree import Tree, is_packed
 from univ_ray.data.layouts.voc import read_voc
 from univ_ray.data.layouts.webdataset import TAR_NAME, read_webdataset
 from univ_ray.data.named import locate
-from univ_ray.data.samples import Sample, Samples, collect
-from univ_ray.errors import InputError, some
+from univ_ray.data.options import NONE, split_options
+from univ_ray.data.samples import UNSPLIT, Listing, Sample, Samples, collect
+from univ_ray.errors import InputError
 
 
 def read_samples(path: str, labelled: bool = True, group_column: str | None = None) -> Samples:
     """List a data set without decoding it. If not `labelled`, list every image, with no classes."""
+    _, options = split_options(path)
+    options.group_column = group_column
     where = locate(path)
     try:
         if where.is_dir():
-            samples = _read_folder(Tree(where, group_column), labelled)
+            listing = _read_folder(tree := Tree(where, options), labelled)
+            if labelled:
+                account(tree, listing)
         else:
-            samples = _read_file(Tree(where.parent, group_column), where.name, labelled)
+            listing = _read_file(tree := Tree(where.parent, options), where.name, labelled)
     except OSError as error:
         raise InputError(f"{where}: cannot be read ({error}).") from error
+    if options.values.get("split") == NONE and options["split"]:
+        listing.samples = [sample._replace(split=UNSPLIT) for sample in listing.samples]
+    if labelled:
+        options.check_used(listing.how)
+    samples = collect(tree.root, listing)
     return replace(samples, notes=(DEMO_ORIGINS[path],)) if path in DEMO_ORIGINS else samples
 
 
-def _read_folder(tree: Tree, labelled: bool) -> Samples:
-    # A picture or two may lie beside the shards, for the data set's card.
-    if len(tree.images) < 3 and not any("/" in path for path in tree.images):
+def _read_folder(tree: Tree, labelled: bool) -> Listing:
+    if is_packed(tree.images):
         files = tree.find(PARQUET_NAME)
-        if files and (not tree.images or holds_images(tree.root / files[0])):
-            return read_parquet(tree, files, labelled)
-        if files := tree.find(TAR_NAME):
-            return read_webdataset(tree, files, labelled)
+        holding = [file for file in files if holds_images(tree.root / file)]
+        tars = tree.find(TAR_NAME)
+        if holding or (files and not (tars or tree.images)):
+            return read_parquet(tree, holding or files, labelled)
+        if tars:
+            return read_webdataset(tree, tars, labelled)
     if not labelled:
-        return collect(tree.root, (Sample(path, tree.files[path], []) for path in tree.images))
-    if samples := read_voc(tree) or read_cub(tree):
-        return samples
-    if files := find_coco(tree):
-        return read_coco(tree, files)
-    if files := find_manifests(tree):
-        return read_manifests(tree, files)
-    samples = read_folders(tree)
-    beside = [path for path in tree.find(MANIFEST_NAME) if "/" not in path]
-    if unread := [path for path in beside if mentions_images(tree.root / path)]:
-        note = f"Its folders give the classes. To use {some(unread)} instead, give its path."
-        return replace(samples, notes=(*samples.notes, note))
-    return samples
+        return Listing("as images", [Sample(path, tree.files[path], []) for path in tree.images])
+    if tree.options.values.keys() & {"table", "levels", "label"}:
+        return read_loose(tree)
+    if listing := read_voc(tree) or read_cub(tree):
+        return listing
+    return read_coco(tree, files) if (files := find_coco(tree)) else read_loose(tree)
 
 
-def _read_file(tree: Tree, name: str, labelled: bool) -> Samples:
-    for pattern, read in (
-        (MANIFEST_NAME, read_manifests),
-        (PARQUET_NAME, read_parquet),
-        (TAR_NAME, read_webdataset),
-    ):
-        if re.fullmatch(pattern, name, re.IGNORECASE):
-            return read(tree, [name], labelled)
-    if name.lower().endswith(".json"):
+def _read_file(tree: Tree, name: str, labelled: bool) -> Listing:
+    def is_a(pattern: str) -> bool:
+        return re.fullmatch(pattern, name, re.IGNORECASE) is not None
+
+    if is_a(PARQUET_NAME) and holds_images(tree.root / name):
+        return read_parquet(tree, [name], labelled)
+    if is_a(TAR_NAME):
+        return read_webdataset(tree, [name], labelled)
+    if is_a(r".*\.json") and is_coco(tree.root / name):
         return read_coco(tree, [name])
+    if is_a(TABLE_NAME):
+        return read_alone(tree, name, labelled)
     if is_image_name(name) and not labelled:
-        return collect(tree.root, [Sample(name, tree.stat([name])[0], [])])
+        return Listing("as an image", [Sample(name, tree.stat([name])[0], [])])
     raise InputError(
-        f"{tree.root / name}: not a data set. Give a folder, a manifest (.csv, .tsv, .txt, "
-        ".jsonl), COCO .json, .parquet or .tar."
+        f"{tree.root / name}: not a data set. Give a folder, a .zip, a manifest (.csv, .tsv, .txt, "
+        ".jsonl, .json), COCO .json, .parquet or .tar. Save a spreadsheet as CSV."
     )

@@ -2,13 +2,14 @@
 
 import posixpath
 
+from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.tree import Tree
-from univ_ray.data.samples import UNSPLIT, Sample, Samples, collect
+from univ_ray.data.samples import UNSPLIT, Listing, Sample
 from univ_ray.data.tables import read_lines
 from univ_ray.errors import InputError
 
 
-def read_cub(tree: Tree) -> Samples | None:
+def read_cub(tree: Tree) -> Listing | None:
     found = tree.find(r"image_class_labels\.txt")
     if not found:
         return None
@@ -28,9 +29,9 @@ def read_cub(tree: Tree) -> Samples | None:
     if (tree.root / folder / "train_test_split.txt").exists():
         flags = lookup("train_test_split.txt", list(paths))
         splits = {image: "train" if flag == "1" else "test" for image, flag in flags.items()}
-    files = tree.locate(list(paths.values()), [posixpath.join(folder, "images"), folder])
+    files = Finder(tree).find(list(paths.values()), [posixpath.join(folder, "images"), folder])
     samples = [
         Sample(file.path, file, [names[labels[image]]], splits.get(image, UNSPLIT))
         for image, file in zip(paths, files, strict=True)
     ]
-    return collect(tree.root, samples)
+    return Listing("from CUB's lists", samples)

@@ -1,57 +1,118 @@
-"""Class folders, with or without split folders; ImageNet and Tiny ImageNet are such layouts."""
+"""What a tree's folders say of each image, judged by their structure: its split and its class."""
 
-import posixpath
 from collections import defaultdict
+from dataclasses import dataclass, field
 
-from univ_ray.data.layouts.imagenet import flat_labels
 from univ_ray.data.layouts.tree import Tree
-from univ_ray.data.samples import (
-    UNSPLIT,
-    Sample,
-    Samples,
-    Skipped,
-    collect,
-    split_named,
-    split_within,
-)
-from univ_ray.errors import InputError
+from univ_ray.data.layouts.words import IMAGES, MASKS, PART_OF_CLASS, STORAGE, UNLABELLED
+from univ_ray.data.options import Options
+from univ_ray.data.samples import UNSPLIT, split_named, split_within, stem
+from univ_ray.errors import InputError, some, suggest
 
 # Each image's folders, from the level being read down to the one that holds it.
 Folders = dict[str, tuple[str, ...]]
+_LEVELS = ("split", "class", "group", "any")
 
 
-def read_folders(tree: Tree) -> Samples:
-    folders = _unwrapped({path: tuple(path.split("/")[:-1]) for path in tree.images})
-    by_split, skipped = _by_split(folders)
-    flat = {split for split, images in by_split.items() if not any(images.values())}
-    foldered = {p: f for split in by_split.keys() - flat for p, f in by_split[split].items()}
-    nested = _is_taxonomy(foldered)
-    labels = {path: "/".join(f if nested else f[:1]) for path, f in foldered.items() if f}
-    notes = []
-    if nested:
-        notes.append(f"Its folders are nested, so classes are named like {min(labels.values())!r}.")
-    elif any(len(inner - {""}) > 1 for inner in _children(foldered).values()):
-        notes.append("Subfolders count as parts of the class folder above them.")
-    classes = sorted(set(labels.values()))
-    for split in flat if classes else ():
-        labels |= flat_labels(tree, split, sorted(by_split[split]), classes)
+@dataclass
+class Placement:
+    """By each image's path. An image that `reasons` lists has neither a split nor a class."""
 
-    samples = []
+    splits: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    groups: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    doubt: InputError | None = None  # to be raised if no table gives the classes
+
+
+def placed(tree: Tree) -> Placement:
+    found = Placement()
+    folders = {path: tuple(map(_without_zip, path.split("/")[:-1])) for path in tree.images}
+    if levels := tree.options["levels"]:
+        return _by_levels(folders, levels.split("/"), tree.options)
+    found.reasons = dict.fromkeys(_masks(folders), "it is a mask or a copy of another image")
+    whole = {path: own for path, own in folders.items() if path not in found.reasons}
+    by_split = _by_split(_unwrapped(whole), tree, found)
+    classed = {path: own for images in by_split.values() for path, own in images.items() if own}
     for split, images in by_split.items():
-        if split in flat and labels.keys().isdisjoint(images):
-            notes.append(f"Its {len(images):,} {split} images have no labels and are left out.")
+        found.splits |= dict.fromkeys(images, split)
+    classed = {path: own for path, own in classed.items() if not UNLABELLED.fullmatch(own[0])}
+
+    if repeated := _repeated_classes(classed):
+        tops = sorted(_children(classed))
+        if all(map(STORAGE.fullmatch, tops)):
+            classed = {path: own[1:] for path, own in classed.items() if own[1:]}
+        else:
+            path, own = next(iter(classed.items()))
+            above = [
+                "split" if split_within(name) and len(by_split) > 1 else "any"
+                for name in whole[path][: -len(own)]
+            ]
+            lines = [
+                f"levels={'/'.join([*above, *rest])}" for rest in (["any", "class"], ["class"])
+            ]
+            lines += [f"train={'+'.join(tops[:-1])}:test={tops[-1]}"] * (
+                len(by_split) == 1 and len(tops) < 6
+            )
+            found.doubt = InputError(
+                f"{tree.root}: the folders {some(tops)} all hold {some(repeated)}. They could be "
+                f"domains, the classes, or splits. {tree.options.choices(lines)}"
+            )
+    nested = _is_taxonomy(classed)
+    found.labels = {path: "/".join(own if nested else own[:1]) for path, own in classed.items()}
+    if nested:
+        example = min(found.labels.values())
+        found.notes.append(f"Its folders are nested, so classes are named like {example!r}.")
+    elif any(len(inner - {""}) > 1 for inner in _children(classed).values()):
+        found.notes.append("Subfolders count as parts of the class folder above them.")
+    return found
+
+
+def _without_zip(name: str) -> str:
+    return name[:-4] if name.lower().endswith(".zip") else name
+
+
+def _by_levels(folders: Folders, levels: list[str], options: Options) -> Placement:
+    for level in set(levels) - set(_LEVELS):
+        raise InputError(f"{options.given}: {level!r} is no level. {suggest(level, _LEVELS)}")
+    renamed = options.renamed_splits()
+    found = Placement()
+    for path, own in folders.items():
+        if len(own) < len(levels):
+            found.reasons[path] = f"it lies above the levels {'/'.join(levels)}"
             continue
-        for path in images:
-            if path in labels:
-                samples.append(Sample(path, tree.files[path], [labels[path]], split))
-            else:
-                skipped.append(Skipped(path, "it has no class"))
-    if tree.images and not samples:
-        raise InputError(
-            f"{tree.root}: its {len(tree.images):,} images are not in class folders. Put them in "
-            "one folder per class, or give a manifest of paths and labels (docs/data.md)."
-        )
-    return collect(tree.root, samples, skipped=skipped, notes=notes)
+        names = {
+            kind: "/".join(n for n, level in zip(own, levels, strict=False) if level == kind)
+            for kind in _LEVELS
+        }
+        split = renamed.get(names["split"].casefold()) or split_within(names["split"])
+        if names["split"] and not split:
+            lines = options.choices(f"{one}={names['split']}" for one in ("train", "val", "test"))
+            raise InputError(f"{path}: {names['split']!r} is not a split. {lines}")
+        found.splits[path] = split or UNSPLIT
+        found.groups[path] = names["group"]
+        if names["class"]:
+            found.labels[path] = names["class"]
+    return found
+
+
+def _masks(folders: Folders) -> list[str]:
+    """List what lies in a folder such as `masks`, beside the pictures that it belongs to."""
+    beside = defaultdict(set)
+    for own in set(folders.values()):
+        for depth in range(len(own) + 1):
+            beside[own[:depth]].add(own[depth] if depth < len(own) else "")
+
+    def holds_masks(own: tuple[str, ...], depth: int) -> bool:
+        others = beside[own[:depth]] - {own[depth]}
+        by_pictures = any(IMAGES.fullmatch(name) or split_named(name) for name in others)
+        return bool(MASKS.fullmatch(own[depth])) and (by_pictures or (depth > 0 and "" in others))
+
+    masked = {
+        own for own in set(folders.values()) if any(holds_masks(own, d) for d in range(len(own)))
+    }
+    return [path for path, own in folders.items() if own in masked]
 
 
 def _unwrapped(folders: Folders) -> Folders:
@@ -66,54 +127,113 @@ def _unwrapped(folders: Folders) -> Folders:
 
 
 def _children(folders: Folders) -> dict[str, set[str]]:
-    """Each top folder's subfolders; the empty name stands for images directly inside."""
+    """List each top folder's subfolders; the empty name stands for images directly inside."""
     children = defaultdict(set)
-    for f in folders.values():
-        if f:
-            children[f[0]].add(f[1] if len(f) > 1 else "")
+    for own in set(folders.values()):
+        if own:
+            children[own[0]].add(own[1] if len(own) > 1 else "")
     return children
 
 
-def _by_split(folders: Folders) -> tuple[dict[str, Folders], list[Skipped]]:
+def _possible_classes(names: set[str]) -> set[str]:
+    return {name for name in names if name and not PART_OF_CLASS.fullmatch(name)}
+
+
+def _by_split(folders: Folders, tree: Tree, found: Placement) -> dict[str, Folders]:
     children = _children(folders)
     if children and all(split_named(name) for names in children.values() for name in names):
         # CLASS/SPLIT/image
         folders = {path: (f[1], f[0], *f[2:]) if f else f for path, f in folders.items()}
-        children = _children(folders)
-
-    # A folder of trains is a class: split folders hold classes, and do not stand alone among many.
-    split_tops = {top for top in children if split_within(top)}
-    holds_classes = any(len(children[top] - {""}) > 1 for top in split_tops)
-    others = len(children) - len(split_tops)
-    if not split_tops or (others and not holds_classes) or (others > 1 and len(split_tops) == 1):
-        return {UNSPLIT: folders}, []
-
     by_top: dict[str, Folders] = defaultdict(dict)
-    skipped = []
-    for path, f in folders.items():
-        if f and f[0] in split_tops:
-            by_top[f[0]][path] = f[1:]
-        else:
-            skipped.append(Skipped(path, "it is not in a train, val or test folder"))
+    for path, own in folders.items():
+        by_top[own[0] if own else ""][path] = own[1:]
+    renamed = tree.options.renamed_splits()
+    tops = [top for top in by_top if top]
+    for name in (
+        renamed.keys() - map(str.casefold, tops)
+        if not tree.find(r".*\.(csv|tsv|jsonl?|parquet)")
+        else ()
+    ):
+        raise InputError(f"{tree.root}: it has no folder {name!r}. {suggest(name, tops)}")
+    splits = {
+        top: split for top in tops if (split := renamed.get(top.casefold()) or split_within(top))
+    }
+    if not splits:
+        return {UNSPLIT: folders}
+
+    inside = {top: _unwrapped_split(top, by_top[top]) for top in tops}
+    held = {top: _possible_classes(set(_children(images))) for top, images in inside.items()}
+    classes = {name for top, split in splits.items() if split == "train" for name in held[top]}
+    others = [top for top in tops if top not in splits and not UNLABELLED.fullmatch(top)]
+    alike = [top for top in others if _share_classes(held[top], classes)]
+    if not (renamed or _are_splits(splits, held, len(others) - len(alike))):
+        return {UNSPLIT: folders}
+    if alike and set(splits.values()) == {"train"}:
+        lines = tree.options.choices(f"{split}={alike[0]}" for split in ("test", "val", "train"))
+        found.doubt = InputError(f"{tree.root}: {alike[0]!r} holds the classes of train. {lines}")
+
     by_split: dict[str, Folders] = defaultdict(dict)
     for top, images in by_top.items():
-        by_split[split_within(top) or UNSPLIT] |= _without_wrapper(top, images)
-    return by_split, skipped
+        if top not in splits:
+            found.reasons |= dict.fromkeys(images, "it is not in a train, val or test folder")
+        elif splits[top] == "train" or not classes:
+            by_split[splits[top]] |= inside[top]
+        elif len(own := set(_children(images))) == 1 and own <= classes:
+            by_split[splits[top]] |= images  # its only class, and no wrapper
+        else:
+            # A lone folder that is no class, such as test/unknown, is there for folder loaders.
+            is_placeholder = len(own := set(_children(inside[top]))) == 1 and not own <= classes
+            by_split[splits[top]] |= dict.fromkeys(images, ()) if is_placeholder else inside[top]
+    return by_split
 
 
-def _without_wrapper(top: str, images: Folders) -> Folders:
-    """`val/images/` and `seg_train/seg_train/` wrap a split; `val/cat/` is its only class."""
-    inner = {f[0] if f else "" for f in images.values()}
-    if len(inner) == 1 and posixpath.basename(inner.pop()).casefold() in ("images", top.casefold()):
-        return {path: f[1:] for path, f in images.items()}
+def _are_splits(splits: dict[str, str], held: dict[str, set[str]], others: int) -> bool:
+    """Tell split folders from classes such as `train` and `bullet_train`."""
+    if len({split_named(top) for top in splits} - {None}) > 1:
+        return True
+    if not any(len(held[top]) > 1 for top in splits):
+        return not others and (len(set(splits.values())) > 1 or len(splits) == 1)
+    return others < 2 or len(splits) > 1
+
+
+def _unwrapped_split(top: str, images: Folders) -> Folders:
+    """Step into `train/data/` and `val/images/`, but not into `val/cat/`, which is a class."""
+    while len(inner := {own[0] if own else "" for own in images.values()}) == 1:
+        name = inner.pop()
+        holds_folders = all(len(own) > 1 for own in images.values())
+        if not (
+            name
+            and (holds_folders or IMAGES.fullmatch(name) or stem(name).casefold() == top.casefold())
+        ):
+            break
+        images = {path: own[1:] for path, own in images.items()}
     return images
 
 
+def _share_classes(own: set[str], others: set[str]) -> bool:
+    return len(own & others) >= max(2, len(own) / 2)
+
+
+def _repeated_classes(folders: Folders) -> list[str]:
+    """List the subfolders that all the top folders have in common, if they could be classes."""
+    children = _children(folders)
+    held = [_possible_classes(names) for names in children.values()]
+    counts: dict[str, int] = defaultdict(int)
+    for name in (name for names in held for name in names):
+        counts[name] += 1
+    repeated = {name for name, count in counts.items() if count > 1}
+    are_alike = all("" not in names for names in children.values()) and all(
+        2 * len(names & repeated) > len(names) for names in held
+    )
+    return sorted(repeated) if are_alike and len(repeated) > 1 else []
+
+
 def _is_taxonomy(folders: Folders) -> bool:
-    """Whether subfolders are classes (`animals/cat`), not parts of one (`cat/images`, `cat/2019`).
+    """Say whether subfolders are classes (`animals/cat`), not parts of one (`cat/2019`).
 
     They are when no top folder holds images itself and no subfolder's name recurs.
     """
     children = _children(folders)
     names = [name for inner in children.values() for name in inner]
-    return "" not in names and len(set(names)) == len(names) > len(children)
+    are_parts = all(map(PART_OF_CLASS.fullmatch, names))
+    return "" not in names and len(set(names)) == len(names) > len(children) and not are_parts

@@ -4,12 +4,12 @@ import posixpath
 from collections import defaultdict
 
 from univ_ray.data.layouts.tree import Tree
-from univ_ray.data.samples import Sample, Samples, collect, split_of_file, stem
+from univ_ray.data.samples import Listing, Sample, split_of_file, stem
 from univ_ray.data.tables import read_lines
 from univ_ray.errors import InputError, some
 
 
-def read_voc(tree: Tree) -> Samples | None:
+def read_voc(tree: Tree) -> Listing | None:
     lists = tree.find(r"ImageSets/Main/[^/]+_(train|val|trainval|test)\.txt")
     if not lists:
         return None
@@ -39,4 +39,4 @@ def read_voc(tree: Tree) -> Samples | None:
         samples.append(Sample(file.path, file, labels, split, ignored))
     # Later editions name their images by year, as in 2008_000001.
     is_2007 = not any("_" in image for image, _ in flags)
-    return collect(tree.root, samples, "voc2007" if is_2007 else "multi-label")
+    return Listing("from Pascal VOC's lists", samples, task="voc2007" if is_2007 else "multi-label")

@@ -6,8 +6,12 @@ import tarfile
 from collections.abc import Iterator
 
 from univ_ray.data.images import is_image_name
+from univ_ray.data.layouts.labels import read_labels
+from univ_ray.data.layouts.parquet import labelled_listing
+from univ_ray.data.layouts.parquet_files import Name
 from univ_ray.data.layouts.tree import Tree, is_clutter
-from univ_ray.data.samples import Sample, Samples, Skipped, Task, collect, split_of_file
+from univ_ray.data.layouts.words import MASKS
+from univ_ray.data.samples import Listing, Sample, Skipped, split_of_file
 from univ_ray.data.tables import read_text
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
@@ -15,37 +19,50 @@ from univ_ray.storage import Location
 TAR_NAME = r"[^/]*\.(tar|tar\.gz|tgz)"
 
 
-def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> Samples:
+def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> Listing:
+    tree.explained.update(files)
     names = _class_names(tree, files[0])
-    samples, skipped = [], []
-    named: set[str] = set()
-    task: Task = "single-label"
+    samples, cells, skipped = [], [], []
     for file in tree.stat(files):
         where = tree.root / file.path
         try:
             images, labels = _index(where)
         except (tarfile.TarError, EOFError, ValueError) as error:
             raise InputError(f"{where}: damaged ({error}). Fetch or write it again.") from None
-        if labelled and not labels:
+        split = split_of_file(file.path)
+        if labelled and not labels and (split not in ("val", "test") or len(files) == 1):
             raise InputError(
                 f"{where}: no KEY.cls or KEY.json labels, so it is not a WebDataset. "
                 "If it is an archive of folders, unpack it."
             )
         for offset, member in images.items():
             name = f"{file.path}#{member}"
-            label = labels.get(_key(member)) if labelled else []
-            if label is None or label == "":
-                skipped.append(Skipped(name, "it has no class"))
+            if labelled and any(map(MASKS.fullmatch, posixpath.basename(member).split(".")[1:-1])):
+                skipped.append(Skipped(name, "it is a mask or a copy of another image"))
                 continue
-            if isinstance(label, list):
-                task = "multi-label"
-            found = [str(one) for one in (label if isinstance(label, list) else [label])]
-            if names and any(one.isdecimal() and one not in names for one in found):
-                raise InputError(f"{where}: the label of {member}, {label}, has no class name.")
-            named.update(names.keys() & found)
-            found = [names.get(one, one) for one in found]
-            samples.append(Sample(name, file, found, split_of_file(file.path), part=offset))
-    return collect(tree.root, samples, task, skipped, _spare_names(names, named))
+            samples.append(Sample(name, file, [], split, part=offset))
+            own, key = _keys(member)
+            # `a.1.jpg` without its `a.1.cls` must not get the label of `a.2.cls`.
+            is_numbered = own.rpartition(".")[2].isdecimal()
+            cells.append(labels.get(own, None if is_numbered else labels.get(key)))
+    if not labelled:
+        return Listing("as a WebDataset", samples)
+
+    numbers = {str(one) for cell in cells for one in (cell if isinstance(cell, list) else [cell])}
+    if names and (unnamed := {one for one in numbers if one.isdecimal()} - names.keys()):
+        raise InputError(f"{tree.root / files[0]}: the label {min(unnamed)} has no class name.")
+
+    def named(cell: object) -> object:
+        return list(map(named, cell)) if isinstance(cell, list) else names.get(str(cell), cell)
+
+    splits = [sample.split for sample in samples]
+    found = read_labels(
+        "label", list(map(named, cells)), splits, tree.root / files[0], tree.options
+    )
+    listing = labelled_listing("as a WebDataset", samples, found)
+    listing.skipped += skipped
+    listing.notes += _spare_names(names, numbers & names.keys())
+    return listing
 
 
 def tar_images(file: Location, offsets: set[int]) -> Iterator[tuple[int, bytes]]:
@@ -69,12 +86,14 @@ def _index(file: Location) -> tuple[dict[int, str], dict[str, object]]:
             if is_image_name(name):
                 images[member.offset_data] = name
             elif name.lower().endswith(".cls"):
-                labels[_key(name)] = _content(tar, member).decode("utf-8-sig").strip()
+                text = _content(tar, member).decode("utf-8-sig").strip()
+                labels |= dict.fromkeys(_keys(name), text)
             elif name.lower().endswith(".json"):
                 fields = json.loads(_content(tar, member))
                 for field in ("label", "labels", "cls", "class"):
                     if isinstance(fields, dict) and field in fields:
-                        labels.setdefault(_key(name), fields[field])
+                        for key in _keys(name):
+                            labels.setdefault(key, fields[field])
         # tarfile takes an archive that was cut between two members for a whole one.
         tar.fileobj.seek(tar.offset)
         if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -82,8 +101,10 @@ def _index(file: Location) -> tuple[dict[int, str], dict[str, object]]:
     return images, labels
 
 
-def _key(member: str) -> str:
-    return posixpath.splitext(member)[0]
+def _keys(member: str) -> tuple[str, str]:
+    """Give the name up to its last dot, and its key in WebDataset's sense: up to its first."""
+    folder, name = posixpath.split(member)
+    return posixpath.splitext(member)[0], f"{folder}/{name.partition('.')[0]}."
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
@@ -107,5 +128,5 @@ def _class_names(tree: Tree, tar: str) -> dict[str, str]:
         for name in ("classnames.txt", "classes.txt"):
             if (file := tree.root / folder / name).exists():
                 lines = filter(None, map(str.strip, read_text(file).splitlines()))
-                return {str(index): line for index, line in enumerate(lines)}
+                return {str(index): Name(line) for index, line in enumerate(lines)}
     return {}

@@ -1,0 +1,228 @@
+"""Which of a table's columns hold the labels, the splits and the groups, in any format."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from univ_ray.data.layouts.labels import (
+    ONE_NAME,
+    PLURAL,
+    Labels,
+    cell_text,
+    check_spelling,
+    read_labels,
+)
+from univ_ray.data.layouts.table_files import Column, Table
+from univ_ray.data.options import NONE, Options
+from univ_ray.data.samples import SPLIT_COLUMNS, group_column, split_named
+from univ_ray.data.tables import column_name
+from univ_ray.errors import InputError, some, suggest
+from univ_ray.storage import Location
+
+LABEL_COLUMNS = (*ONE_NAME, "label", "category", "target", "tag", *PLURAL)
+SUBJECTS = (
+    *("species", "breed", "diagnosis", "dx", "disease", "choice", "choices", "finelabel"),
+    *("classid", "categoryid", "labelid", "categoryname", "y"),
+)
+_REMARKS = ("remark", "remarks", "note", "notes", "comment", "comments", "description")
+_FLAGS = {
+    **dict.fromkeys(("1", "true", "yes", "x"), True),
+    **dict.fromkeys(("0", "false", "no", ""), False),
+}
+# Columns of true or false: the split of a true row, and that of a false one.
+SPLIT_FLAGS = {
+    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("val", "train")),
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("train", "test")),
+    "istest": ("test", "train"),
+}
+_FEWEST_ROWS = 4  # that can show whether values recur
+
+
+class NoLabelColumn(InputError):
+    """`candidates` names the columns that could hold labels."""
+
+    candidates: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class LabelColumns:
+    columns: Sequence[Column]  # one of names, or one of 0 and 1 for each class
+    is_stated: bool  # whether the header or an option says that they are the labels
+
+    def __str__(self) -> str:
+        if len(self.columns) > 1:
+            return f"its {len(self.columns):,} columns of 0 and 1"
+        return f"the column {self.columns[0].name!r}" if self.columns[0].name else "a column"
+
+    def read(self, table: Table, splits: Sequence[str], options: Options) -> Labels:
+        if len(self.columns) == 1:
+            return read_labels(*self.columns[0], splits, table.file, options)
+        rows: list[list[str]] = [[] for _ in table.lines]
+        for name, cells in self.columns:
+            for row, flag in zip(rows, _flags(Column(name, cells), table), strict=True):
+                row += [name] * flag
+        check_spelling(rows, table.file)
+        return Labels(list(rows), any(len(row) != 1 for row in rows))
+
+
+def column_named(names: Sequence[str], wanted: str, file: Location) -> int:
+    """Find the column that an option names, by its header or its number from 1."""
+    plain = list(map(column_name, names))
+    if column_name(wanted) in plain:
+        return names.index(wanted) if wanted in names else plain.index(column_name(wanted))
+    if wanted.isdecimal() and 0 < int(wanted) <= len(names):
+        return int(wanted) - 1
+    raise InputError(f"{file}: it has no column {wanted!r}. {suggest(wanted, names)}")
+
+
+def label_columns(
+    table: Table, columns: Sequence[Column], options: Options, classes: Collection[str] = ()
+) -> LabelColumns:
+    """Choose among `columns`. If `classes` are known, a column that holds them is the one."""
+    if options["label"]:
+        return LabelColumns([table.columns[index] for index in stated_labels(table, options)], True)
+    names = [column_name(column.name) for column in columns]
+    known = [names.index(name) for name in LABEL_COLUMNS if name in names]
+    if known and names.count(names[known[0]]) > 1:
+        raise InputError(
+            f"{table.file}: two columns are named {columns[known[0]].name!r}. Rename one."
+        )
+    has_header = any(column.name for column in table.columns)
+    if has_header:  # An unnamed column, or one named `id`, is a row number.
+        rest = [
+            c for c, name in zip(columns, names, strict=True) if name not in ("", "id", "index")
+        ]
+    else:
+        rest = [c for c in columns if len(columns) == 1 or not counts_rows(c.cells)]
+    flags = [column for column in rest if has_header and _mostly_flags(column.cells)]
+    beside = [c for c in rest if c not in flags and column_name(c.name) not in _REMARKS]
+    are_flags = len(flags) > 1 and not any(
+        recurs(c.cells) or c in (columns[i] for i in known) for c in beside
+    )
+    if known and are_flags and not names[known[0]].startswith("label"):
+        lines = [f"label={columns[known[0]].name}", "label=" + "+".join(c.name for c in flags)]
+        raise InputError(
+            f"{table.file}: {columns[known[0]].name!r} could be the label, or one 0/1 column "
+            f"among others. {options.choices(lines)}"
+        )
+    if known:
+        return LabelColumns([columns[known[0]]], True)
+    subjects = [column for column in rest if column_name(column.name) in SUBJECTS]
+    if are_flags and not subjects:
+        return LabelColumns(
+            [
+                c
+                for c in flags
+                if any(map(cell_text, c.cells)) or column_name(c.name) not in _REMARKS
+            ],
+            True,
+        )
+    holding = [c for c in rest if classes and _holds(c.cells, classes)]
+    recurring = [column for column in rest if recurs(column.cells)]
+    for likely in (holding, subjects, rest, recurring):
+        if len(likely) == 1:
+            return LabelColumns(likely, not has_header and len(columns) == 1)
+    words = [c.name or str(table.columns.index(c) + 1) for c in subjects or recurring or rest]
+    lines = [f"label={word}" for word in words[:6]]
+    if len(flags) > 1:
+        lines.append("label=" + "+".join(column.name for column in flags))
+    remedy = options.choices(lines) if lines else "Add one that is named `label`."
+    error = NoLabelColumn(f"{table.file}: cannot tell which column holds the labels. {remedy}")
+    error.candidates = [column.name for column in recurring]
+    raise error
+
+
+def stated_labels(table: Table, options: Options) -> list[int]:
+    names = [column.name for column in table.columns]
+    wanted = [options["label"] or ""] if options["label"] in names else options.listed("label")
+    return [column_named(names, name, table.file) for name in wanted]
+
+
+def split_column(table: Table, columns: Sequence[Column], options: Options) -> Column | None:
+    """Find the column that is named as the split or, failing that, one that mostly holds splits."""
+    if wanted := options["split"]:
+        headers = [column.name for column in table.columns]
+        return None if wanted == NONE else table.columns[column_named(headers, wanted, table.file)]
+    named = [c for c in columns if column_name(c.name) in (*SPLIT_COLUMNS, *SPLIT_FLAGS)] or [
+        column
+        for column in columns
+        if len(columns) > 1 or len(set(map(split_named, map(str, column.cells))) - {None}) > 1
+        if column_name(column.name) not in LABEL_COLUMNS
+        if 2 * sum(bool(split_named(str(cell))) for cell in column.cells) >= len(column.cells)
+    ]
+    return named[-1] if named else None
+
+
+def read_splits(column: Column, table: Table, options: Options) -> list[str] | None:
+    """Read each row's split. Once options name some values, the others are `train`."""
+    texts = {cell: cell_text(cell) for cell in dict.fromkeys(column.cells)}
+    if not any(texts.values()):
+        return None
+    renamed = options.renamed_splits()
+    if (meanings := SPLIT_FLAGS.get(column_name(column.name))) and not renamed:
+        return [meanings[not flag] for flag in _flags(column, table)]
+    unnamed = not any(map(split_named, texts.values()))
+    rest = "train" if renamed and unnamed and "train" not in renamed.values() else None
+    splits = {c: renamed.get(t.casefold()) or split_named(t) or rest for c, t in texts.items()}
+    for line, cell in zip(table.lines, column.cells, strict=True):
+        if not splits[cell]:
+            lines = [f"{split}={texts[cell]}" for split in ("train", "val", "test") if texts[cell]]
+            raise InputError(
+                f"{table.file}, line {line}: {texts[cell]!r} is not a split. Write train, val or "
+                f"test. {options.choices([*lines, f'split={NONE}'])}"
+            )
+    return [str(splits[cell]) for cell in column.cells]
+
+
+def groups_column(table: Table, columns: Sequence[Column], options: Options) -> Column | None:
+    """Find the column of groups. Unasked, leave one that may be the label or a class."""
+    if wanted := options["group"]:
+        headers = [column.name for column in table.columns]
+        return None if wanted == NONE else table.columns[column_named(headers, wanted, table.file)]
+    names = [column.name for column in columns]
+    if (index := group_column(names, options.group_column)) is None:
+        return None
+    has_label = options["label"] or any(column_name(name) in LABEL_COLUMNS for name in names)
+    may_be_label = len(names) == 1 or set(map(cell_text, columns[index].cells)) <= {"0", "1", ""}
+    return columns[index] if options.group_column or has_label or not may_be_label else None
+
+
+def recurs(cells: Sequence[Any]) -> bool:
+    """Say whether a column's values are few enough to be classes."""
+    values = [text for text in map(cell_text, cells) if text]
+    return (
+        len(values) >= max(_FEWEST_ROWS, len(cells) / 2)
+        and 2 <= len(set(values)) <= len(values) / 2
+    )
+
+
+def counts_rows(cells: Sequence[Any], starts: Collection[int] = (0, 1)) -> bool:
+    numbers = list(map(cell_text, cells))
+    is_run = any(numbers == list(map(str, range(start, start + len(cells)))) for start in starts)
+    return len(cells) > 2 and is_run
+
+
+def _holds(cells: Sequence[Any], classes: Collection[str]) -> bool:
+    return 2 * sum(cell_text(cell) in classes for cell in cells) > len(cells)
+
+
+def _mostly_flags(cells: Sequence[Any]) -> bool:
+    texts = [cell_text(cell).casefold() for cell in cells]
+    marks = [text in _FLAGS for text in texts if text]  # Remarks are mostly empty too.
+    return not marks or 2 * sum(marks) >= len(marks)
+
+
+def _flags(column: Column, table: Table) -> list[bool]:
+    flags = [_FLAGS.get(cell_text(cell).casefold()) for cell in column.cells]
+    for line, cell, flag in zip(table.lines, column.cells, flags, strict=True):
+        if flag is None:
+            raise InputError(
+                f"{table.file}, line {line}: {cell!r} under {column.name!r}. Write 0 or 1."
+            )
+    return list(map(bool, flags))
+
+
+def unknown_image_column(table: Table, options: Options) -> InputError:
+    names = [column.name for column in table.columns]
+    lines = options.choices(["image=COLUMN:root=FOLDER"])
+    return InputError(f"{table.file}: none of its columns ({some(names)}) names images. {lines}")

@@ -1,0 +1,26 @@
+"""What the names of folders and tables tell, where their content leaves two readings."""
+
+import re
+
+_STORAGE = (
+    "batch|camera|cam|part|shard|chunk|folder|dir|disk|site|day|session|set|upload|vol|volume|roll|"
+    "images?|imgs?|jpegimages|photos|pictures|files|data|raw|rgb|originals?"
+)
+_DATE = r"(19|20)\d\d([-_. ]?[01]\d){0,1}([-_. ]?[0-3]\d)?"
+_VIEWS = "front|back|side|top|bottom|left|right|indoors?|outdoors?|night|augmented|resized"
+
+
+def _whole(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
+
+
+# A folder that says where or when images were kept, and not what they show.
+STORAGE = _whole(rf"({_STORAGE})([-_ ]?\d+|[-_ ][a-z])?|{_DATE}")
+PART_OF_CLASS = _whole(rf"{STORAGE.pattern}|{_VIEWS}")
+IMAGES = _whole("images?|imgs?|jpegimages|photos|rgb|originals?")
+MASKS = _whole(
+    r"masks?|labels?|annotations?|segmentation\w*|ground[-_ ]?truths?|gt|thumb(nail)?s|depths?"
+)
+UNLABELLED = _whole(r"unlabell?ed.*|unsorted|(\w+_)?pred(ict|ictions?)?")
+SUBMISSION = _whole(".*submission.*")
+PROSE = _whole("(read[-_ ]?me|licen[cs]e|notice|citation|changelog).*")
