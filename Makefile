@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= job scale feeding extraction device linear linear_scale small_data signatures
+BENCH ?= job scale feeding extraction device linear linear_scale small_data signatures fit classifiers
 
 .PHONY: install run test test-fast test-cluster test-gpu lint bench
 

@@ -28,19 +28,28 @@ def halves(domain: str, folder: Path) -> tuple[Path, Path]:
     )
 
 
-def cut(name: str, folder: Path, images: int = TARGET_IMAGES) -> Path:
+def cut(name: str, folder: Path, images: int = TARGET_IMAGES, tested: int = 0) -> Path:
+    """Write a sample of a data set. With `tested`, so many of those images are its test split."""
     samples = read_samples(str(shared_data(name)))
     file = folder / f"{name.partition('/')[0]}.jsonl"
-    return _manifest(samples, range(len(samples)), images, file)
+    return _manifest(samples, range(len(samples)), images, file, tested)
 
 
-def _manifest(samples: Samples, rows: Sequence[int] | np.ndarray, count: int, file: Path) -> Path:
-    drawn = np.sort(np.random.default_rng(0).permutation(rows)[:count])
+def _manifest(
+    samples: Samples, rows: Sequence[int] | np.ndarray, count: int, file: Path, tested: int = 0
+) -> Path:
+    drawn = np.random.default_rng(0).permutation(rows)[:count]
     lines = []
-    for row in samples.table.take(drawn).to_pylist():
+    trained: set[str] = set()
+    for place, row in enumerate(samples.table.take(drawn).to_pylist()):
         names = [samples.classes[label] for label in row["labels"]]
         label = names[0] if samples.task == "single-label" else names
-        lines.append(json.dumps({"path": (samples.root / row["file"]).path, "label": label}))
+        record = {"path": (samples.root / row["file"]).path, "label": label}
+        if place < count - tested:
+            trained.update(names)
+        if trained.issuperset(names):  # A class without a training image cannot be tested.
+            split = {"split": "train" if place < count - tested else "test"} if tested else {}
+            lines.append(json.dumps(record | split))
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("\n".join(lines), "utf-8")
     return file

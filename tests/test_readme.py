@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers import COLOURS, class_folders, read_csv, scores
-from tests.pretrained import RESNET, needs
+from tests.pretrained import DINO, needs
 from univ_ray.cli import build_parser, main
 from univ_ray.cli.flags import split_settings
 
@@ -25,17 +25,20 @@ def commands(page, program="univ-ray"):
 
 
 @pytest.mark.slow
-@needs(RESNET)
+@needs(DINO)
 def test_the_readmes_commands_and_the_python_page_run(ray_session, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for folder, count in {"my/photos": 6, "my/birds": 3, "my/shops": 2, "new/photos": 3}.items():
         class_folders(tmp_path / folder, list(COLOURS)[:count], 12)
     for words in commands(ROOT / "README.md"):
-        assert main(words) == 0
+        # Less than the README's ten minutes: each step of `fit` has a test of its own.
+        shorter = ["minutes=0.5"] * (words[0] == "fit")
+        assert main([*words, *shorter]) == 0
         printed = capsys.readouterr().out
         if words[0] == "predict":
             assert read_csv(printed)[0]["label"] == "blue"
-    assert scores(tmp_path / "runs/mine")["muldip", "birds"] > 80
+    assert scores(tmp_path / "runs/mine")["fitted", "birds"] > 80
+    assert scores(tmp_path / "runs/scratch")["best", "birds"] > 80
     assert pq.read_table("features.parquet").num_rows == 36
 
     page = (ROOT / "docs/python.md").read_text("utf-8")

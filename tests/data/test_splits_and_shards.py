@@ -11,7 +11,7 @@ from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.images import View
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.resplit import without_test
-from univ_ray.data.samples import Listing, File, Sample, collect, single_labels
+from univ_ray.data.samples import File, Listing, Sample, collect, single_labels
 from univ_ray.data.shards import (
     Codec,
     FusedShards,

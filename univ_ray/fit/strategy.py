@@ -18,6 +18,7 @@ Step = list[Candidate]  # They are made side by side.
 _FIRST_IMAGES = 32_768  # so that a large source gives a first result soon
 _FEWEST_IMAGES = 256  # that are worth a trainer's start
 _TUNING_SHARE = 0.75  # of the time left: a tuning that is cut short gives nothing
+_AMPLE_SHARE = 0.55  # for more than the fewest epochs, which gain little
 _CHEAP_SHARE = 0.05
 _MIX_STEP = 0.2
 _FLAT_GAIN = 2
@@ -72,7 +73,10 @@ class Strategy:
         for images, count in sizes:
             tuning = Tuning(images, count, top.learning_rate)
             step: Step = [(Member(self.models[0], (tuning,), top.mix),)]
-            if self.seconds(step) <= _TUNING_SHARE * left:
+            if (
+                self.seconds(step)
+                <= (_TUNING_SHARE if count == epochs[-1] else _AMPLE_SHARE) * left
+            ):
                 yield step
 
     def _other_mixes(self, best: Member) -> Iterator[Step]:

@@ -90,7 +90,9 @@ def label_columns(
     has_header = any(column.name for column in table.columns)
     if has_header:  # An unnamed column, or one named `id`, is a row number.
         rest = [
-            c for c, name in zip(columns, names, strict=True) if name not in ("", "id", "index")
+            c
+            for c, name in zip(columns, names, strict=True)
+            if name and (name not in ("id", "index") or recurs(c.cells))
         ]
     else:
         rest = [c for c in columns if len(columns) == 1 or not counts_rows(c.cells)]

@@ -34,6 +34,11 @@ class Finder:
     def names_image(self, cell: object) -> bool:
         return _key(str(cell))[-1:] in self._by_ending
 
+    def is_path(self, text: str) -> bool:
+        """Say whether all of the text, spaces included, is the end of an image's path."""
+        key = _key(text)
+        return any(own[-len(key) :] == key for _, own in self._by_ending.get(key[-2:], ()))
+
     def find(
         self, names: Sequence[str], folders: Sequence[str], splits: Sequence[str] = ()
     ) -> list[File]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import IMAGES, MASKS, PART_OF_CLASS, STORAGE, UNLABELLED
 from univ_ray.data.options import Options
-from univ_ray.data.samples import UNSPLIT, split_named, split_within, stem
+from univ_ray.data.samples import UNSPLIT, split_named, split_within
 from univ_ray.errors import InputError, some, suggest
 
 # Each image's folders, from the level being read down to the one that holds it.
@@ -197,14 +197,13 @@ def _are_splits(splits: dict[str, str], held: dict[str, set[str]], others: int) 
 
 
 def _unwrapped_split(top: str, images: Folders) -> Folders:
-    """Step into `train/data/` and `val/images/`, but not into `val/cat/`, which is a class."""
-    while len(inner := {own[0] if own else "" for own in images.values()}) == 1:
-        name = inner.pop()
-        holds_folders = all(len(own) > 1 for own in images.values())
-        if not (
-            name
-            and (holds_folders or IMAGES.fullmatch(name) or stem(name).casefold() == top.casefold())
-        ):
+    """Step into `train/data/`, `val/images/` and `train/day1/`, but not into `val/cat/`."""
+    while "" not in (inner := {own[0] if own else "" for own in images.values()}):
+        below = {own[1] if own[1:] else "" for own in images.values()}
+        name, *others = inner
+        wraps = "" not in below or IMAGES.fullmatch(name) or name.casefold() == top.casefold()
+        store = all(map(STORAGE.fullmatch, inner)) and below == _possible_classes(below)
+        if not (store if others else wraps):
             break
         images = {path: own[1:] for path, own in images.items()}
     return images

@@ -30,7 +30,7 @@ class Manifest:
         self.finder = finder
         self.path = path
         self.options = options = finder.tree.options
-        self.table = table = read_table(finder.tree.root / path, finder.names_image)
+        self.table = table = read_table(finder.tree.root / path, finder)
         image = self._image_column()
         for line, cell in zip(table.lines, image.cells, strict=True):
             if not isinstance(cell, str | int) or cell == "":

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from univ_ray.data.images import IMAGE_SUFFIXES, is_image_name
+from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.parquet_files import class_names, open_parquet, with_names
 from univ_ray.data.samples import split_named
 from univ_ray.data.tables import Row, column_name, padded, read_rows, read_text
@@ -36,15 +37,15 @@ class Table:
     columns: list[Column]
 
 
-def read_table(file: Location, names_image: Callable[[str], bool]) -> Table:
-    """Read it without any title. `names_image` knows the images that are named with no suffix."""
+def read_table(file: Location, finder: Finder) -> Table:
+    """Read it without any title."""
     suffix = file.name.lower().rpartition(".")[2]
     if suffix == "parquet":
         return _parquet(file)
     if suffix in ("json", "jsonl", "ndjson"):
         header, rows = _from_records(_json(file) if suffix == "json" else _json_lines(file), file)
     else:
-        header, rows = _text_rows(file, names_image)
+        header, rows = _text_rows(file, finder)
     cells = [padded(row, len(header), file) for row in rows]
     columns = [Column(name, [row[index] for row in cells]) for index, name in enumerate(header)]
     return Table(file, [row.line for row in rows], columns)
@@ -118,11 +119,11 @@ def _fields(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key.strip(), value
 
 
-def _text_rows(file: Location, names_image: Callable[[str], bool]) -> tuple[list[str], list[Row]]:
+def _text_rows(file: Location, finder: Finder) -> tuple[list[str], list[Row]]:
     """Find the header (empty names if there is none) and the rows below it."""
-    rows = _path_label_lines(file) or read_rows(file)
+    rows = _path_label_lines(file) or _path_lines(file, finder) or read_rows(file)
     first = len(rows)
-    for is_image, among in ((is_image_name, rows), (names_image, rows[:200])):
+    for is_image, among in ((is_image_name, rows), (finder.names_image, rows[:200])):
         if first == len(rows):
             first = next((i for i, row in enumerate(among) if any(map(is_image, row.cells))), first)
     for index in reversed(range(min(first, len(rows) - 1))):
@@ -136,6 +137,15 @@ def _text_rows(file: Location, names_image: Callable[[str], bool]) -> tuple[list
             row for row in rows[first:] if row.cells != rows[first - 1].cells
         ]
     return [""] * len(rows[first].cells), rows[first:]
+
+
+def _path_lines(file: Location, finder: Finder) -> list[Row] | None:
+    """Read a bare list of paths, of which some hold spaces. None for any other table."""
+    lines = enumerate(map(str.strip, read_text(file).splitlines()), start=1)
+    rows = [Row(number, [line]) for number, line in lines if line]
+    spaced = [line for _, (line,) in rows if " " in line][:50]
+    is_bare = spaced and not re.search("[,;|\t]", spaced[-1])
+    return rows if is_bare and 2 * sum(map(finder.is_path, spaced)) > len(spaced) else None
 
 
 def _path_label_lines(file: Location) -> list[Row] | None:

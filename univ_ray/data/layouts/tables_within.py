@@ -1,6 +1,8 @@
 """The tables in a folder that name its images, and what each says beside the folders."""
 
+import json
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,6 +52,11 @@ def judged_tables(finder: Finder, folders: Placement, warnings: list[str]) -> li
             if chosen or _is_named_for_labels(path):
                 raise
             faults.append(fault)
+    # A small test table cannot show by itself that its column holds classes.
+    names = {one.columns.columns[0].name for one in found if one.columns} - {""}
+    found = [
+        one if one.columns else _judged(one.manifest, folders, bool(chosen), names) for one in found
+    ]
     is_labelled = any(one.role in ("rules", "completes") for one in found)
     if faults and not is_labelled and all(map(STORAGE.fullmatch, set(folders.labels.values()))):
         raise faults[0]
@@ -79,16 +86,23 @@ def _names_images(finder: Finder, path: str) -> bool:
         with file.open() as stream:
             text = stream.read(_HEAD_BYTES).decode(errors="ignore").replace("\0", "")
         lines = [line for line in text.splitlines()[:200] if line.strip()]
-        if path.lower().endswith(".json"):
-            return sum(map(finder.names_image, set(re.findall('"([^"]+)"', text)))) > 1
-    named = set()
+        if path.lower().endswith((".json", ".jsonl", ".ndjson")):
+            strings = set(
+                re.findall(r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*"', text)
+            )
+            return sum(finder.names_image(json.loads(string)) for string in strings) > 1
+    named: set[str] = set()
+    naming = 0
     for line in lines:
-        with_suffix = re.findall(rf"[^,;|\t\"']+?(?:{SUFFIX})\b", line, re.IGNORECASE)
+        with_suffix = re.findall(rf"[^,;|\t\"]+?(?:{SUFFIX})\b", line, re.IGNORECASE)
         cells = with_suffix or [*re.split("[,;|\t\"']", line), *line.split()]
-        cells = [cell.strip() for cell in (*cells, *(cell.rpartition(" ")[2] for cell in cells))]
-        is_meant = bool(with_suffix) and _is_named_for_labels(path)  # even if they are missing
-        named.add(next(filter(finder.names_image, cells), line if is_meant else None))
-    return 2 * len(named - {None}) >= max(1, len(lines) - 3) and bool(named - {None})
+        cells += [re.split("[ ']", cell)[-1] for cell in cells]
+        own = set(filter(finder.names_image, map(str.strip, cells)))
+        if with_suffix and _is_named_for_labels(path):  # Its images may be missing.
+            own.add(line)
+        named |= own
+        naming += bool(own)
+    return 2 * naming >= max(1, len(lines) - 3) and 10 * len(named) >= naming
 
 
 def _is_named_for_labels(path: str) -> bool:
@@ -101,7 +115,9 @@ def _is_named_for_labels(path: str) -> bool:
     )
 
 
-def _judged(manifest: Manifest, folders: Placement, is_chosen: bool) -> Judged:
+def _judged(
+    manifest: Manifest, folders: Placement, is_chosen: bool, label_names: Container[str] = ()
+) -> Judged:
     classes = set(folders.labels.values())
     if manifest.options["label"] and not manifest.has_stated_labels:
         return Judged(manifest, "lists")
@@ -114,7 +130,7 @@ def _judged(manifest: Manifest, folders: Placement, is_chosen: bool) -> Judged:
             raise
         return Judged(manifest, "differs" if any(error.candidates) else "lists")
     first, *others = columns.columns
-    is_subject = column_name(first.name) in SUBJECTS
+    is_subject = column_name(first.name) in SUBJECTS or first.name in label_names
     is_numbering = counts_rows(first.cells, [1]) and not set(map(cell_text, first.cells)) <= classes
     is_plausible = (
         columns.is_stated or is_subject or recurs(first.cells) or _are_classes(first.cells, classes)

@@ -1,0 +1,205 @@
+"""Data in the shapes that people have: read rightly, or refused with a line that then works."""
+
+import json
+import pickle
+import shlex
+import unicodedata
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.helpers import contents, encoded, labels_by_id, picture, write
+from univ_ray.cli import main
+from univ_ray.data.hierarchy import read_hierarchy
+from univ_ray.data.images import decode
+from univ_ray.data.layouts import read_samples
+from univ_ray.data.named import short_names
+from univ_ray.errors import InputError
+from univ_ray.storage import Location
+
+# Each image's number, class and split. Numbers run against the classes and the splits.
+ITEMS = [
+    (str(20 - n), ["owl", "jay", "tit"][n % 3], "test" if n % 4 == 1 else "train")
+    for n in range(12)
+]
+
+
+def lay_out(root, pattern, tables=None):
+    """Write the images, and tables of a header and a row's pattern. `{s}` in a name splits one."""
+    for k, c, s in ITEMS:
+        write(root / pattern.format(k=k, c=c, s=s, half=int(k) % 2), picture(k))
+    for name, (header, row) in (tables or {}).items():
+        for split in ("train", "test") if "{s}" in name else [None]:
+            rows = (
+                row.format(k=k, c=c, s=s, half=int(k) % 2, flag=s == "test")
+                for k, c, s in ITEMS
+                if split in (s, None)
+            )
+            write(root / name.format(s=split), "\n".join(filter(None, [header, *rows])))
+    return str(root)
+
+
+def read(path):
+    samples = read_samples(path)
+    assert samples.task == "single-label"
+    return contents(samples)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    found = read(lay_out(tmp_path_factory.mktemp("clean"), "{s}/{c}/{k}.png"))
+    assert sorted((c, s) for _, (c,), s in found) == sorted((c, s) for _, c, s in ITEMS)
+    return found
+
+
+SHAPES = {
+    "ids in two folders": ("part_{half}/{k}.jpg", {"info.csv": ("image_id,dx,set", "{k},{c},{s}")}),
+    "another machine's paths": (
+        "data/{s}/{k}.jpg",
+        {"all.csv": ("file,breed", "C:\\Users\\me\\data\\{s}\\{k}.jpg,{c}")},
+    ),
+    "urls": (
+        "{s}/{k}.jpg",
+        {"x.tsv": ("url\tlabel", "https://host.example/a%20b/{s}/{k}.JPG\t{c}")},
+    ),
+    "a table for each split": ("{s}_images/{k}.png", {"{s}.csv": ("id_code,kind", "{k},{c}")}),
+    "a numbering first": ("{k}.png", {"t.csv": ("id,name,y,is_test", "1{half},{k},{c},{flag}")}),
+    "storage folders": (
+        "batch{half}/{k}.png",
+        {"log.csv": ("photo,bird,usage", "{k}.png,{c},{s}")},
+    ),
+    "a table of splits": ("{c}/{k}.png", {"folds.csv": ("image,split", "{c}/{k}.png,{s}")}),
+    "lists of splits": ("all/{c}/{k}.png", {"lists/{s}_files.txt": ("", "{c}/{k}")}),
+    "a table that agrees": ("{c}/{k}.png", {"about.csv": ("file,taxon,split", "{k},_{c},{s}")}),
+    "captions": ("{s}/{c}/{k}.png", {"captions.csv": ("image,caption", "{k}.png,bird {k}")}),
+    "a read-me": ("{s}/{c}/{k}.png", {"README.txt": ("", "{k}.png is nice")}),
+    "storage within splits": ("{s}/day{half}/{c}/{k}.png", {}),
+    "wrapped twice": ("{s}/v2/photos/{c}/{k}.png", {}),
+}
+
+
+@pytest.mark.parametrize(("pattern", "tables"), SHAPES.values(), ids=SHAPES)
+def test_shapes(pattern, tables, expected, tmp_path):
+    assert read(lay_out(tmp_path, pattern, tables)) == expected
+
+
+DOUBTS = {
+    "domains or classes": ("{s}/{half}x/{c}/{k}.png", {}, 0),
+    "two columns": ("{k}.png", {"t.csv": ("file,size,bird,split", "{k}.png,s{half},{c},{s}")}, 1),
+    "folders or a table": ("{s}/{c}/{k}.png", {"t.csv": ("file,class", "{k},x{half}")}, 1),
+}
+
+
+@pytest.mark.parametrize(("pattern", "tables", "choice"), DOUBTS.values(), ids=DOUBTS)
+def test_a_refusal_prints_the_line_for_each_reading(pattern, tables, choice, expected, tmp_path):
+    with pytest.raises(InputError) as refusal:
+        read(lay_out(tmp_path / "my data", pattern, tables))
+    paths = [shlex.split(line)[0] for line in str(refusal.value).splitlines()[1:]]
+    readings = list(map(read, paths))
+    assert [reading == expected for reading in readings] == [n == choice for n in range(len(paths))]
+    assert len(paths) == 2
+
+
+def test_options_say_it_outright(expected, tmp_path):
+    table = {"lists/t.csv": ("a,b,c,d,e", "{half}.png,{k}.png,{c},{flag},p{k}")}
+    lay_out(tmp_path, "elsewhere/{k}.png", table)
+    options = "root=../elsewhere:image=b:label=3:split=d:test=true:group=e"
+    assert read(path := f"{tmp_path}/lists/t.csv:{options}") == expected
+    assert "p20" in read_samples(path).table["group_name"].to_pylist()
+    assert short_names([path, f"{tmp_path}/a.csv:label=x", f"{tmp_path}/a.csv:label=y"]) == [
+        *("t", "a-x", "a-y")
+    ]
+    folder = lay_out(tmp_path / "folders", "p{k}/{c}/{s}_set/{k}.png")
+    assert read(f"{folder}:levels=group/class/split") == expected
+    for wrong, cause in {
+        "seperator=x": "Did you mean 'separator'",
+        "separator=comma": "has no use",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            read(f"{folder}:levels=any/class:{wrong}")
+
+
+def test_a_missing_image_is_never_taken_from_another_folder(tmp_path):
+    lay_out(tmp_path, "a/b/{k}.png", {"t.csv": ("id,label", "{k},{c}")})
+    (tmp_path / "a/b/20.png").rename(write(tmp_path / "other/20.png", b""))
+    write(tmp_path / "other/19.png", picture("another"))
+    stamps = read_samples(f"{tmp_path}/t.csv").table.select(["id", "stamp"]).to_pylist()
+    assert [row["id"] for row in stamps if not row["id"].startswith("a/b/")] == ["20"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("cells", "classes"),
+    [
+        (["a", "b", "NA", ""], ("a", "b")),
+        ([0, 1, 2, -1], ("0", "1", "2")),
+        ([-1, 1, -1, 1], ("-1", "1")),
+        ([0.0, 1.0, float("nan"), 1.0], ("0", "1")),
+        (["Mild", "None", "Severe", "None"], ("Mild", "None", "Severe")),
+        (["a;b", "a", "b", "N/A"], ("a", "b")),
+        (["é", unicodedata.normalize("NFD", "é"), "ka", "na"], ("ka", "na", "é")),
+        ([-1, 0, 1, 1], None),
+        (["EU", "NA", "AS", "EU"], None),
+    ],
+)
+def test_labels_mean_the_same_in_every_format(suffix, cells, classes, tmp_path):
+    file = tmp_path / f"t.{suffix}"
+    rows = [
+        {"image": write(tmp_path / f"{n}.png", picture(n)).name, "label": c}
+        for n, c in enumerate(cells)
+    ]
+    if suffix == "parquet":
+        embedded = [row | {"image": (tmp_path / row["image"]).read_bytes()} for row in rows]
+        pq.write_table(pa.Table.from_pylist(embedded), file)
+    else:
+        lines = ["image,label", *(f"{row['image']},{row['label']}" for row in rows)]
+        write(file, "\n".join(lines if suffix == "csv" else map(json.dumps, rows)))
+    if classes:
+        assert sorted(read_samples(str(file)).classes) == list(classes)
+        return
+    with pytest.raises(InputError, match="missing label, or a class"):
+        read_samples(str(file))
+    assert len(read_samples(f"{file}:missing=none").classes) == 3
+
+
+def test_remarks_may_stand_beside_columns_of_zeros_and_ones(tmp_path):
+    rows = ["0.png,1,1,blurred", "1.png,0,1,", "2.png,1,0,", "3.png,0,0,ask again"]
+    for index in range(4):
+        write(tmp_path / f"{index}.png", picture(index))
+    samples = read_samples(str(write(tmp_path / "t.csv", "\n".join(["file,cat,dog,todo", *rows]))))
+    assert list(labels_by_id(samples).values()) == [["cat", "dog"], ["dog"], ["cat"], []]
+
+
+def test_what_is_left_over_is_named(tmp_path, capsys):
+    lay_out(tmp_path, "{s}/{c}/{k}.png", {"weights.csv": ("bird,grams", "{c},{half}")})
+    for name in ("more.tar.gz", "scans/1.dcm", "test/x.png"):
+        write(tmp_path / name, picture(name))
+    (tmp_path / "train/owl/back").symlink_to(tmp_path)
+    (tmp_path / "train/up").symlink_to(tmp_path.parent)
+    assert main(["inspect", str(tmp_path)]) == 0
+    first, printed = capsys.readouterr().out.split("\n", 1)
+    assert first.endswith("class folders: 12 images in 3 classes (9 train, 3 test); 2 left out.")
+    for name in ("weights.csv", "more.tar.gz", "1.dcm", "test/x.png", "train/owl/back", "train/up"):
+        assert name in printed
+
+
+def test_a_zip_is_read_in_place_by_any_process(expected, tmp_path):
+    lay_out(tmp_path / "plain", "{s}/{k}.png", {"{s}.csv": ("id,label", "{k},{c}")})
+    with zipfile.ZipFile(tmp_path / "all.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for file in (tmp_path / "plain").rglob("*.*"):
+            archive.write(file, file.relative_to(tmp_path))
+    for path in ("all.zip", "all.zip/plain"):
+        assert contents(pickle.loads(pickle.dumps(read_samples(f"{tmp_path}/{path}")))) == expected
+
+
+def test_heic():
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    assert decode(encoded(picture(0, "red", 64), "HEIF")).resize((1, 1)).getpixel((0, 0))[0] > 150
+
+
+def test_letter_case_does_not_make_a_second_root(tmp_path):
+    edges = write(tmp_path / "is_a.csv", "animal,Bird\nbird,owl\nBIRD,Jay\nanimal,cat\n")
+    hierarchy = read_hierarchy(Location.of(edges), None, ["owl", "jay", "cat"])
+    assert hierarchy.lineages(["owl", "jay"]) == [["animal", "Bird", c] for c in ("owl", "jay")]
