@@ -67,12 +67,13 @@ def nearest_others(
         reduction = faiss.PCAMatrix(width, min(width, 128))
         reduction.train(sample)
         reduced = reduction.apply(points)
-        index = faiss.index_factory(reduction.d_out, f"IVF{lists},Flat")
+        centres = faiss.IndexFlatL2(reduction.d_out)
+        index = faiss.IndexIVFFlat(centres, reduction.d_out, lists)
         index.train(reduction.apply(sample))
         index.add(reduced)
         index.nprobe = 6
         # Neighbours in turn, so that the lists they read stay in the processor's cache.
-        order = np.argsort(index.quantizer.assign(reduced, 1)[:, 0])
+        order = np.argsort(centres.assign(reduced, 1)[:, 0])
         found = index.search(reduced[order], 2 * count + 1)[1][np.argsort(order)]
     cosines = np.empty(found.shape, np.float32)
     for start in range(0, rows, 1024):

@@ -51,7 +51,8 @@ class Examiner:
         else:
             own_groups = None if target.groups is None else groups
             folds = stratified_folds(truth, _FOLDS, own_groups, seed=0) or folds
-        scores, labels = [], []
+        scores = []
+        labels: list[np.ndarray] = []
         for held in folds:
             if sum(map(len, labels)) < _ENOUGH_ROWS and (asked := held & is_fair).any():
                 scores.append(margins(~held, features[asked]))

@@ -81,9 +81,9 @@ class Vectors:
             if isinstance(need, NetworkStage)
         )
         tables = [one.samples.table for one in (self.data, *networks) if isinstance(one, Ingest)]
-        own, *others = (
-            t["content"].to_numpy() if "content" in t.column_names else [] for t in tables
-        )
+        if any("content" not in table.column_names for table in tables):
+            return False
+        own, *others = (table["content"].to_numpy() for table in tables)
         return any(np.isin(own, other).any() for other in others)
 
     def for_scoring(self) -> Shards:

@@ -103,7 +103,7 @@ def _add_head(graph: Any, head: Head) -> None:
     else:
         chances = node("Softmax", logits, axis=1)
         labels = node("Gather", texts(head.classes), node("ArgMax", logits, axis=1, keepdims=0))
-    shape = ["batch", len(head.classes)]
+    shape: list[str | int] = ["batch", len(head.classes)]
     outputs = {
         "probabilities": (chances, ir.DataType.FLOAT, shape),
         "labels": (labels, ir.DataType.STRING, shape if head.thresholds else shape[:1]),

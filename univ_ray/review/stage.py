@@ -92,7 +92,7 @@ def findings_in(
     sets = neighbourhood.duplicate_sets(pictures, cosines, near)
     whole = components(len(ids), [equal_pairs(sets), equal_pairs(groups)])
     doubts = LabelCheck(features, truth, len(classes), whole, near, device).doubts()
-    for row in np.flatnonzero(doubts.disputed):
+    for row in np.flatnonzero(doubts.disputed).tolist():
         other = doubts.classes[row]
         if truth.ndim == 2:
             other = truth[row] ^ (np.arange(len(classes)) == other)

@@ -14,7 +14,9 @@ from univ_ray.tools.predict import opened
 
 def export(model: str, out: Path, target: str | None = None) -> None:
     classifier = opened(model, target) if target else None
-    representation = open_model(model, pixel_max=classifier and classifier.reading.pixel_max)
+    representation = open_model(
+        model, pixel_max=classifier.reading.pixel_max if classifier else None
+    )
     with replacing(out) as partial:
         head = _head(classifier.probe) if classifier else None
         inputs, difference = export_onnx(representation, partial, head)

@@ -86,7 +86,7 @@ class Finder:
         self, names: Sequence[str], here: str, splits: Sequence[str], root: str
     ) -> list[File]:
         keys = [_key(name) for name in names]
-        shared = len(posixpath.commonprefix([key[:-1] for key in keys]))  # type: ignore[type-var]
+        shared = len(posixpath.commonprefix([key[:-1] for key in keys]))
         namesakes = Counter(key[-1] for key in set(keys))
         inside = posixpath.relpath((self.tree.root / root).path, self.tree.root.path) + "/"
         matches = []
@@ -115,7 +115,7 @@ class Finder:
         near = self._by_ending.get(key[-2:]) or self._by_ending.get(key[-1:], [])
         if len(near) > _MOST_NAMESAKES:
             near = [(path, own) for path, own in near if own[-3:] == key[-3:]] or near[:2]
-        overlaps = [len(posixpath.commonprefix([key[::-1], own[::-1]])) for _, own in near]  # type: ignore[type-var]
+        overlaps = [len(posixpath.commonprefix([key[::-1], own[::-1]])) for _, own in near]
         longest = max(overlaps, default=0)
         is_foreign = bool(_ELSEWHERE.match(name))
         found = []

@@ -178,11 +178,12 @@ def _by_split(folders: Folders, tree: Tree, found: Placement) -> dict[str, Folde
             found.reasons |= dict.fromkeys(images, "it is not in a train, val or test folder")
         elif splits[top] == "train" or not classes:
             by_split[splits[top]] |= inside[top]
-        elif len(own := set(_children(images))) == 1 and own <= classes:
+        elif len(names := set(_children(images))) == 1 and names <= classes:
             by_split[splits[top]] |= images  # its only class, and no wrapper
         else:
             # A lone folder that is no class, such as test/unknown, is there for folder loaders.
-            is_placeholder = len(own := set(_children(inside[top]))) == 1 and not own <= classes
+            names = set(_children(inside[top]))
+            is_placeholder = len(names) == 1 and not names <= classes
             by_split[splits[top]] |= dict.fromkeys(images, ()) if is_placeholder else inside[top]
     return by_split
 

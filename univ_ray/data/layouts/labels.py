@@ -33,6 +33,7 @@ def read_labels(
     plain = ((text, split) for text, split in zip(texts, splits, strict=True) if type(text) is str)
     missing = missing_labels(plain, where, options)
     known = [None if type(text) is str and text in missing else text for text in texts]
+    found: list[Any]
     if any(isinstance(cell, list) for cell in known):
         found, several = [c if isinstance(c, list) else c and [c] for c in known], True
     elif any(isinstance(cell, Name) for cell in known):

@@ -121,9 +121,9 @@ def _from_folders(tree: Tree, folders: Placement, tables: Sequence[Judged]) -> L
             )
         else:
             listing.skipped.append(Skipped(path, "it has no class"))
-    for one in [one.manifest.path for one in tables if one.role == "differs"][:3]:
+    for path in [one.manifest.path for one in tables if one.role == "differs"][:3]:
         listing.warnings.append(
-            f"Its folders give the classes, and not {one!r}; table= would choose it."
+            f"Its folders give the classes, and not {path!r}; table= would choose it."
         )
     if classes and all(map(STORAGE.fullmatch, classes)):
         listing.warnings.append(
