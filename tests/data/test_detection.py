@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import contents, encoded, labels_by_id, picture, write
+from tests.helpers import class_folders, contents, encoded, labels_by_id, picture, write
 from univ_ray.cli import main
 from univ_ray.data.hierarchy import read_hierarchy
 from univ_ray.data.images import decode
@@ -76,6 +76,17 @@ SHAPES = {
     "captions": ("{s}/{c}/{k}.png", {"captions.csv": ("image,caption", "{k}.png,bird {k}")}),
     "a read-me": ("{s}/{c}/{k}.png", {"README.txt": ("", "{k}.png is nice")}),
     "storage within splits": ("{s}/day{half}/{c}/{k}.png", {}),
+    "masks in the same folder": ("{s}/{c}/{k}.png", {"train/owl/20_mask.png": ("", "")}),
+    "masks in their own": ("{s}/{c}/images/{k}.png", {"train/owl/masks/20.png": ("", "")}),
+    "a column named test": ("{k}.png", {"t.csv": ("file,class,test", "{k}.png,{c},{flag}")}),
+    "a column of folders": (
+        "x{half}/{k}.png",
+        {"labels.csv": ("dir,file,label,set", "x{half},{k}.png,{c},{s}")},
+    ),
+    "capitals in a name": (
+        "all/{c}/{k}.png",
+        {"{s}Images.txt": ("# one\n# id list", "{c}/{k}.png")},
+    ),
     "wrapped twice": ("{s}/v2/photos/{c}/{k}.png", {}),
 }
 
@@ -87,7 +98,7 @@ def test_shapes(pattern, tables, expected, tmp_path):
 
 DOUBTS = {
     "domains or classes": ("{s}/{half}x/{c}/{k}.png", {}, 0),
-    "two columns": ("{k}.png", {"t.csv": ("file,size,bird,split", "{k}.png,s{half},{c},{s}")}, 1),
+    "two columns": ("{k}.png", {"t.csv": ("file,colour,bird,split", "{k}.png,s{half},{c},{s}")}, 1),
     "folders or a table": ("{s}/{c}/{k}.png", {"t.csv": ("file,class", "{k},x{half}")}, 1),
 }
 
@@ -100,6 +111,40 @@ def test_a_refusal_prints_the_line_for_each_reading(pattern, tables, choice, exp
     readings = list(map(read, paths))
     assert [reading == expected for reading in readings] == [n == choice for n in range(len(paths))]
     assert len(paths) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "cell"),
+    [
+        ("test.csv", "id,ward", "{}"),
+        ("test.csv", "id,label", "0"),
+        ("predictions.csv", "id,label", "{}"),
+        ("sample_submission.csv", "id,label", "{}"),
+    ],
+)
+def test_withheld_test_labels_are_not_invented(name, header, cell, tmp_path):
+    for number in range(16):
+        write(tmp_path / f"{'train' if number < 8 else 'test'}/p{number}.png", picture(number))
+    write(
+        tmp_path / "train.csv", "id,ward,label\n" + "".join(f"p{n},1,{n % 2}\n" for n in range(8))
+    )
+    rows = (f"p{number},{cell.format(number % 2)}" for number in range(8, 16))
+    write(tmp_path / name, "\n".join([header, *rows]))
+    samples = read_samples(str(tmp_path))
+    assert (list(samples.splits()), len(samples.skipped)) == (["train"] * 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        (["mask", "original", "hat"], ("hat", "mask", "original")),
+        (["cells/sick", "cells/well", "sick", "well"], ("sick", "well")),
+        (["cat", "dog", "no_label"], ("cat", "dog")),
+        (["cat/front", "cat/back", "dog/front", "dog/back"], ("cat", "dog")),
+    ],
+)
+def test_which_folders_are_classes(folders, classes, tmp_path):
+    assert read_samples(str(class_folders(tmp_path, folders, 2))).classes == classes
 
 
 def test_options_say_it_outright(expected, tmp_path):

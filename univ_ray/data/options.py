@@ -13,6 +13,7 @@ OPTIONS = (
     *("split", "train", "val", "test", "levels"),
 )
 NONE = "none"
+_SPLITS = ("train", "val", "test")
 _OPTION = re.compile(r":(?=[a-z_]+=)")
 
 
@@ -34,8 +35,7 @@ class Options:
 
     def renamed_splits(self) -> dict[str, str]:
         """Give the split of each folder or cell that the options name, in lower case."""
-        splits = ("train", "val", "test")
-        return {name.casefold(): split for split in splits for name in self.listed(split)}
+        return {name.casefold(): split for split in _SPLITS for name in self.listed(split)}
 
     def choices(self, changes: Iterable[str]) -> str:
         """Word a remedy: the path as it would be given for each of several readings."""
@@ -48,9 +48,11 @@ class Options:
 
 
 def split_options(text: str) -> tuple[str, Options]:
-    """Separate a path from its options. Of an option that is given twice, the later one counts."""
+    """Separate a path from its options. A later one replaces an earlier, or adds to its split."""
     path, *pairs = [text] if os.path.exists(text) else _OPTION.split(text)  # noqa: PTH110
-    values = dict(pair.split("=", 1) for pair in pairs)
+    values: dict[str, str] = {}
+    for name, value in (pair.split("=", 1) for pair in pairs):
+        values[name] = f"{values[name]}+{value}" if name in values and name in _SPLITS else value
     for name, value in values.items():
         if name not in OPTIONS:
             raise InputError(f"{text}: there is no option {name!r}. {suggest(name, OPTIONS)}")

@@ -212,8 +212,9 @@ def parse_split(cell: object, where: str) -> str:
 
 def split_within(name: str) -> str | None:
     """Find the split in a name such as `seg_train`, `instances_val2017` or `test-00000.parquet`."""
-    words = re.findall("[a-z]+", name.casefold())
-    return next(filter(None, map(split_named, reversed(words))), None)
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    found = list(filter(None, map(split_named, words)))
+    return "train" if found == ["train", "val"] else next(reversed(found), None)
 
 
 def split_of_file(path: str) -> str:

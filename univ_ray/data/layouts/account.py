@@ -6,11 +6,11 @@ from collections import Counter
 
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import STORAGE
-from univ_ray.data.samples import UNSPLIT, Listing, Skipped, split_of_file
+from univ_ray.data.samples import UNSPLIT, Listing, Skipped, split_of_file, stem
 from univ_ray.errors import InputError, some
 
 _ARCHIVES = r"[^/]*\.(zip|tar|tar\.\w+|tgz|7z|rar)"
-_TABLES = r"[^/]*\.(csv|tsv|jsonl|ndjson|lst|parquet|xlsx?|ods|mat)"
+_TABLES = r"[^/]*\.(csv|tsv|jsonl|ndjson|lst|parquet|xlsx?|ods|mat|xml|[ct]sv\.gz)"
 _UNREADABLE = (
     r"[^/]*\.(arrow|tfrecords?(-[^/]*)?|h5|hdf5|np[yz]|pkl|pt|dcm|nii(\.gz)?|cr[23]|nef|arw|dng|"
     r"raw|psd|svg|pdf|exr|svs|mp4|avi|mov)"
@@ -38,6 +38,10 @@ def account(tree: Tree, listing: Listing) -> None:
         path for path in left(_ARCHIVES) if re.sub(r"\.(tar\.)?\w+$", "", path) not in folders
     ]
     unreadable, tables = left(_UNREADABLE), left(_TABLES)
+    stems = (
+        set(map(stem, tree.images)) if tables else set()
+    )  # Each image may have a file of its own.
+    tables = [path for path in tables if stem(path) not in stems]
     _refuse_if_essential(tree, listing, archives, unreadable, tables)
     if archives:
         listing.warnings.append(f"Its archives {some(archives, 3)} are not read.")
@@ -64,7 +68,7 @@ def _refuse_if_essential(
         is_arrow = unreadable[0].endswith(".arrow")
         remedy = "Save it with to_parquet." if is_arrow else "Convert them to PNG or JPEG."
         raise InputError(f"{tree.root}: files such as {unreadable[0]!r} cannot be read. {remedy}")
-    sheets = [path for path in tables if re.search(r"\.(xlsx?|ods)$", path, re.IGNORECASE)]
+    sheets = [path for path in tables if re.search(r"\.(xlsx?|ods|xml|gz)$", path, re.IGNORECASE)]
     classes = {label for sample in listing.samples for label in sample.labels}
     if sheets and all(map(STORAGE.fullmatch, classes)):
         raise InputError(f"{tree.root / sheets[0]}: it may hold the labels. Save it as CSV.")

@@ -13,18 +13,18 @@ from univ_ray.data.layouts.labels import (
     read_labels,
 )
 from univ_ray.data.layouts.table_files import Column, Table
+from univ_ray.data.layouts.words import NO_LABEL
 from univ_ray.data.options import NONE, Options
-from univ_ray.data.samples import SPLIT_COLUMNS, group_column, split_named
-from univ_ray.data.tables import column_name
+from univ_ray.data.samples import SPLIT_COLUMNS, SPLITS, group_column, split_named
+from univ_ray.data.tables import column_name, is_number
 from univ_ray.errors import InputError, some, suggest
 from univ_ray.storage import Location
 
 LABEL_COLUMNS = (*ONE_NAME, "label", "category", "target", "tag", *PLURAL)
-SUBJECTS = (
-    *("species", "breed", "diagnosis", "dx", "disease", "choice", "choices", "finelabel"),
+_SUBJECTS = (
+    *("species", "breed", "diagnosis", "dx", "disease", "choice", "choices"),
     *("classid", "categoryid", "labelid", "categoryname", "y"),
 )
-_REMARKS = ("remark", "remarks", "note", "notes", "comment", "comments", "description")
 _FLAGS = {
     **dict.fromkeys(("1", "true", "yes", "x"), True),
     **dict.fromkeys(("0", "false", "no", ""), False),
@@ -82,56 +82,62 @@ def label_columns(
     if options["label"]:
         return LabelColumns([table.columns[index] for index in stated_labels(table, options)], True)
     names = [column_name(column.name) for column in columns]
-    known = [names.index(name) for name in LABEL_COLUMNS if name in names]
-    if known and names.count(names[known[0]]) > 1:
-        raise InputError(
-            f"{table.file}: two columns are named {columns[known[0]].name!r}. Rename one."
-        )
+    known = [columns[names.index(name)] for name in LABEL_COLUMNS if name in names][:1]
+    if known and names.count(column_name(known[0].name)) > 1:
+        raise InputError(f"{table.file}: two columns are named {known[0].name!r}. Rename one.")
     has_header = any(column.name for column in table.columns)
-    if has_header:  # An unnamed column, or one named `id`, is a row number.
-        rest = [
-            c
-            for c, name in zip(columns, names, strict=True)
-            if name and (name not in ("id", "index") or recurs(c.cells))
-        ]
-    else:
-        rest = [c for c in columns if len(columns) == 1 or not counts_rows(c.cells)]
+    rest = [
+        c
+        for c in columns
+        if (_may_label(c) if has_header else len(columns) == 1 or not counts_rows(c.cells))
+    ]
     flags = [column for column in rest if has_header and _mostly_flags(column.cells)]
-    beside = [c for c in rest if c not in flags and column_name(c.name) not in _REMARKS]
-    are_flags = len(flags) > 1 and not any(
-        recurs(c.cells) or c in (columns[i] for i in known) for c in beside
+    are_flags = len(flags) > 1 and all(
+        _is_remark(c) and c not in known for c in rest if c not in flags
     )
-    if known and are_flags and not names[known[0]].startswith("label"):
-        lines = [f"label={columns[known[0]].name}", "label=" + "+".join(c.name for c in flags)]
+    as_flags = ["label=" + "+".join(column.name for column in flags)] * (len(flags) > 1)
+    if known and are_flags and not column_name(known[0].name).startswith("label"):
         raise InputError(
-            f"{table.file}: {columns[known[0]].name!r} could be the label, or one 0/1 column "
-            f"among others. {options.choices(lines)}"
+            f"{table.file}: {known[0].name!r} could be the label, or one 0/1 column among others. "
+            + options.choices([f"label={known[0].name}", *as_flags])
         )
-    if known:
-        return LabelColumns([columns[known[0]]], True)
-    subjects = [column for column in rest if column_name(column.name) in SUBJECTS]
-    if are_flags and not subjects:
-        return LabelColumns(
-            [
-                c
-                for c in flags
-                if any(map(cell_text, c.cells)) or column_name(c.name) not in _REMARKS
-            ],
-            True,
-        )
-    holding = [c for c in rest if classes and _holds(c.cells, classes)]
+    subjects = [column for column in rest if is_subject(column.name)]
+    if known or (are_flags and not subjects):
+        return LabelColumns(known or flags, is_stated=True)
+
+    holding = [column for column in rest if classes and _holds(column.cells, classes)]
     recurring = [column for column in rest if recurs(column.cells)]
-    for likely in (holding, subjects, rest, recurring):
+    in_words = [column for column in recurring if not _is_numeric(column)] * (len(recurring) == 1)
+    for likely in (holding, subjects, rest, in_words):
         if len(likely) == 1:
-            return LabelColumns(likely, not has_header and len(columns) == 1)
-    words = [c.name or str(table.columns.index(c) + 1) for c in subjects or recurring or rest]
-    lines = [f"label={word}" for word in words[:6]]
-    if len(flags) > 1:
-        lines.append("label=" + "+".join(column.name for column in flags))
+            return LabelColumns(likely, is_stated=not has_header and len(columns) == 1)
+    words = [c.name or str(table.columns.index(c) + 1) for c in subjects or recurring or columns]
+    lines = [*(f"label={word}" for word in words[:6]), *as_flags]
     remedy = options.choices(lines) if lines else "Add one that is named `label`."
     error = NoLabelColumn(f"{table.file}: cannot tell which column holds the labels. {remedy}")
     error.candidates = [column.name for column in recurring]
     raise error
+
+
+def is_subject(header: str) -> bool:
+    name = column_name(header)
+    return name in _SUBJECTS or name.endswith(("label", "labels"))
+
+
+def _may_label(column: Column) -> bool:
+    name = column_name(column.name)
+    is_numbering = not name or (
+        name in ("id", "index") and len({*map(str, column.cells)}) == len(column.cells)
+    )
+    return not (is_numbering or NO_LABEL.fullmatch(name))
+
+
+def _is_numeric(column: Column) -> bool:
+    return all(map(is_number, filter(None, map(cell_text, column.cells))))
+
+
+def _is_remark(column: Column) -> bool:
+    return not (recurs(column.cells) or _is_numeric(column))
 
 
 def stated_labels(table: Table, options: Options) -> list[int]:
@@ -152,6 +158,13 @@ def split_column(table: Table, columns: Sequence[Column], options: Options) -> C
         if column_name(column.name) not in LABEL_COLUMNS
         if 2 * sum(bool(split_named(str(cell))) for cell in column.cells) >= len(column.cells)
     ]
+    if not named and any(column_name(column.name) in LABEL_COLUMNS for column in columns):
+        flags = [
+            c
+            for c in columns
+            if _mostly_flags(c.cells) and column_name(c.name) not in LABEL_COLUMNS
+        ]
+        named = [c for c in flags if len(flags) == 1 and f"is{column_name(c.name)}" in SPLIT_FLAGS]
     return named[-1] if named else None
 
 
@@ -161,14 +174,19 @@ def read_splits(column: Column, table: Table, options: Options) -> list[str] | N
     if not any(texts.values()):
         return None
     renamed = options.renamed_splits()
-    if (meanings := SPLIT_FLAGS.get(column_name(column.name))) and not renamed:
+    for value in renamed.keys() - map(str.casefold, texts.values()):
+        raise InputError(
+            f"{table.file}: {column.name!r} is never {value!r}. {suggest(value, {*texts.values()})}"
+        )
+    meanings = SPLIT_FLAGS.get("is" + column_name(column.name).removeprefix("is"))
+    if meanings and not renamed:
         return [meanings[not flag] for flag in _flags(column, table)]
     unnamed = not any(map(split_named, texts.values()))
     rest = "train" if renamed and unnamed and "train" not in renamed.values() else None
     splits = {c: renamed.get(t.casefold()) or split_named(t) or rest for c, t in texts.items()}
     for line, cell in zip(table.lines, column.cells, strict=True):
         if not splits[cell]:
-            lines = [f"{split}={texts[cell]}" for split in ("train", "val", "test") if texts[cell]]
+            lines = [f"{split}={texts[cell]}" for split in SPLITS if texts[cell]]
             raise InputError(
                 f"{table.file}, line {line}: {texts[cell]!r} is not a split. Write train, val or "
                 f"test. {options.choices([*lines, f'split={NONE}'])}"
@@ -215,7 +233,9 @@ def _mostly_flags(cells: Sequence[Any]) -> bool:
 
 
 def _flags(column: Column, table: Table) -> list[bool]:
-    flags = [_FLAGS.get(cell_text(cell).casefold()) for cell in column.cells]
+    texts = [cell_text(cell).casefold() for cell in column.cells]
+    meanings = _FLAGS | {"-1": False} if set(texts) <= {"-1", "1"} else _FLAGS
+    flags = list(map(meanings.get, texts))
     for line, cell, flag in zip(table.lines, column.cells, flags, strict=True):
         if flag is None:
             raise InputError(

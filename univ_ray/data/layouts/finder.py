@@ -141,6 +141,7 @@ def _narrowed(matches: list[_Match], name: str, here: str, split: str) -> list[_
         lambda match: not any(map(MASKS.fullmatch, match.home.split("/"))),
         lambda match: match.path.startswith(f"{here}/"),
         lambda match: split_of_file(match.home) == split,
+        lambda match: split_of_file(match.home) == "train",  # The others are seldom labelled.
         lambda match: match.path.endswith(posixpath.basename(name)),
     ):
         if len(matches) < 2:

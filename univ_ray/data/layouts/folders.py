@@ -1,17 +1,19 @@
 """What a tree's folders say of each image, judged by their structure: its split and its class."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import IMAGES, MASKS, PART_OF_CLASS, STORAGE, UNLABELLED
 from univ_ray.data.options import Options
-from univ_ray.data.samples import UNSPLIT, split_named, split_within
+from univ_ray.data.samples import UNSPLIT, split_named, split_within, stem
 from univ_ray.errors import InputError, some, suggest
 
 # Each image's folders, from the level being read down to the one that holds it.
 Folders = dict[str, tuple[str, ...]]
 _LEVELS = ("split", "class", "group", "any")
+_MASK_ENDING = re.compile(rf"(.+?)[-_ ](?:{MASKS.pattern})(?:_\d+)?", re.IGNORECASE)
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Placement:
     groups: dict[str, str] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     doubt: InputError | None = None  # to be raised if no table gives the classes
 
 
@@ -31,9 +34,9 @@ def placed(tree: Tree) -> Placement:
     folders = {path: tuple(map(_without_zip, path.split("/")[:-1])) for path in tree.images}
     if levels := tree.options["levels"]:
         return _by_levels(folders, levels.split("/"), tree.options)
-    found.reasons = dict.fromkeys(_masks(folders), "it is a mask or a copy of another image")
+    found.reasons = dict.fromkeys(_masks(folders), "it is a mask of another image")
     whole = {path: own for path, own in folders.items() if path not in found.reasons}
-    by_split = _by_split(_unwrapped(whole), tree, found)
+    by_split = _by_split(_without_doubles(_unwrapped(whole), found), tree, found)
     classed = {path: own for images in by_split.values() for path, own in images.items() if own}
     for split, images in by_split.items():
         found.splits |= dict.fromkeys(images, split)
@@ -98,7 +101,7 @@ def _by_levels(folders: Folders, levels: list[str], options: Options) -> Placeme
 
 
 def _masks(folders: Folders) -> list[str]:
-    """List what lies in a folder such as `masks`, beside the pictures that it belongs to."""
+    """List the masks: `masks/x.png` beside `images/`, and `x_mask.png` beside `x.png`."""
     beside = defaultdict(set)
     for own in set(folders.values()):
         for depth in range(len(own) + 1):
@@ -107,12 +110,35 @@ def _masks(folders: Folders) -> list[str]:
     def holds_masks(own: tuple[str, ...], depth: int) -> bool:
         others = beside[own[:depth]] - {own[depth]}
         by_pictures = any(IMAGES.fullmatch(name) or split_named(name) for name in others)
-        return bool(MASKS.fullmatch(own[depth])) and (by_pictures or (depth > 0 and "" in others))
+        is_named = MASKS.fullmatch(own[depth]) and (by_pictures or (depth > 0 and "" in others))
+        return bool(is_named) or (depth > 0 and _masked_name(own[depth]) in others - {""})
 
     masked = {
         own for own in set(folders.values()) if any(holds_masks(own, d) for d in range(len(own)))
     }
-    return [path for path, own in folders.items() if own in masked]
+    marked = [path for path in folders if _masked_name(stem(path))]
+    pictures = {(own, stem(path)) for path, own in folders.items()} if marked else set()
+    marked = [path for path in marked if (folders[path], _masked_name(stem(path))) in pictures]
+    return [*marked, *(path for path, own in folders.items() if own in masked)]
+
+
+def _masked_name(name: str) -> str:
+    """Give `x` for `x_mask` or `x GT`, and else the empty text."""
+    found = _MASK_ENDING.fullmatch(name)
+    return found[1] if found else ""
+
+
+def _without_doubles(folders: Folders, found: Placement) -> Folders:
+    """Leave out a folder that holds its siblings once more, as archives from Kaggle often do."""
+    children = _children(folders)
+    doubles = {
+        top
+        for top, inner in children.items()
+        if len(inner) > 1 and inner == children.keys() - {top}
+    }
+    doubled = [path for path, own in folders.items() if own and own[0] in doubles]
+    found.reasons |= dict.fromkeys(doubled, "its folder repeats the others")
+    return {path: own for path, own in folders.items() if path not in found.reasons}
 
 
 def _unwrapped(folders: Folders) -> Folders:
@@ -168,7 +194,11 @@ def _by_split(folders: Folders, tree: Tree, found: Placement) -> dict[str, Folde
     alike = [top for top in others if _share_classes(held[top], classes)]
     if not (renamed or _are_splits(splits, held, len(others) - len(alike))):
         return {UNSPLIT: folders}
-    if alike and set(splits.values()) == {"train"}:
+    if "train" not in splits.values() and renamed:
+        splits |= dict.fromkeys(others, "train")
+        classes = {name for top in others for name in held[top]}
+    found.warnings += [f"Its folder {top!r} holds its classes, and is left out." for top in alike]
+    if alike and (set(splits.values()) == {"train"} or alike[0].lower().startswith("eval")):
         lines = tree.options.choices(f"{split}={alike[0]}" for split in ("test", "val", "train"))
         found.doubt = InputError(f"{tree.root}: {alike[0]!r} holds the classes of train. {lines}")
 

@@ -49,6 +49,11 @@ def read_labels(
     are_vectors = several and len(lengths := {*map(len, given)}) == 1 and max(lengths) > 1
     if are_vectors and {name for row in given for name in row} <= {"0", "1"}:
         raise InputError(f"{where}: its labels are vectors of 0 and 1. List the classes' names.")
+    fractions = {name for row in given for name in row if re.fullmatch(r"-?\d*[.,]\d+", name)}
+    if len(fractions) > max(10, len(given) / 2):
+        raise InputError(
+            f"{where}: its labels are measurements, such as {min(fractions)}. Give classes."
+        )
     check_spelling(given, where)
     return Labels(rows, several)
 
@@ -159,9 +164,8 @@ def _separator(header: str, cells: set[str], where: object, options: Options) ->
             qualifies = not stand_alone and all(
                 parts[cell][-1] in cells and len(parts[cell]) == 2 for cell in joined
             )
-            several = mostly_recur and (
-                name == "tags" or not (within.isdisjoint(cells) or qualifies)
-            )
+            several = mostly_recur and not (within.isdisjoint(cells) or qualifies)
+            several |= name == "tags" and recurring > 0
             doubtful = mostly_recur
         if several:
             return between

@@ -7,7 +7,7 @@ from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.folders import Placement, placed
 from univ_ray.data.layouts.imagenet import labels_by_position
 from univ_ray.data.layouts.manifest import Manifest, read_manifests
-from univ_ray.data.layouts.tables_within import Judged, judged_tables
+from univ_ray.data.layouts.tables_within import HELD_OUT, Judged, judged_tables
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import STORAGE
 from univ_ray.data.options import NONE
@@ -18,11 +18,8 @@ from univ_ray.data.samples import (
     Skipped,
     split_of_file,
     split_within,
-    stem,
 )
 from univ_ray.errors import InputError, some
-
-_HELD_OUT = {"val", "test"}
 
 
 def read_loose(tree: Tree) -> Listing:
@@ -60,7 +57,7 @@ def _ruling(tables: Sequence[Judged], folders: Placement) -> list[Manifest]:
         for one in tables
         if one.role == "rules" or (one.role == "completes" and not folders.labels)
     ]
-    if not any(set(one.manifest.splits) - _HELD_OUT for one in leading) and folders.labels:
+    if not any(set(one.manifest.splits) - HELD_OUT for one in leading) and folders.labels:
         return []
     every = [one.manifest for one in tables if one.role in ("rules", "completes")]
     if any(one.role == "rules" for one in tables):  # Their images need no second opinion.
@@ -71,7 +68,11 @@ def _ruling(tables: Sequence[Judged], folders: Placement) -> list[Manifest]:
     if "train" in (split_of_file(one.path) for one in by_split):
         return by_split
     whole = [one for one in every if one not in by_split]
-    return whole or by_split
+    listed = {file.path for one in whole for file in one.files}
+    held_out = [one for one in by_split if listed.isdisjoint(file.path for file in one.files)]
+    for one in whole if held_out else ():
+        one.splits = ["train" if split == UNSPLIT else split for split in one.splits]
+    return [*whole, *held_out]
 
 
 def _without_unions(manifests: list[Manifest]) -> list[Manifest]:
@@ -112,7 +113,7 @@ def _from_folders(tree: Tree, folders: Placement, tables: Sequence[Judged]) -> L
     )
     labels |= labels_by_position(tree, unlabelled) if unlabelled else {}
 
-    listing = Listing(how, notes=list(folders.notes))
+    listing = Listing(how, notes=list(folders.notes), warnings=list(folders.warnings))
     for path, split in folders.splits.items():
         if path in labels:
             group = folders.groups.get(path, "")
@@ -136,12 +137,14 @@ def _flat_labels(manifest: Manifest, folders: Placement, classes: list[str]) -> 
     """Read the classes of the images that are in a split's folder, but in no class's."""
     known = set(classes)
     by_index = not any(name.isdecimal() for name in classes)
+    by_number = {str(int(name)): name for name in classes if name.isdecimal()}  # 7 for 00007
     found = {}
     rows = zip(manifest.table.lines, manifest.files, manifest.labels(known).rows, strict=True)
     for line, file, names in rows:
         if not names or file.path in folders.labels or file.path not in folders.splits:
             continue
         label = names[0] if len(names) == 1 else ";".join(names)
+        label = by_number.get(label, label)
         # Caffe's lists count the class folders in sorted order.
         if by_index and label.isdecimal() and int(label) < len(classes):
             label = classes[int(label)]
@@ -182,11 +185,6 @@ def _complete(listing: Listing, lists: list[Manifest]) -> None:
         ]
     if any(sample.split != UNSPLIT for sample in listing.samples):
         return
-    for one in lists:  # TrainImages.txt
-        if set(one.splits) == {UNSPLIT} and (
-            split := split_within(re.sub("(?=[A-Z][a-z])", " ", stem(one.path)))
-        ):
-            one.splits = [split] * len(one.splits)
     lists = _without_unions([one for one in lists if UNSPLIT not in one.splits])
     splits: dict[str, str] = {}
     for one in lists:
@@ -197,7 +195,7 @@ def _complete(listing: Listing, lists: list[Manifest]) -> None:
                     "they are passed over; table=A+B would choose among them."
                 )
                 return
-    if not _HELD_OUT.intersection(splits.values()):
+    if not HELD_OUT.intersection(splits.values()):
         return
     rest = None if "train" in splits.values() else "train"
     every, listing.samples = listing.samples, []

@@ -23,6 +23,7 @@ from univ_ray.data.tables import column_name
 from univ_ray.errors import InputError, some
 
 _SAMPLE = 200
+_FOLDER_COLUMNS = ("folder", "dir", "directory", "subfolder")
 
 
 class Manifest:
@@ -40,6 +41,14 @@ class Manifest:
         self.names = [str(cell).replace("\\", "/") for cell in image.cells]
         stated = columns.stated_labels(table, options) if self.has_stated_labels else []
         rest = [c for i, c in enumerate(table.columns) if c is not image and i not in stated]
+        for column in [c for c in rest if column_name(c.name) in _FOLDER_COLUMNS][:1]:
+            joined = [
+                f"{cell_text(cell)}/{name}"
+                for cell, name in zip(column.cells, self.names, strict=True)
+            ]
+            self.names = (
+                joined if "/" not in self.names[0] and finder.is_path(joined[0]) else self.names
+            )
         split = columns.split_column(table, rest, options)
         rest = [column for column in rest if column is not split]
         group = columns.groups_column(table, rest, options)

@@ -121,11 +121,16 @@ def _fields(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _text_rows(file: Location, finder: Finder) -> tuple[list[str], list[Row]]:
     """Find the header (empty names if there is none) and the rows below it."""
-    rows = _path_label_lines(file) or _path_lines(file, finder) or read_rows(file)
+    by_columns = finder.tree.options.values.get("image", "1") != "1"
+    as_lines = None if by_columns else _path_label_lines(file) or _path_lines(file, finder)
+    rows = as_lines or read_rows(file)
     first = len(rows)
     for is_image, among in ((is_image_name, rows), (finder.names_image, rows[:200])):
         if first == len(rows):
             first = next((i for i, row in enumerate(among) if any(map(is_image, row.cells))), first)
+    comments = [row for row in rows[:first] if row.cells[0].startswith("#")]
+    if len(comments) > 1:  # One alone may be the header.
+        rows, first = [row for row in rows if row not in comments], first - len(comments)
     for index in reversed(range(min(first, len(rows) - 1))):
         header = rows[index].cells
         if len(header) > 1 and not set(map(column_name, header)).isdisjoint(PATH_COLUMNS):

@@ -2,27 +2,33 @@
 
 import json
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from univ_ray.data.images import is_image_name
-from univ_ray.data.layouts.columns import SUBJECTS, LabelColumns, NoLabelColumn, counts_rows, recurs
+from univ_ray.data.layouts.columns import (
+    LabelColumns,
+    NoLabelColumn,
+    counts_rows,
+    is_subject,
+    recurs,
+)
 from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.folders import Placement
 from univ_ray.data.layouts.labels import cell_text
 from univ_ray.data.layouts.manifest import Manifest
 from univ_ray.data.layouts.parquet_files import open_parquet
 from univ_ray.data.layouts.table_files import SUFFIX, TABLE_NAME
-from univ_ray.data.layouts.words import PROSE, STORAGE, SUBMISSION
+from univ_ray.data.layouts.words import GUESSES, PROSE, STORAGE
 from univ_ray.data.options import NONE
 from univ_ray.data.samples import split_within, stem
-from univ_ray.data.tables import column_name
 from univ_ray.errors import InputError
 
 # It rules over the folders; labels images that have no class folder; repeats the folders; may or
 # may not overrule them; tells of something else; or lists images without labels.
 Role = Literal["rules", "completes", "agrees", "rivals", "differs", "lists"]
+HELD_OUT = frozenset({"val", "test"})
 _HEAD_BYTES = 2**16
 _MOST_TABLES = 2000
 _TABLE_WORDS = {"manifest", "metadata", "labels", "data"}
@@ -49,14 +55,10 @@ def judged_tables(finder: Finder, folders: Placement, warnings: list[str]) -> li
         try:
             found.append(_judged(Manifest(finder, path), folders, bool(chosen)))
         except InputError as fault:
-            if chosen or _is_named_for_labels(path):
+            if chosen or (_is_named_for_labels(path) and not isinstance(fault, NoLabelColumn)):
                 raise
             faults.append(fault)
-    # A small test table cannot show by itself that its column holds classes.
-    names = {one.columns.columns[0].name for one in found if one.columns} - {""}
-    found = [
-        one if one.columns else _judged(one.manifest, folders, bool(chosen), names) for one in found
-    ]
+    found = list(_consistent(found, folders, warnings))
     is_labelled = any(one.role in ("rules", "completes") for one in found)
     if faults and not is_labelled and all(map(STORAGE.fullmatch, set(folders.labels.values()))):
         raise faults[0]
@@ -64,11 +66,31 @@ def judged_tables(finder: Finder, folders: Placement, warnings: list[str]) -> li
     return found
 
 
+def _consistent(tables: list[Judged], folders: Placement, warnings: list[str]) -> Iterator[Judged]:
+    """Hold the tables of held-out images to the training table's column. Theirs may be withheld."""
+    held_out = [one for one in tables if HELD_OUT.issuperset(one.manifest.splits)]
+    leading = (one for one in tables if one not in held_out and one.role in ("rules", "completes"))
+    names = {one.columns.columns[0].name for one in leading if one.columns}
+    for one in tables:
+        if one in held_out and not one.columns:  # A few rows cannot show that they hold classes.
+            one = _judged(one.manifest, folders, False, names - {""})
+        if one.columns and one.role != "agrees" and HELD_OUT.issuperset(one.manifest.splits):
+            (name, cells), *others = one.columns.columns
+            is_placeholder = not others and len(cells) > 5 and len(set(map(str, cells))) == 1
+            if is_placeholder and cell_text(cells[0]):
+                warnings.append(
+                    f"Its table {one.manifest.path!r} is passed over: it has one label."
+                )
+            if is_placeholder or (names and not one.columns.is_stated and name not in names):
+                one = Judged(one.manifest, "lists")
+        yield one
+
+
 def _candidates(finder: Finder) -> list[str]:
     tree = finder.tree
     stems = set(map(stem, tree.images))  # Each image may have a file of its own.
     paths = [path for path in tree.find(TABLE_NAME) if stem(path) not in stems]
-    tree.explained.update(path for path in paths if SUBMISSION.fullmatch(stem(path)))
+    tree.explained.update(path for path in paths if GUESSES.fullmatch(stem(path)))
     paths = [
         path for path in paths if path not in tree.explained and not PROSE.fullmatch(stem(path))
     ]
@@ -126,14 +148,14 @@ def _judged(
     except NoLabelColumn as error:
         paths = [file.path for file in manifest.files]
         own = {folders.labels[path] for path in paths if path in folders.labels}
-        if error.candidates and all(map(STORAGE.fullmatch, own)):
+        if error.candidates and (is_chosen or all(map(STORAGE.fullmatch, own))):
             raise
         return Judged(manifest, "differs" if any(error.candidates) else "lists")
     first, *others = columns.columns
-    is_subject = column_name(first.name) in SUBJECTS or first.name in label_names
+    is_named = is_subject(first.name) or first.name in label_names
     is_numbering = counts_rows(first.cells, [1]) and not set(map(cell_text, first.cells)) <= classes
     is_plausible = (
-        columns.is_stated or is_subject or recurs(first.cells) or _are_classes(first.cells, classes)
+        columns.is_stated or is_named or recurs(first.cells) or _are_classes(first.cells, classes)
     )
     if not others and ((is_numbering and not first.name) or not is_plausible):
         return Judged(manifest, "lists")
@@ -154,12 +176,12 @@ def _judged(
     own = {folder for folder, _ in pairs}
     if not pairs:
         return Judged(manifest, "completes", columns)
-    if all(map(STORAGE.fullmatch, own)):
+    if all(STORAGE.fullmatch(name) or (len(own) == 1 and split_within(name)) for name in own):
         return Judged(manifest, "rules", columns)
     if len(pairs) == len(own) == len({label for _, label in pairs}):
         return Judged(manifest, "agrees", columns)
     are_numbered = all(re.fullmatch(r"[\da-f]{1,4}", folder) for folder in own)
-    is_rival = (columns.is_stated and first.name) or is_subject or are_numbered or folders.doubt
+    is_rival = (columns.is_stated and first.name) or is_named or are_numbered or folders.doubt
     return Judged(manifest, "rivals" if is_rival else "differs", columns)
 
 

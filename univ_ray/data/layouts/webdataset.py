@@ -11,7 +11,7 @@ from univ_ray.data.layouts.parquet import labelled_listing
 from univ_ray.data.layouts.parquet_files import Name
 from univ_ray.data.layouts.tree import Tree, is_clutter
 from univ_ray.data.layouts.words import MASKS
-from univ_ray.data.samples import Listing, Sample, Skipped, split_of_file
+from univ_ray.data.samples import Listing, Sample, Skipped, split_named, split_of_file
 from univ_ray.data.tables import read_text
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
@@ -38,10 +38,11 @@ def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> List
         for offset, member in images.items():
             name = f"{file.path}#{member}"
             if labelled and any(map(MASKS.fullmatch, posixpath.basename(member).split(".")[1:-1])):
-                skipped.append(Skipped(name, "it is a mask or a copy of another image"))
+                skipped.append(Skipped(name, "it is a mask of another image"))
                 continue
-            samples.append(Sample(name, file, [], split, part=offset))
             own, key = _keys(member)
+            stated = split_named(str(labels.get(f"{own}/split")))
+            samples.append(Sample(name, file, [], stated or split, part=offset))
             # `a.1.jpg` without its `a.1.cls` must not get the label of `a.2.cls`.
             is_numbered = own.rpartition(".")[2].isdecimal()
             cells.append(labels.get(own, None if is_numbered else labels.get(key)))
@@ -90,6 +91,8 @@ def _index(file: Location) -> tuple[dict[int, str], dict[str, object]]:
                 labels |= dict.fromkeys(_keys(name), text)
             elif name.lower().endswith(".json"):
                 fields = json.loads(_content(tar, member))
+                if isinstance(fields, dict) and "split" in fields:
+                    labels[f"{_keys(name)[0]}/split"] = fields["split"]
                 for field in ("label", "labels", "cls", "class"):
                     if isinstance(fields, dict) and field in fields:
                         for key in _keys(name):
