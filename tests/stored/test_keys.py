@@ -60,7 +60,7 @@ def keys(job):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main([*shlex.split(JOBS[job]), "--out", "new", "--dry-run"]) == 0
     found = re.findall(r"(?:cached|to run) +(\w+) .* ([0-9a-f]{16}) *$", printed.getvalue(), re.M)
-    return " ".join(sorted(f"{kind}/{key[:8]}" for kind, key in found if kind != "answers"))
+    return " ".join(sorted(f"{kind}/{key[:8]}" for kind, key in found))
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,12 @@ def test_planning_gives_the_released_keys_and_writes_nothing(folder, job, monkey
     identity = NamedNetwork.identity
     monkeypatch.setattr(SplitRecords, "released", Everything())
     monkeypatch.setattr(NamedNetwork, "identity", lambda n: n.released_identity() or identity(n))
-    assert keys(job).split() == json.loads((HERE / "keys.json").read_text())[job].split()
+    released = set(json.loads((HERE / "keys.json").read_text())[job].split())
+    planned = set(keys(job).split())
+    assert released <= planned
+    # What has come since trains nothing: predictions, and the row of a frozen download.
+    since = {"answers", *["ingest", "features", "probe"] * ("pretrained" in JOBS[job])}
+    assert {key.partition("/")[0] for key in planned - released} <= since
     assert not (folder / "new").exists()
 
 

@@ -162,7 +162,7 @@ def test_a_diverged_training_fails_and_a_damaged_one_takes_its_scores_along(
     weights.write_bytes(b"")
     assert main(job) == 0
     again = [s["kind"] for path, s in stages(root / "out").items() if before[path] != s]
-    assert sorted(again) == ["features", "probe", "train"]
+    assert sorted(again) == ["answers", "features", "probe", "train"]
 
 
 def test_leaked_test_images_are_counted_and_scored_apart(root, capsys):

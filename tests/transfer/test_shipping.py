@@ -28,7 +28,6 @@ from tests.helpers import (
     read_csv,
     scores,
     small_model,
-    weave_folders,
     write,
 )
 from univ_ray.cli import main
@@ -160,7 +159,9 @@ def test_unknown_declines_other_pictures(job, capsys):
     files, _ = job.expected("colours")
     classifier = univ_ray.load_classifier(job.model, "colours")
     assert classifier.predict(files, unknown=True).count("unknown") < 0.15 * len(files)
-    others = str(weave_folders(job.root / "weaves", ["checks"], 20))
+    others = str(job.root / "greys")
+    for level in range(20):
+        write(job.root / f"greys/{level}.png", Image.new("L", (20, 20), 3 * level))
     assert (
         main(["predict", "--model", str(job.model), "--target", "colours", "--unknown", others])
         == 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-_DECLINED = 0.04  # of the held-out images; the promise is 5%, and they are only a sample
+_DECLINED = 0.035  # of the held-out images; the promise is 5%, and they are only a sample
 _MOST_EXAMPLES = 4096
 _MOST_WIDTH = 1024
 

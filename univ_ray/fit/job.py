@@ -25,7 +25,7 @@ from univ_ray.runtime.search import Runner, Trial, search
 from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.tracking.runs import Tracker
 
-_GRACE = 1.03  # A step that was estimated to fit may take this share of the budget.
+_GRACE = 1.04  # A step that was estimated to fit may take this share of the budget.
 _CLOSING_SECONDS = 10  # for the report, MLflow and Ray's shutdown
 _SEARCH_START_SECONDS = 15
 _SEARCH_ROUNDS = 4  # of trials side by side, before the best so far is saved

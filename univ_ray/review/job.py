@@ -24,7 +24,7 @@ from univ_ray.settings import PathText
 from univ_ray.terminal import say
 
 _DEFAULT_MODEL = "facebook/dinov2-small@140"
-_TITLES = {"label": "likely wrong labels", "duplicate": "near duplicates", "outlier": "outliers"}
+_TITLES = {"label": "doubtful labels", "duplicate": "near duplicates", "outlier": "outliers"}
 _SHOWN = 200  # of each kind
 
 

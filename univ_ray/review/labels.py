@@ -13,6 +13,8 @@ from univ_ray.linear.refits import Refits
 _FOLDS, _FOLDS_IF_LARGE = 10, 3
 _MOST_TRAINING_ROWS = 30_000  # of one fold
 _ROWS_AT_ONCE = 8192
+_DISTRUSTED = 0.07  # More would take the hard images of each class along.
+_LEAST_SCORE = 0.75
 _PENALTY = 0.3
 _VOTES_WEIGHT, _UNVOTED = 0.5, 0.05
 
@@ -22,8 +24,8 @@ class Doubts:
     """For each row, the class that is most in doubt: the likeliest other one, or one to flip."""
 
     classes: np.ndarray
-    scores: np.ndarray  # the probability that the row's label is wrong
-    disputed: np.ndarray  # whether the prediction differs from the label
+    scores: np.ndarray  # one minus the probability of the row's label
+    disputed: np.ndarray  # whether another label is far likelier
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,10 @@ class LabelCheck:
     device: str = "cpu"
 
     def doubts(self) -> Doubts:
-        """Check twice. The second round learns only from rows that the first did not dispute."""
+        """Check twice. The second round does not learn from the first one's worst suspects."""
         first = self._round(np.ones(len(self.truth), bool))
-        return self._round(~(first.disputed & (first.scores > 0.8)))
+        worst = first.scores >= np.quantile(first.scores, 1 - _DISTRUSTED)
+        return self._round(~(first.disputed & worst))
 
     def _round(self, trusted: np.ndarray) -> Doubts:
         count = len(self.truth)
@@ -98,7 +101,8 @@ def _doubts(chances: np.ndarray, truth: np.ndarray) -> Doubts:
     rows = np.arange(len(truth))
     if truth.ndim == 2:
         wrong = np.select([truth == 1, truth == 0], [1 - chances, chances])
-        return Doubts(wrong.argmax(1), wrong.max(1), wrong.max(1) > 0.5)
+        return Doubts(wrong.argmax(1), wrong.max(1), wrong.max(1) > _LEAST_SCORE)
     own = chances[rows, truth].astype(float)
     # A class that the other folds lack cannot be predicted, which says nothing against its label.
-    return Doubts(chances.argmax(1), 1 - own, (chances.argmax(1) != truth) & (own > 0))
+    disputed = (chances.argmax(1) != truth) & (own > 0) & (1 - own > _LEAST_SCORE)
+    return Doubts(chances.argmax(1), 1 - own, disputed)

@@ -9,7 +9,7 @@ from univ_ray.data.copies import components, equal_pairs
 
 _DUPLICATE_DISTANCE = 0.1  # as a share of the usual distance to the nearest image
 _OUTLIER_NEIGHBOURS = 3
-_OUTLIER_DEVIATIONS = 3.5
+_OUTLIER_DEVIATIONS = 3.0
 
 
 def duplicate_sets(pictures: np.ndarray, cosines: np.ndarray, near: np.ndarray) -> np.ndarray:

@@ -86,7 +86,6 @@ def findings_in(
             classes[one] for one in (np.flatnonzero(own == 1) if own.ndim else [own])
         )
 
-    features -= features.mean(0)
     features /= np.sqrt(np.einsum("ij,ij->i", features, features))[:, None].clip(min=1e-30)
     cosines, near = nearest_others(features, _NEIGHBOURS)
     sets = neighbourhood.duplicate_sets(pictures, cosines, near)

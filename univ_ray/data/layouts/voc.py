@@ -21,8 +21,8 @@ def read_voc(tree: Tree) -> Listing | None:
 
     flags: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for path in lists:
-        name = stem(path).rpartition("_")[0]
-        split = split_of_file(path)
+        name, _, ending = stem(path).rpartition("_")
+        split = split_of_file(ending)  # One of the classes is `train`.
         for line, cells in read_lines(tree.root / path):
             if len(cells) != 2 or cells[1] not in ("1", "0", "-1"):
                 raise InputError(f"{tree.root / path}, line {line}: expected `IMAGE 1`, 0 or -1.")
