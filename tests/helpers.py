@@ -190,5 +190,21 @@ def small_model(folder):
     return folder
 
 
+def download(folder):
+    """A stand-in for pretrained weights, which sees the blotches of `weave_folders` best."""
+    import torch
+
+    from univ_ray.models.network import Network
+    from univ_ray.storage import Location
+
+    network = Network.load(Location.of(small_model(folder))).train()
+    files = sorted(weave_folders(folder.with_name("pretraining"), WEAVES, 16).glob("*/*"))
+    images = torch.tensor(np.stack([Image.open(file) for file in files])).permute(0, 3, 1, 2) / 255
+    for _ in range(30):  # for the statistics of batch normalisation
+        network(images)
+    network.save(Location.of(folder))
+    return folder
+
+
 def load_settings(kind, config=None, flags=None, overrides=()):
     return validated(kind, gather(config, flags, overrides))

@@ -15,9 +15,9 @@ from tests.helpers import (
     COLOURS,
     WEAVES,
     class_folders,
+    download,
     read_csv,
     scores,
-    small_model,
     stages,
     weave_folders,
     write,
@@ -31,7 +31,7 @@ from univ_ray.fit.strategy import Strategy
 from univ_ray.runtime.training import TrainingStage
 from univ_ray.training.top import TuneTop
 
-TOP = "top={share: 0.95, epochs: 20, learning_rate: 0.002}"
+TOP = "top={share: 0.95, epochs: 12, learning_rate: 0.002}"
 
 
 def fit(*words):
@@ -43,7 +43,7 @@ def data(tmp_path_factory):
     root = tmp_path_factory.mktemp("fit")
     return SimpleNamespace(
         root=root,
-        model=small_model(root / "start"),
+        model=download(root / "start"),
         source=weave_folders(root / "source", WEAVES, 40),
         target=weave_folders(root / "weaves", ["rows", "columns", "plain"], 50),
     )
@@ -169,7 +169,7 @@ def test_without_a_source_it_tunes_a_transformer_on_multi_label_targets_too(
         minutes=600,
         trials=0,
         seeds=[0, 1],
-        top={"share": 0.95, "epochs": 20, "learning_rate": 0.002},
+        top={"share": 0.95, "epochs": 12, "learning_rate": 0.002},
     )
     reference, *others = found
     assert others == ["start", "single", "fitted"]

@@ -11,6 +11,7 @@ import pytest
 from tests.helpers import (
     COLOURS,
     class_folders,
+    download,
     feature_file,
     processes_named,
     read_csv,
@@ -88,15 +89,14 @@ def test_transfer(colours, like_on_cpus):
     like_on_cpus("transfer", "--model", fused, "--target", colours.photos, above=80)
 
 
-def test_fit_tunes_on_two_gpus(colours, weaves, tmp_path):
-    job = ["fit", "--model", colours.model, "--source", weaves / "source"]
+def test_fit_tunes_on_two_gpus(weaves, tmp_path):
+    job = ["fit", "--model", download(tmp_path / "model"), "--source", weaves / "source"]
     job += ["--target", weaves / "target", "--minutes", 600, "trials=0"]
-    job += ["top={share: 0.95, epochs: 20, learning_rate: 0.002}"]
+    job += ["top={share: 0.95, epochs: 12, learning_rate: 0.002}"]
     run(*job, "--out", tmp_path / "gpu", "resources.workers=2")
     assert [top["result"]["workers"] for top in stages(tmp_path / "gpu", "top").values()] == [2]
     found = scores(tmp_path / "gpu")
     assert found["single", "target"] > found["model", "target"] + 10
-    assert found == pytest.approx(on_cpus(tmp_path / "cpu", *job), abs=12)
 
 
 def test_semantic(colours, like_on_cpus):

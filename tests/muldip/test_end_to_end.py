@@ -187,7 +187,7 @@ def test_changing_one_target_computes_only_that_target(job, tmp_path):
     targets = ["--target", str(changed), str(job.manifest)]
     assert main([*job.common, *targets, "--out", str(tmp_path / "out"), "methods=[muldip]"]) == 0
     new = [s["kind"] for path, s in stages(tmp_path / "out").items() if before.get(path) != s]
-    assert sorted(new) == ["features"] * 3 + ["ingest"] + ["probe"] * 2
+    assert sorted(new) == ["answers"] * 2 + ["features"] * 3 + ["ingest"] + ["probe"] * 2
 
 
 @pytest.mark.slow

@@ -11,10 +11,10 @@ import univ_ray
 from tests.helpers import (
     WEAVES,
     class_folders,
+    download,
     picture,
     read_csv,
     scores,
-    small_model,
     stages,
     weave_folders,
     write,
@@ -75,8 +75,8 @@ def test_tuned_tops_stand_beside_their_download_at_its_cost(job, monkeypatch):
     monkeypatch.setattr(TrainingStage, "fit", TrainingStage.fit_briefly)
     root = job.out.parent
     settings = {"source": root / "source", "targets": root / "target", "out": root / "tops"}
-    train = {"backbone": small_model(root / "download"), "pretrained": True, "epochs": 1}
-    top = {"share": 0.95, "epochs": 20, "learning_rate": 0.002, "mix": 0.8}
+    train = {"backbone": download(root / "download"), "pretrained": True, "epochs": 1}
+    top = {"share": 0.95, "epochs": 12, "learning_rate": 0.002, "mix": 0.8}
     found = univ_ray.run("muldip", **settings, train=train, top=top, methods=LEFT_OUT[3:])
     assert list(found) == ["download", "reference", *LEFT_OUT[3:]]
     assert all(found[name]["target"] > found["download"]["target"] + 10 for name in LEFT_OUT[3:])

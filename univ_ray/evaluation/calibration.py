@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, log_expit, logsumexp, softmax
+from scipy.special import expit, log_expit, softmax
 
 _BINS = 10
 _SHARPNESSES = (-5.0, 6.0)  # their logarithms, for margins of unit spread
@@ -55,21 +55,21 @@ def calibration_error(bins: list[tuple[float, float, int]]) -> float:
 
 
 def _temperature(margins: np.ndarray, truth: np.ndarray) -> float:
+    """Fit the likeliest class's probability. The loss over all classes leaves it too high."""
     from scipy.optimize import minimize_scalar
 
-    own = margins[np.arange(len(truth)), truth]
-    margins, own = margins[np.isfinite(own)], own[np.isfinite(own)]
-    if not len(own):
+    can_be_right = np.isfinite(margins[np.arange(len(truth)), truth])
+    margins, truth = margins[can_be_right].astype(float), truth[can_be_right]
+    if not len(truth):
         return 1.0
     spread = float(margins[np.isfinite(margins)].std()) or 1.0
     # As in Platt's rule, one more row is taken to be wrong, lest few rows prove certainty.
-    second = np.sort(margins, axis=1)[:, -2]
-    doubt = np.where(np.isfinite(second), second, own)
-    wanted = (own.sum() + doubt.mean()) / (len(own) + 1)
+    right = (margins.argmax(1) == truth) * len(truth) / (len(truth) + 1)
 
     def loss(log_sharpness: float) -> float:
-        sharpness = np.exp(log_sharpness) / spread
-        return float(logsumexp(margins * sharpness, axis=1).mean() - sharpness * wanted)
+        chances = softmax(margins * np.exp(log_sharpness) / spread, axis=1).max(1)
+        chances = chances.clip(max=1 - 1e-12)
+        return -float(np.mean(right * np.log(chances) + (1 - right) * np.log1p(-chances)))
 
     best = minimize_scalar(loss, bounds=_SHARPNESSES, method="bounded", options={"xatol": 0.01})
     return float(np.exp(best.x) / spread)

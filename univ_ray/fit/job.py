@@ -129,6 +129,7 @@ class _Run:
         try:
             self._run(self.state.builder.stages(step), deadline)
         except OutOfTime:
+            self._keep_time()
             self.executor.note("the time is up; with more minutes, the last step would go on")
             raise
         self.journal.begun = []

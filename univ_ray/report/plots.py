@@ -75,7 +75,7 @@ def plots(findings: Findings) -> dict[str, Picture]:
     """Draw the plots that every job has, where it has something to show in them."""
     drawn = {}
     methods = findings.methods
-    if 1 < len(methods) <= _MOST_BARS + 1:
+    if 1 < len(methods) <= _MOST_BARS + 1 and len(findings.table.targets) > 1:
         caption = "The share of the reference's error that is removed"
         drawn["gains"] = plot(caption, _gains, findings)
     costs = {
