@@ -134,6 +134,14 @@ def test_withheld_test_labels_are_not_invented(name, header, cell, tmp_path):
     assert (list(samples.splits()), len(samples.skipped)) == (["train"] * 8, 8)
 
 
+def test_a_flat_test_folder_gets_no_classes_from_a_column_of_other_numbers(tmp_path):
+    class_folders(tmp_path / "train", ["red", "blue"], 2)
+    for number in range(8):
+        write(tmp_path / f"test/p{number}.png", picture(number))
+    write(tmp_path / "test.csv", "id,ward\n" + "".join(f"p{n},{n % 2}\n" for n in range(8)))
+    assert list(read_samples(str(tmp_path)).splits()) == ["train"] * 4
+
+
 @pytest.mark.parametrize(
     ("folders", "classes"),
     [

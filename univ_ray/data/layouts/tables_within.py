@@ -1,8 +1,7 @@
-"""The tables in a folder that name its images, and what each says beside the folders."""
+"""What each of a folder's manifests says, beside what its folders do."""
 
-import json
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,9 +17,9 @@ from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.folders import Placement
 from univ_ray.data.layouts.labels import cell_text
 from univ_ray.data.layouts.manifest import Manifest
-from univ_ray.data.layouts.parquet_files import open_parquet
-from univ_ray.data.layouts.table_files import SUFFIX, TABLE_NAME
-from univ_ray.data.layouts.words import GUESSES, PROSE, STORAGE
+from univ_ray.data.layouts.sniffing import is_named_for_labels, tables_naming_images
+from univ_ray.data.layouts.table_files import TABLE_NAME
+from univ_ray.data.layouts.words import STORAGE
 from univ_ray.data.options import NONE
 from univ_ray.data.samples import split_within, stem
 from univ_ray.errors import InputError
@@ -29,9 +28,6 @@ from univ_ray.errors import InputError
 # may not overrule them; tells of something else; or lists images without labels.
 Role = Literal["rules", "completes", "agrees", "rivals", "differs", "lists"]
 HELD_OUT = frozenset({"val", "test"})
-_HEAD_BYTES = 2**16
-_MOST_TABLES = 2000
-_TABLE_WORDS = {"manifest", "metadata", "labels", "data"}
 
 
 @dataclass(frozen=True)
@@ -50,17 +46,17 @@ def judged_tables(finder: Finder, folders: Placement, warnings: list[str]) -> li
         return []
     found = []
     faults = []
-    for path in chosen or _candidates(finder):
+    for path in chosen or tables_naming_images(finder):
         tree.explained.add(path)
         try:
             found.append(_judged(Manifest(finder, path), folders, bool(chosen)))
         except InputError as fault:
-            if chosen or (_is_named_for_labels(path) and not isinstance(fault, NoLabelColumn)):
+            if chosen or (is_named_for_labels(path) and not isinstance(fault, NoLabelColumn)):
                 raise
             faults.append(fault)
     found = list(_consistent(found, folders, warnings))
     is_labelled = any(one.role in ("rules", "completes") for one in found)
-    if faults and not is_labelled and all(map(STORAGE.fullmatch, set(folders.labels.values()))):
+    if faults and not is_labelled and _are_storage(set(folders.labels.values())):
         raise faults[0]
     warnings += [f"A table is passed over. {fault}" for fault in faults[:3]]
     return found
@@ -86,57 +82,6 @@ def _consistent(tables: list[Judged], folders: Placement, warnings: list[str]) -
         yield one
 
 
-def _candidates(finder: Finder) -> list[str]:
-    tree = finder.tree
-    stems = set(map(stem, tree.images))  # Each image may have a file of its own.
-    paths = [path for path in tree.find(TABLE_NAME) if stem(path) not in stems]
-    tree.explained.update(path for path in paths if GUESSES.fullmatch(stem(path)))
-    paths = [
-        path for path in paths if path not in tree.explained and not PROSE.fullmatch(stem(path))
-    ]
-    nearest = sorted(paths, key=lambda path: path.count("/"))[:_MOST_TABLES]
-    return [path for path in sorted(nearest) if _names_images(finder, path)]
-
-
-def _names_images(finder: Finder, path: str) -> bool:
-    """Look at a file's start, in any encoding: do most of its lines name an image each?"""
-    file = finder.tree.root / path
-    if path.lower().endswith(".parquet"):
-        first = next(open_parquet(file).iter_batches(50), None)
-        lines = list(map(str, first.to_pylist() if first else []))
-    else:
-        with file.open() as stream:
-            text = stream.read(_HEAD_BYTES).decode(errors="ignore").replace("\0", "")
-        lines = [line for line in text.splitlines()[:200] if line.strip()]
-        if path.lower().endswith((".json", ".jsonl", ".ndjson")):
-            strings = set(
-                re.findall(r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*"', text)
-            )
-            return sum(finder.names_image(json.loads(string)) for string in strings) > 1
-    named: set[str] = set()
-    naming = 0
-    for line in lines:
-        with_suffix = re.findall(rf"[^,;|\t\"]+?(?:{SUFFIX})\b", line, re.IGNORECASE)
-        cells = with_suffix or [*re.split("[,;|\t\"']", line), *line.split()]
-        cells += [re.split("[ ']", cell)[-1] for cell in cells]
-        own = set(filter(finder.names_image, map(str.strip, cells)))
-        if with_suffix and _is_named_for_labels(path):  # Its images may be missing.
-            own.add(line)
-        named |= own
-        naming += bool(own)
-    return 2 * naming >= max(1, len(lines) - 3) and 10 * len(named) >= naming
-
-
-def _is_named_for_labels(path: str) -> bool:
-    name = stem(path).casefold()
-    has_word = _TABLE_WORDS.intersection(re.findall("[a-z]+", name)) or split_within(name)
-    return (
-        path.count("/") <= 1
-        and bool(has_word or name == "annotations")
-        and not path.endswith(".json")
-    )
-
-
 def _judged(
     manifest: Manifest, folders: Placement, is_chosen: bool, label_names: Container[str] = ()
 ) -> Judged:
@@ -146,47 +91,54 @@ def _judged(
     try:
         columns = manifest.label_columns(classes)
     except NoLabelColumn as error:
-        paths = [file.path for file in manifest.files]
-        own = {folders.labels[path] for path in paths if path in folders.labels}
-        if error.candidates and (is_chosen or all(map(STORAGE.fullmatch, own))):
+        own = {folders.labels[one.path] for one in manifest.files if one.path in folders.labels}
+        if error.candidates and (is_chosen or _are_storage(own)):
             raise
         return Judged(manifest, "differs" if any(error.candidates) else "lists")
-    first, *others = columns.columns
-    is_named = is_subject(first.name) or first.name in label_names
-    is_numbering = counts_rows(first.cells, [1]) and not set(map(cell_text, first.cells)) <= classes
-    is_plausible = (
-        columns.is_stated or is_named or recurs(first.cells) or _are_classes(first.cells, classes)
-    )
-    if not others and ((is_numbering and not first.name) or not is_plausible):
+
+    (header, cells), *others = columns.columns
+    texts = set(map(cell_text, cells))
+    is_plainly_named = stem(manifest.path).casefold() in ("manifest", "labels", "annotations")
+    is_named = is_subject(header) or header in label_names or (columns.is_stated and bool(header))
+    # In ImageNet's solutions, the numbers of a box follow the class.
+    holds_classes = any(text in classes or text.partition(" ")[0] in classes for text in texts)
+    repeats = recurs(cells) or (not classes and len(texts) < len(cells))
+    is_plausible = columns.is_stated or is_plainly_named or is_named or holds_classes or repeats
+    is_numbering = not header and counts_rows(cells, [1]) and not texts <= classes
+    if not others and (is_numbering or not is_plausible):
         return Judged(manifest, "lists")
 
-    is_plainly_named = stem(manifest.path).casefold() in ("manifest", "labels", "annotations")
-    is_usual = is_image_name(manifest.names[0]) and _is_named_for_labels(manifest.path)
-    is_usual &= manifest.finder.tree.holder(manifest.names, manifest.usual_folders) is not None
-    if (
-        is_chosen
-        or manifest.has_stated_labels
-        or (is_usual and (columns.is_stated or is_plainly_named))
-    ):
+    is_usual = (columns.is_stated or is_plainly_named) and _lies_as_usual(manifest)
+    if is_chosen or manifest.has_stated_labels or is_usual:
         return Judged(manifest, "rules", columns)
-    rows = zip(manifest.files, manifest.labels(classes).rows, strict=True)
-    pairs = {
-        (folders.labels[f.path], tuple(row)) for f, row in rows if row and f.path in folders.labels
-    }
+    role = _beside_folders(manifest, folders, is_named)
+    if role == "completes" and header and not (is_named or holds_classes or _are_storage(classes)):
+        return Judged(manifest, "lists")  # A test table's only column need not be its labels.
+    return Judged(manifest, role, columns)
+
+
+def _lies_as_usual(manifest: Manifest) -> bool:
+    """Say whether it has a manifest's usual name, and whole paths from a usual folder."""
+    if not (is_image_name(manifest.names[0]) and is_named_for_labels(manifest.path)):
+        return False
+    return manifest.finder.tree.holder(manifest.names, manifest.usual_folders) is not None
+
+
+def _beside_folders(manifest: Manifest, folders: Placement, is_named: bool) -> Role:
+    """Compare a table's labels with the classes that the folders give the same images."""
+    rows = zip(manifest.files, manifest.labels(set(folders.labels.values())).rows, strict=True)
+    foldered = ((file.path, row) for file, row in rows if row and file.path in folders.labels)
+    pairs = {(folders.labels[path], tuple(row)) for path, row in foldered}
     own = {folder for folder, _ in pairs}
     if not pairs:
-        return Judged(manifest, "completes", columns)
-    if all(STORAGE.fullmatch(name) or (len(own) == 1 and split_within(name)) for name in own):
-        return Judged(manifest, "rules", columns)
+        return "completes"
+    if _are_storage(own) or (len(own) == 1 and split_within(*own)):
+        return "rules"
     if len(pairs) == len(own) == len({label for _, label in pairs}):
-        return Judged(manifest, "agrees", columns)
+        return "agrees"
     are_numbered = all(re.fullmatch(r"[\da-f]{1,4}", folder) for folder in own)
-    is_rival = (columns.is_stated and first.name) or is_named or are_numbered or folders.doubt
-    return Judged(manifest, "rivals" if is_rival else "differs", columns)
+    return "rivals" if is_named or are_numbered or folders.doubt else "differs"
 
 
-def _are_classes(cells: list, classes: set[str]) -> bool:
-    """Say whether the cells are the folders' classes, alone or before the numbers of a box."""
-    return any(
-        text in classes or text.partition(" ")[0] in classes for text in map(cell_text, cells)
-    )
+def _are_storage(folders: Iterable[str]) -> bool:
+    return all(map(STORAGE.fullmatch, folders))
