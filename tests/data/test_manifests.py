@@ -132,6 +132,7 @@ def test_absolute_paths(read, tmp_path):
         (CLEAN.replace("img/", "elsewhere/"), "none of its images exist"),
         (CLEAN.replace("tabby", '"tabby'), "quote"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        (CLEAN.encode("utf-16-le"), "NUL character"),
         ("", "empty"),
     ],
 )

@@ -29,11 +29,14 @@ def read_text(file: Location) -> str:
     if file.info().size > MAX_TEXT_BYTES:
         raise InputError(f"{file}: larger than the limit of 1 GiB for a text file. Split it.")
     try:
-        return file.read_bytes().decode("utf-8-sig")
+        text = file.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(
             f"{file}: not UTF-8 text (byte {error.start}). Save it as UTF-8."
         ) from None
+    if "\0" in text:
+        raise InputError(f"{file}: it holds a NUL character, so it is no text. Save it as UTF-8.")
+    return text
 
 
 def read_lines(file: Location) -> list[Row]:
