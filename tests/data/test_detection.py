@@ -60,6 +60,7 @@ SHAPES = {
         "data/{s}/{k}.jpg",
         {"all.csv": ("file,breed", "C:\\Users\\me\\data\\{s}\\{k}.jpg,{c}")},
     ),
+    "ids that lost their zeros": ("000{k}.jpg", {"t.csv": ("id,class,set", "{k}.0,{c},{s}")}),
     "urls": (
         "{s}/{k}.jpg",
         {"x.tsv": ("url\tlabel", "https://host.example/a%20b/{s}/{k}.JPG\t{c}")},

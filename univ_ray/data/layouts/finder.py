@@ -12,13 +12,14 @@ from urllib.parse import unquote
 from univ_ray.data.images import is_image_name
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import MASKS
-from univ_ray.data.samples import File, split_of_file
+from univ_ray.data.samples import File, split_of_file, stem
 from univ_ray.errors import InputError
 
 Key = tuple[str, ...]  # a path's parts, without the suffix, the letter case and the Unicode form
 _ELSEWHERE = re.compile(r"/|~|\.\./|\w+:/")
 _UPLOADED = re.compile(r"(?<=/upload/)(\d+/)[0-9a-f]{8}-")  # Label Studio renames its files.
 _FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
+_ZEROS = re.compile(r"(^|/)0*(\d{1,20})(?:\.0)?$")  # A spreadsheet turns the id 0012 into 12.
 _MOST_NAMESAKES = 64
 
 
@@ -132,6 +133,7 @@ def _key(name: str) -> Key:
         name = _UPLOADED.sub(r"\1", unquote(name).partition("?X-")[0])
     bare = posixpath.splitext(name)[0] if is_image_name(name) else name
     plain = unicodedata.normalize("NFC", bare.replace("\\", "/")).casefold()
+    plain = _ZEROS.sub(r"\1\2", plain)
     return tuple(part for part in plain.split("/") if part not in ("", ".")) or ("",)
 
 
@@ -142,7 +144,9 @@ def _narrowed(matches: list[_Match], name: str, here: str, split: str) -> list[_
         lambda match: match.path.startswith(f"{here}/"),
         lambda match: split_of_file(match.home) == split,
         lambda match: split_of_file(match.home) == "train",  # The others are seldom labelled.
-        lambda match: match.path.endswith(posixpath.basename(name)),
+        lambda match: (
+            posixpath.basename(name) in (posixpath.basename(match.path), stem(match.path))
+        ),
     ):
         if len(matches) < 2:
             break
