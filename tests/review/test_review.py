@@ -41,9 +41,9 @@ def test_changed_labels_come_first_with_the_true_one_suggested():
 def test_a_missing_label_among_several_is_found():
     truth = (RNG.random((600, 6)) < 0.3).astype(np.int8)
     truth[0] = [1, 1, 0, 0, 0, 0]
-    features = 6 * truth @ np.eye(6, 24) + RNG.normal(size=(600, 24))
+    features = 10 * (truth - 0.5) @ np.eye(6, 24) + RNG.normal(size=(600, 24))
     truth[0, 1] = 0
-    first = next(one for one in reviewed(features, truth) if one.kind == "label")
+    (first, *_) = (one for one in reviewed(features, truth) if one.kind == "label")
     assert (first.id, first.given, first.suggested) == ("0", "a", "a;b")
 
 

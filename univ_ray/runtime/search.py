@@ -49,6 +49,16 @@ class Trial:
     error: str = ""
 
 
+@dataclass
+class _Listener:
+    """Keeps the caller's function out of the copy that Tune pickles of its callbacks."""
+
+    ended: Callable[[Trial], None]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return object, ()
+
+
 def search(
     objective: Objective,
     space: Mapping[str, Range],
@@ -80,13 +90,17 @@ def search(
         if trial.gains:
             searcher.add_evaluated_point(trial.values, trial.gains[-1])
 
+    listener = _Listener(ended)
+
     class Recorder(tune.Callback):
         def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-            ended(Trial(dict(trial.config), trial.last_result["gains"]))
+            listener.ended(Trial(dict(trial.config), trial.last_result["gains"]))
 
         def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
             cause = getattr(trial.get_error(), "cause", None) or trial.get_error()
-            ended(Trial(dict(trial.config), error=str(cause).strip()[-500:] or "it was lost"))
+            listener.ended(
+                Trial(dict(trial.config), error=str(cause).strip()[-500:] or "it was lost")
+            )
 
     release_gpus()
     run = tune.with_parameters(
