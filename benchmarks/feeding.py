@@ -23,9 +23,9 @@ from univ_ray.data.shards import Codec
 from univ_ray.data.splits import as_examples
 from univ_ray.models.devices import standardized, uploaded
 from univ_ray.models.spec import IMAGENET_MEAN, IMAGENET_STD
+from univ_ray.runtime.groups import KEEP_FREED_MEMORY
 from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.runtime.session import session
-from univ_ray.runtime.training import KEEP_FREED_MEMORY
 from univ_ray.storage import Location
 from univ_ray.training.augment import augment
 

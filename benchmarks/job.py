@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.measure import column, run_job, shared_data, timed
+from benchmarks.measure import column, python, run_job, shared_data, timed
 
 CLASSES, EPOCHS = 50, 4
 TARGETS = {"scene15": "test", "dtd": "val"}  # with the folder that is tested on
@@ -26,10 +24,6 @@ def lay_out(root: Path) -> None:
         (root / "targets" / name).mkdir(parents=True)
         for split, given in (("train", "train"), ("test", tested)):
             (root / "targets" / name / split).symlink_to(shared_data(name) / given)
-
-
-def python(*words: object) -> str:
-    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True).stdout
 
 
 if __name__ == "__main__":

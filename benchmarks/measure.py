@@ -37,6 +37,10 @@ def timed(call: Callable[..., T], *arguments: object) -> tuple[float, T]:
     return time.perf_counter() - started, result
 
 
+def python(*words: object) -> str:
+    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True).stdout
+
+
 def in_new_process(module: str, call: str, variables: dict[str, str]) -> Any:
     """The call's result. The allocator reads its variables only as a process starts."""
     code = f"import json, {module}; print(json.dumps({module}.{call}))"

@@ -12,7 +12,7 @@ import torch
 from benchmarks.measure import in_new_process, run_job, shared_data, timed
 from univ_ray.models.network import Network
 from univ_ray.models.spec import SMALL_WIDTH, NetworkSpec, default_view
-from univ_ray.runtime.training import KEEP_FREED_MEMORY
+from univ_ray.runtime.groups import KEEP_FREED_MEMORY
 from univ_ray.training.losses import Task
 from univ_ray.training.settings import TrainSettings
 from univ_ray.training.trainer import ImageTrainer

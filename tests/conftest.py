@@ -21,9 +21,11 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
 @pytest.fixture(scope="session")
 def ray_session():
     """One real Ray with two CPUs, shared by the tests that run in this process."""
+    from univ_ray.runtime import idle
     from univ_ray.runtime.plan import ResourceSettings
     from univ_ray.runtime.session import session
 
+    idle.SECONDS = 120  # Worker groups serve one test after another.
     with session(ResourceSettings(cpus=2, gpu=False)):
         yield
 

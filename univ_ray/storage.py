@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import posixpath
@@ -12,12 +13,17 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
 from univ_ray.errors import InputError
+from univ_ray.threads import ahead
+
+IN_FLIGHT = 32  # requests to a bucket, each of which mostly waits
+REQUEST_BYTES = 2**24
+_FEW_FILES = 50
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,22 @@ class Location:
 
     def infos(self, paths: list[str]) -> list[arrow_fs.FileInfo]:
         """Look up many paths, from this folder, at once."""
-        return self.fs.get_file_info([(self / path).path for path in paths])
+        whole = [(self / path).path for path in paths]
+        if not self.scheme:
+            return self.fs.get_file_info(whole)
+        if len(whole) <= _FEW_FILES:
+            return list(ahead(self.fs.get_file_info, whole, IN_FLIGHT))
+        # A page of a listing stands for a thousand requests. Many small folders are listed as one.
+        folders = {posixpath.dirname(path) for path in whole}
+        scattered = len(folders) > len(whole) / _FEW_FILES
+        if recursive := scattered and bool(above := posixpath.commonpath(folders)):
+            folders = {above}
+        asked = (arrow_fs.FileSelector(folder, True, recursive) for folder in folders)
+        listings = ahead(self.fs.get_file_info, asked, IN_FLIGHT)
+        found = {info.path: info for listing in listings for info in listing}
+        return [
+            found.get(path) or arrow_fs.FileInfo(path, arrow_fs.FileType.NotFound) for path in whole
+        ]
 
     def exists(self) -> bool:
         return self.info().type != arrow_fs.FileType.NotFound
@@ -104,6 +125,19 @@ class Location:
 
     def open(self) -> pa.NativeFile:
         return self.fs.open_input_file(self.path)
+
+    def open_for_a_pass(self) -> IO[bytes]:
+        """Open a file that is read forwards in small steps. In a bucket each would be a request."""
+        return io.BufferedReader(self.open(), REQUEST_BYTES) if self.scheme else self.open()
+
+    def read_listed(self, size: int) -> bytes:
+        """Read a file whose size a listing gave, without the request that would ask for it."""
+        if not self.scheme:
+            return self.read_bytes()
+        from pyarrow.dataset import IpcFileFormat  # Only a fragment can be told the size.
+
+        with IpcFileFormat().make_fragment(self.path, self.fs, file_size=size).open() as file:
+            return file.read()
 
     def read_bytes(self) -> bytes:
         with self.open() as file:

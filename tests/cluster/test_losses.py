@@ -13,6 +13,7 @@ from ray.cluster_utils import Cluster
 import univ_ray
 from tests.helpers import Server, free_port, processes_named, stop, until
 from univ_ray.runtime.locks import sole_use
+from univ_ray.runtime.worker import last_checkpoint
 from univ_ray.storage import Location
 
 pytestmark = pytest.mark.slow
@@ -77,7 +78,7 @@ def start_training(start, out, *settings):
 
     def checkpointed():
         assert job.poll() is None, job.stdout.read()
-        return sum("snapshot" in info.base_name for info in (out / "stages").walk()) == 2
+        return sum(bool(last_checkpoint(one)) for one in (out / "stages/train").children()) == 2
 
     until(checkpointed)
     return job

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.helpers import WEAVES, Server, free_port, pretend_gpus, weave_folders
-from univ_ray.runtime import remote
+from univ_ray.runtime import idle
+from univ_ray.runtime.groups import close_groups
 from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.runtime.session import connected
 
@@ -24,7 +25,7 @@ def two_gpus():
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds Ray to 127.0.0.1
         patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")
-        patch.setattr(remote, "_IDLE_SECONDS", 600)  # from one test to the next
+        patch.setattr(idle, "SECONDS", 600)  # from one test to the next
         environment = os.environ | ({} if torch.cuda.device_count() > 1 else pretend_gpus())
         patch.setenv("RAY_ADDRESS", f"127.0.0.1:{port}")
         with Server(command.split(), port, env=environment), connected(ResourceSettings()):
@@ -32,7 +33,7 @@ def two_gpus():
 
             assert ray.cluster_resources().get("GPU") == 2, "another test's Ray is still up"
             yield
-            remote.release_gpus()
+            close_groups()
 
 
 @pytest.fixture(scope="package")

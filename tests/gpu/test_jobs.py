@@ -69,7 +69,7 @@ def test_networks_train_at_once_and_outlive_a_lost_worker(weaves, tmp_path, caps
     out = tmp_path / "gpu"
 
     def kill_a_worker():
-        until(lambda: len(list(out.glob("stages/train/*/checkpoints/*.json"))) == 2)
+        until(lambda: len(list(out.glob("stages/train/*/checkpoints"))) == 2)
         processes_named("ray::RayTrainWorker")[0].kill()
 
     threading.Thread(target=kill_a_worker, daemon=True).start()

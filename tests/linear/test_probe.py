@@ -115,3 +115,14 @@ def test_accuracy_equals_linear_svcs_on_real_features(real_data):
     ours, theirs = (model.score(features[~train], labels[~train]) for model in (probe, svc))
     assert ours > 0.5
     assert abs(ours - theirs) <= 0.003
+
+
+@pytest.mark.parametrize("loss", ["squared_hinge", "logistic"])
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_blocks_of_classes_or_rows_give_what_the_whole_does(loss, multi_label, monkeypatch):
+    features, labels = blobs(classes=7)
+    truth = np.eye(7, dtype=int)[labels] if multi_label else labels
+    whole = LinearProbe(1e-3, loss).fit(features, truth).decision_function(features)
+    monkeypatch.setattr("univ_ray.linear.solver._BLOCK", 1500)
+    blocked = LinearProbe(1e-3, loss).fit(features, truth).decision_function(features)
+    assert np.abs(blocked - whole).max() < 0.02

@@ -199,7 +199,7 @@ def test_a_killed_job_resumes_from_its_checkpoint_and_ends_the_same(job, tmp_pat
     process = subprocess.Popen([sys.executable, "-m", "univ_ray", *arguments, "resources.cpus=1"])
     try:
         deadline = time.monotonic() + 240
-        while not any(s.stat().st_size for s in tmp_path.glob("stages/train/*/*/*snapshot.json")):
+        while not any(s.stat().st_size for s in tmp_path.glob("stages/train/*/*/*/progress.json")):
             assert process.poll() is None
             assert time.monotonic() < deadline
             time.sleep(0.02)

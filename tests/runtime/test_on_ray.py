@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,16 +7,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 from tests.helpers import COLOURS, class_folders, encoded, picture, write
 from univ_ray.data import shards as shards_module
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.data.contents import scanned
 from univ_ray.data.images import View
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.layouts import read_samples
-from univ_ray.data.loader import _WINDOW_PIECES, Loader, stream_batches
+from univ_ray.data.loader import Loader
 from univ_ray.data.samples import single_labels
+from univ_ray.data.scanner import Scanner
 from univ_ray.data.shards import Codec
-from univ_ray.data.splits import as_source
+from univ_ray.data.splits import as_examples, as_source
 from univ_ray.errors import InputError, StageError
 from univ_ray.evaluation.protocols import ProbeSettings
 from univ_ray.evaluation.stage import Probe, Vectors
@@ -63,7 +68,10 @@ def parquet(root, files):
 
 
 @pytest.mark.parametrize("layout", [folders, parquet])
-def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(layout, tmp_path):
+def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(
+    layout, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("univ_ray.data.ingest._FEW_IMAGES", 0)
     files = [(n, i, encoded(picture((n, i), n))) for n in ("blue", "red") for i in range(60)]
     layout(tmp_path / "data", [*files, ("red", 60, files[0][2][:99]), ("red", 61, b"")])
     stage = run(ingest(tmp_path / "data", tmp_path / "store"))
@@ -85,7 +93,7 @@ def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(layo
     ("hold_gb", "private"), [(0, True), (1, False)], ids=["streamed", "held, as on a cluster"]
 )
 def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, hold_gb, private):
-    monkeypatch.setattr("univ_ray.runtime.training.is_private", lambda: private)
+    monkeypatch.setattr("univ_ray.runtime.groups.is_private", lambda: private)
     class_folders(tmp_path / "data/train", COLOURS, 31)
     class_folders(tmp_path / "data/val", ["red"], 5)
     class_folders(tmp_path / "data/val", ["blue", "green"], 3)
@@ -135,12 +143,15 @@ def test_two_workers_normalise_and_learn_as_one_does_on_the_whole_batch(tmp_path
         assert np.allclose(found, step(0, 1), atol=1e-4)
 
 
-def test_streaming_gives_each_row_once_and_in_order_across_windows(tmp_path, monkeypatch):
-    monkeypatch.setattr("univ_ray.data.loader._WINDOW_BYTES", 0)
+@pytest.mark.parametrize("held", [True, False])
+@pytest.mark.parametrize("workers", [1, 4])
+def test_validating_workers_together_see_each_row_once_and_in_order(tmp_path, held, workers):
     shards = run(ingest(class_folders(tmp_path / "data", COLOURS, 25), tmp_path / "store")).shards
-    assert len(shards.pieces) > _WINDOW_PIECES
-    images, labels = map(np.concatenate, zip(*stream_batches(shards, single_labels), strict=True))
-    rows, expected = shards.read_all()
+    assert len(shards.pieces) > 5
+    loader = Loader(shards, single_labels, 6, held, 0, 2**20)
+    batches = (b for rank in range(workers) for b in loader.every_row("train", 7, rank, workers))
+    images, labels = map(np.concatenate, zip(*batches, strict=True))
+    rows, expected = shards.of("train").read_all()
     assert np.array_equal(images, expected)
     assert np.array_equal(labels, single_labels(rows))
 
@@ -191,7 +202,7 @@ def test_a_large_source_is_fed_as_its_jpeg_files(tmp_path):
 @pytest.mark.parametrize("held", [True, False])
 def test_workers_share_an_epoch_out_and_each_epoch_has_its_own_order(held, tmp_path):
     shards = run(ingest(class_folders(tmp_path / "data", COLOURS, 10), tmp_path)).shards
-    loader = Loader(shards, single_labels, 6, held, 0, 2**20, read_here=True)
+    loader = Loader(shards, single_labels, 6, held, 0, 2**20)
 
     def seen(epoch, rank):
         return [
@@ -202,3 +213,50 @@ def test_workers_share_an_epoch_out_and_each_epoch_has_its_own_order(held, tmp_p
     assert sorted(seen(0, 0) + seen(0, 1)) == sorted(every)
     assert seen(0, 0) == seen(0, 0) != seen(1, 0)
     assert [len(labels) for _, labels in loader.every_row("val", 4)] == [4, 2]
+
+
+def test_training_sees_both_ends_of_a_long_photograph_and_features_its_middle(tmp_path):
+    wide = np.repeat([[[250, 0, 0]] * 50 + [[0, 250, 0]] * 100 + [[0, 0, 250]] * 50], 100, 0)
+    for number in range(24):
+        pixels = (wide if number % 2 else wide.swapaxes(0, 1)).astype(np.uint8) + number // 6
+        write(tmp_path / f"data/{'ab'[number % 2]}/{number}.png", Image.fromarray(pixels))
+    samples = as_examples(read_samples(str(tmp_path / "data")))
+    codec = Codec.for_training(View(88, 100), replace(samples, by_content=True))
+    assert not Codec.for_training(View(88, 100), samples).whole  # as 0.1.0 keyed it
+    shards = run(Ingest(Location.of(tmp_path), "data", samples, codec, 0)).shards
+    assert shards.read_all()[1].mean((1, 2))[:, 1].min() > 240
+    loader = Loader(shards.undecoded(), single_labels, 24, True, 0, 0)
+    files, _ = map(
+        np.concatenate, zip(*(next(loader.training(n, 0, 1)) for n in range(3)), strict=True)
+    )
+    colours = upload(files, torch.device("cpu")).numpy().mean((1, 2))
+    assert (colours.max(0) > [120, 240, 120]).all()
+
+
+def test_a_large_target_is_stored_small_and_gives_nearly_the_same_pixels(tmp_path, monkeypatch):
+    for number in range(12):
+        blotches = picture(number, side=6, noise=80).resize((160, 120), Image.Resampling.BICUBIC)
+        write(tmp_path / f"data/{'ab'[number % 2]}/{number}.png", blotches)
+    (samples,) = Catalogue().targets([str(tmp_path / "data")], 0).values()
+    monkeypatch.setattr(shards_module, "_SHARD_BYTES", 2**20)
+    stored = []
+    for most in (2**30, 0):
+        monkeypatch.setattr(shards_module, "_MOST_RAW_BYTES", most)
+        codec = Codec.for_features(View(112, 112), samples)
+        stored.append(run(Ingest(Location.of(tmp_path), "data", samples, codec, 0)))
+    raw, small = (sum(info.size for info in stage.folder.walk()) for stage in stored)
+    assert small < raw / 2
+    exact, found = (stage.shards.read_all()[1].astype(int) for stage in stored)
+    assert np.abs(exact - found).mean() < 1.5
+
+
+def test_the_workers_scan_a_large_set_as_the_driver_does(tmp_path, monkeypatch):
+    listing = read_samples(str(class_folders(tmp_path / "data", COLOURS, 10)))
+    expected = scanned(listing).table
+    monkeypatch.setattr("univ_ray.data.contents.MANY_IMAGES", 10)
+    monkeypatch.setattr("univ_ray.data.contents._IMAGES_AT_ONCE", 3)
+    monkeypatch.setattr("univ_ray.data.scanner.ahead", None)
+    assert (
+        scanned(listing, scanner=Scanner(Location.of(f"file://{tmp_path}/store"))).table == expected
+    )
+    assert len(list(tmp_path.glob("store/contents/*.parquet"))) == 1

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -26,6 +28,9 @@ _JOBS = [name for name, command in COMMANDS.items() if command.is_job]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    if argv is None:  # Collecting torch's million objects would take two seconds at the exit.
+        atexit.register(gc.freeze)
+        gc.set_threshold(50_000)
     words, overrides = split_settings(sys.argv[1:] if argv is None else argv)
     parser = build_parser()
     args = parser.parse_args(words)

@@ -226,6 +226,8 @@ COMMANDS = {
             _MODEL,
             Flag("--target", "NAME", "whose classifier to put on the features"),
             Flag("--out", "FILE.onnx", "the file to write", type=Path, required=True),
+            Flag("--images", "PATH", "validation images, on which int8 is calibrated and checked"),
+            settings("precision=int8"),
         ],
     ),
 }

@@ -15,10 +15,12 @@ from univ_ray.data.groups import grouped
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import check_paths, short_names
 from univ_ray.data.samples import Samples, with_column
+from univ_ray.data.scanner import Scanner
 from univ_ray.data.settings import DataSettings
 from univ_ray.data.split_records import SplitRecords
 from univ_ray.data.splits import as_examples, as_source, as_target, held_out_by
 from univ_ray.errors import InputError
+from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.storage import Location
 from univ_ray.terminal import say
 
@@ -35,6 +37,7 @@ class Catalogue:
     def __init__(self, store: Location | None = None, settings: DataSettings | None = None) -> None:
         self.records = SplitRecords(store)
         self.settings = settings or DataSettings()
+        self.scanner = Scanner(store, getattr(settings, "resources", ResourceSettings()))
         self._known: dict[tuple[Any, ...], Any] = {}
         self._has_groups = False
         self.sentences: list[str] = []  # on how each data set was read
@@ -48,11 +51,11 @@ class Catalogue:
 
     def listing(self, path: str, images: bool = True, labelled: bool = True) -> Samples:
         """List a data set without reading it. If it is not `images`, it is files of features."""
-        read = read_samples if images else read_feature_files
-        return self.once(self._listing, read, path, labelled)
+        return self.once(self._listing, path, images, labelled)
 
-    def _listing(self, read: Callable[..., Samples], path: str, labelled: bool) -> Samples:
-        samples = read(path, labelled, self.settings.group_column)
+    def _listing(self, path: str, images: bool, labelled: bool) -> Samples:
+        given = path, labelled, self.settings.group_column
+        samples = read_samples(*given, self.scanner) if images else read_feature_files(*given)
         (name,) = short_names([path])
         samples = self._corrections.applied(samples, name)
         self.sentences.append(samples.sentence(name))
@@ -101,7 +104,7 @@ class Catalogue:
 
     def read(self, listing: Samples, images: bool = True) -> Samples:
         """Scan a data set, and find its copies, its groups and its range of pixel values."""
-        samples = grouped(scanned(listing, images), self.settings)
+        samples = grouped(scanned(listing, images, self.scanner), self.settings)
         self._has_groups |= pc.any(pc.not_equal(samples.table["group_name"], "")).as_py()
         if pixel_max := pixel_max_of(samples):
             pixel_max = self.settings.pixel_max or pixel_max
@@ -156,7 +159,7 @@ class Catalogue:
             with contextlib.suppress(InputError):
                 old = splitter(listing, [as_target(self.listing(path), seed) for path in targets])
                 if old.fingerprint in self.records.released:
-                    self.records.keep(key, table := scanned(old, images).table)
+                    self.records.keep(key, table := scanned(old, images, self.scanner).table)
         if table is None:
             return None
         kept = replace(listing, table=table, notes=(*listing.notes, _KEPT))

@@ -5,12 +5,9 @@ These are remembered by a file's place, size and date, so an unchanged set is no
 
 import contextlib
 import hashlib
-import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +17,12 @@ import pyarrow.parquet as pq
 from univ_ray.data.copies import sketch_of
 from univ_ray.data.feature_files import by_row_group, feature_width, with_features
 from univ_ray.data.images import decode, decoders, peak_of, usual_maximum
-from univ_ray.data.reading import in_storage_order, pieces, read_images
+from univ_ray.data.reading import MANY_IMAGES, passes, read_images
 from univ_ray.data.samples import Samples, with_column
+from univ_ray.data.scanner import Scanner
 from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError
-from univ_ray.storage import Location, digest, replacing, user_cache
-from univ_ray.terminal import Progress
+from univ_ray.storage import Location, replacing
 
 _FORMAT = 1
 _FOUND = pa.schema(
@@ -36,25 +33,30 @@ _IMAGES_AT_ONCE = 512
 _RANGE_SAMPLE = 64
 
 
-def scanned(samples: Samples, images: bool = True) -> Samples:
+def scanned(samples: Samples, images: bool = True, scanner: Scanner = Scanner()) -> Samples:  # noqa: B008
     """Add `content`, `sketch`, `peak` and `fault` to the table, of images or of ready features."""
     table = samples.table
     parts = table["part"].cast(pa.string()).fill_null("")
     places = pc.binary_join_element_wise(table["file"], parts, "#")
-    key = digest([_FORMAT, samples.root.uri, images and decoders()])
-    file = user_cache() / "contents" / f"{key}.parquet"
+    key = [_FORMAT, samples.root.uri, images and decoders()]
+    file = scanner.memory(key, "parquet", len(table) > MANY_IMAGES)
     known = _remembered(file)
     stamps = known["stamp"].take(pc.index_in(places, known["place"]))
     new = table.append_column("place", places)
     new = new.filter(pc.not_equal(stamps, table["stamp"]).fill_null(True))
     if len(new):
-        read = _read_images if images else _read_features
-        found = pa.concat_tables(read(replace(samples, table=new)))
+        unread = replace(samples, table=new)
+        found = pa.concat_tables(
+            _read_images(unread, scanner) if images else _read_features(unread)
+        )
         kept = known.filter(~pc.field("place").isin(found["place"]))
         known = pa.concat_tables([kept, found])
-        with contextlib.suppress(OSError, InputError), replacing(file) as unfinished:
+        with contextlib.suppress(OSError, InputError), replacing(file.uri) as unfinished:
             pq.write_table(known, unfinished, write_page_checksum=True)
-    own = known.take(pc.index_in(places, known["place"]))
+    positions = pc.index_in(places, known["place"]).to_numpy()
+    # Usually they are in order, and a million sketches are a third of a gigabyte.
+    in_order = np.array_equal(positions, np.arange(len(known)))
+    own = known if in_order else known.select(_FOUND.names).take(positions)
     for name in _FOUND.names:
         table = with_column(table, name, own[name])
     return replace(samples, table=table)
@@ -76,23 +78,18 @@ def number_for(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
-def _remembered(file: Path) -> pa.Table:
+def _remembered(file: Location) -> pa.Table:
     try:
-        return pq.read_table(file, schema=_KNOWN, page_checksum_verification=True)
+        return pq.read_table(file.open(), schema=_KNOWN, page_checksum_verification=True)
     except (OSError, pa.ArrowException):
         return _KNOWN.empty_table()
 
 
-def _read_images(samples: Samples) -> Iterator[pa.Table]:
-    table = samples.table
-    parts = (in_storage_order if samples.packed else pieces)(table, _IMAGES_AT_ONCE)
-    threads = (os.cpu_count() or 1) * (8 if samples.root.scheme else 1)  # A bucket makes them wait.
-    pool = ThreadPoolExecutor(threads)
-    with Progress() as progress, contextlib.ExitStack() as stack:
-        stack.callback(pool.shutdown, cancel_futures=True)
-        for done, found in enumerate(pool.map(partial(_scan, samples.root), parts), start=1):
-            progress.show(done / len(parts), [(f"scan {samples.root.name}", done / len(parts))])
-            yield found
+def _read_images(samples: Samples, scanner: Scanner) -> Iterator[pa.Table]:
+    is_large = len(samples) > MANY_IMAGES
+    listed = samples.table.select(["id", "file", "stamp", "part", "place"])
+    parts = passes(samples.root, listed, _IMAGES_AT_ONCE * (8 if is_large else 1))
+    return scanner.map(partial(_scan, samples.root), parts, samples.root, is_large)
 
 
 def _scan(root: Location, rows: pa.Table) -> pa.Table:

@@ -31,8 +31,13 @@ def copy_sets(table: pa.Table) -> np.ndarray:
     drawn = np.flatnonzero(table["sketch"].is_valid())
     # Sorted, so that the pairs do not depend on the files' names.
     drawn = drawn[np.argsort(table["content"].to_numpy()[drawn], kind="stable")]
-    joined = b"".join(table["sketch"].take(drawn).to_pylist())
-    sketches = np.frombuffer(joined, np.uint8).reshape(len(drawn), _SIDE**2 + 3)
+    places = np.full(len(table), -1)
+    places[drawn] = np.arange(len(drawn))
+    sketches = np.empty((len(drawn), _SIDE**2 + 3), np.uint8)
+    for start in range(0, len(table), _AT_ONCE):
+        joined = b"".join(table["sketch"][start : start + _AT_ONCE].drop_null().to_pylist())
+        own = places[start : start + _AT_ONCE]
+        sketches[own[own >= 0]] = np.frombuffer(joined, np.uint8).reshape(-1, sketches.shape[1])
     near = [(drawn[one], drawn[other]) for one, other in _near_pairs(sketches)]
     return components(len(table), [equal_pairs(table["content"].to_numpy()), *near])
 

@@ -21,6 +21,7 @@ IMAGE_SUFFIXES = (
 )
 _DECODERS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 MAX_PIXELS = 175_000_000
+_LONGEST = 2  # times the short side
 _USUAL_MAXIMA = (1, 4, 16, 255, 1023, 4095, 16383, 65535)
 _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B"}
 
@@ -54,6 +55,19 @@ class View:
         # Twice the needed size keeps JPEG's fast scaled decoding from changing the result visibly.
         return self.cut(decode(content, 2 * self.resize, self.pixel_max))
 
+    def read_whole(self, content: bytes) -> np.ndarray:
+        """Resize the short side and keep the long one, up to a panorama's middle."""
+        image = decode(content, 2 * self.resize, self.pixel_max)
+        short = min(image.size)
+        width, height = (
+            min(side * self.resize // short, _LONGEST * self.resize) for side in image.size
+        )
+        return np.array(ImageOps.fit(image, (width, height), self._resample))
+
+    @property
+    def _resample(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
+
     def cut(self, image: Image.Image) -> np.ndarray:
         """Resize and crop to size x size x 3 uint8, rounding sizes and offsets as torchvision.
 
@@ -68,8 +82,7 @@ class View:
             lengths.append(kept)
         (left, right), (top, bottom) = corners
         width, height = lengths
-        resample = Image.Resampling[self.interpolation.upper()]
-        image = image.resize((width, height), resample, (left, top, right, bottom))
+        image = image.resize((width, height), self._resample, (left, top, right, bottom))
         if image.size != (self.size, self.size):
             x, y = (-((self.size - length) // 2) for length in lengths)
             image = image.crop((x, y, x + self.size, y + self.size))
@@ -85,6 +98,13 @@ def central(images: ArrayT, size: int) -> ArrayT:
     """Crop n x side x side x 3 to its centre, dropping the margin that a source is stored with."""
     start = round((images.shape[1] - size) / 2)
     return images[:, start : start + size, start : start + size]
+
+
+def square_of(image: ArrayT, place: float = 0.5) -> ArrayT:
+    """Crop height x width x 3 to a square, at a `place` from 0 to 1 along its long side."""
+    side = min(image.shape[:2])
+    top, left = (round((length - side) * place) for length in image.shape[:2])
+    return image[top : top + side, left : left + side]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Ingest: Ray Data turns a data set, once, into shuffled Parquet shards."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,21 +12,33 @@ import safetensors.numpy
 
 from univ_ray.data.feature_files import by_row_group, feature_width, with_features
 from univ_ray.data.groups import groups_of
-from univ_ray.data.reading import check_unreadable, in_storage_order, pieces, read_images
+from univ_ray.data.named import is_named
+from univ_ray.data.reading import (
+    MANY_IMAGES,
+    Read,
+    check_unreadable,
+    passes,
+    pieces,
+    read_images,
+    read_in_steps,
+)
 from univ_ray.data.reuse import Earlier, interleaved
 from univ_ray.data.samples import Samples, Skipped
 from univ_ray.data.shards import Codec, Piece, Shards, VectorCodec, shuffled, write_shards
 from univ_ray.errors import InputError
 from univ_ray.runtime.checksums import MARKER, checksum
+from univ_ray.runtime.cluster import is_private
 from univ_ray.runtime.datasets import from_tables, map_tables, results_of
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import Stage, damage_in, finished_in
 from univ_ray.storage import Location
 
+_COPY = "named"
 _CONTENTS_FILE = "contents.safetensors"
 # Up to these, copying and decoding here is done sooner than Ray Data has started.
 _FEW_IMAGES = 256
 _FEW_BYTES = 2**31
+_SMALL_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -81,13 +93,21 @@ class Ingest(DataStage):
 
     @property
     def reads(self) -> Sequence[Location]:
-        return [self.samples.root]
+        return [] if is_named(self.samples.root) else [self.samples.root]
+
+    @property
+    def is_small(self) -> bool:
+        count = len(self.samples)
+        return count <= MANY_IMAGES and count * self.codec.row_bytes <= _SMALL_BYTES
 
     def run(self, plan: Plan) -> Written:
         shards: list[Piece] = []
         unreadable: list[Skipped] = []
         table = shuffled(self.samples, self.seed)
-        for written in self._written(table):
+        root = self.samples.root
+        if is_named(root) and not (plan.in_process or is_private()):  # Other nodes lack it.
+            root.copy_to(root := self.folder / _COPY)
+        for written in self._written(root, table, plan):
             shards += written.shards
             unreadable += written.unreadable
             self.fraction = sum(shard.stop for shard in shards) / len(self.samples)
@@ -96,6 +116,9 @@ class Ingest(DataStage):
             contents = table.filter(~pc.field("id").isin(lost))["content"].to_numpy()
             (self.folder / _CONTENTS_FILE).write_bytes(safetensors.numpy.save({"hashes": contents}))
         return Written(sorted(shards), sorted(unreadable))
+
+    def tidy(self) -> None:
+        (self.folder / _COPY).remove_dir()
 
     @cached_property
     def groups(self) -> np.ndarray | None:
@@ -125,27 +148,37 @@ class Ingest(DataStage):
         """Read each stored image's hash, in order. A set that is not keyed by content has none."""
         return _contents_in(self.folder, (self.folder / MARKER).read_json())
 
-    def _written(self, table: pa.Table) -> Iterator[Written]:
+    def _written(self, root: Location, table: pa.Table, plan: Plan) -> Iterator[Written]:
         """Write the rows in their shuffled order. Those that are read in their own are sorted."""
-        root = self.samples.root
         codec = self.codec
         write = partial(_write, self.folder, codec.column, codec.rows_per_shard)
-        # Ray would sample its own cuts, and the order of SGD's batches follows from them.
-        cuts = list(range(0, len(table), codec.rows_per_shard))[1:] or [len(table)]
+
+        def sorted_and_written(
+            parts: Sequence[pa.Table], read: Callable[[pa.Table], Iterable[pa.Table]]
+        ) -> Iterator[Written]:
+            if plan.in_process:
+                whole = pa.concat_tables(rows for part in parts for rows in read(part))
+                return iter([write(whole.sort_by("row"))])
+            # Ray would sample its own cuts, and the order of SGD's batches follows from them.
+            cuts = list(range(0, len(table), codec.rows_per_shard))[1:] or [len(table)]
+            blocks = map_tables(from_tables(parts), lambda part: (yield from read(part)))
+            return results_of(blocks.sort("row", boundaries=cuts), write)
+
         if isinstance(codec, VectorCodec):
-            parts = by_row_group(self.samples, table)
-            read = map_tables(from_tables(parts), with_features, root, codec)
-            return results_of(read.sort("row", boundaries=cuts), write)
+            read = partial(with_features, root=root, codec=codec)
+            return sorted_and_written(by_row_group(self.samples, table), read)
 
         earlier, positions = self._reusable(table)
         table = table.append_column("position", pa.array(positions))
-        decode = partial(_decode, root=root, codec=codec, earlier=earlier)
+        threads = plan.threads if plan.in_process else 1
+        decode = partial(_decode, root=root, codec=codec, earlier=earlier, threads=threads)
         if self.samples.packed and not earlier:
-            read = map_tables(from_tables(in_storage_order(table, codec.rows_per_shard)), decode)
-            return results_of(read.sort("row", boundaries=cuts), write)
+            read = partial(_decode_pass, root=root, codec=codec, threads=threads)
+            return sorted_and_written(passes(root, table, codec.rows_per_shard), read)
         by_split = [table.filter(pc.field("split") == s) for s in pc.unique(table["split"])]
         parts = [part for rows in by_split for part in pieces(rows, codec.rows_per_shard)]
-        if np.sum(positions < 0) <= _FEW_IMAGES and len(table) * codec.row_bytes <= _FEW_BYTES:
+        few = np.sum(positions < 0) <= _FEW_IMAGES and len(table) * codec.row_bytes <= _FEW_BYTES
+        if few or plan.in_process:
             return map(write, map(decode, parts))
         return results_of(map_tables(from_tables(parts), decode), write)
 
@@ -173,14 +206,29 @@ def _contents_in(folder: Location, marker: Mapping[str, Any]) -> np.ndarray | No
     return safetensors.numpy.load(file.read_bytes())["hashes"]
 
 
-def _decode(rows: pa.Table, root: Location, codec: Codec, earlier: Earlier | None) -> pa.Table:
-    """Unreadable rows stay, with their `reason` in place of an `image`."""
+def _decode(
+    rows: pa.Table, root: Location, codec: Codec, earlier: Earlier | None, threads: int
+) -> pa.Table:
     positions = rows["position"].to_numpy()
-    new = rows.filter(positions < 0)
-    kept, images, skipped = read_images(root, new, codec.encode)
-    by_id = dict(zip(kept["id"].to_pylist(), images, strict=True))
-    decoded = pa.array(map(by_id.get, new["id"].to_pylist()), pa.large_binary())
     old = earlier.cells(codec.column, positions) if earlier else None
+    return _with_images(
+        rows, read_images(root, rows.filter(positions < 0), codec.encode, threads), old
+    )
+
+
+def _decode_pass(rows: pa.Table, root: Location, codec: Codec, threads: int) -> Iterator[pa.Table]:
+    for own, found in read_in_steps(root, rows, codec.encode, codec.rows_per_shard, threads):
+        yield _with_images(own, found, None)
+
+
+def _with_images(rows: pa.Table, found: Read[bytes], old: pa.ChunkedArray | None) -> pa.Table:
+    """Add the new images and the `old` ones. Unreadable rows stay, with a `reason` instead."""
+    kept, images, skipped = found
+    positions = rows["position"].to_numpy()
+    by_id = dict(zip(kept["id"].to_pylist(), images, strict=True))
+    decoded = pa.array(
+        map(by_id.get, rows["id"].filter(positions < 0).to_pylist()), pa.large_binary()
+    )
     reasons = pa.array(map(dict(skipped).get, rows["id"].to_pylist()), pa.string())
     rows = rows.append_column("image", interleaved(positions, old, decoded))
     return rows.append_column("reason", reasons)

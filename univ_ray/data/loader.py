@@ -1,28 +1,25 @@
 """Batches for a training worker: read once and kept if they fit, streamed in each epoch if not."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from univ_ray.data.shards import Batch, Piece, Shards, mixed_batches
-from univ_ray.runtime.datasets import map_items
-from univ_ray.runtime.plan import LOADER_CPUS
+from univ_ray.data.shards import Batch, JpegFiles, Piece, Shards, mixed_batches
+from univ_ray.threads import ahead
 
 Labeller = Callable[[pa.Table], np.ndarray]
-_WINDOW_BYTES = 2**26
-_WINDOW_PIECES = 4
+_READERS = 4
 
 
 @dataclass
 class Loader:
     """Deals out batches. Each worker derives its own share from the seed and the epoch.
 
-    Ray Train's splitting would deal the blocks out by timing, which a resumed run could not repeat.
+    Ray Data's streaming split would deal the blocks out by timing, which a resumed run could not
+    repeat, and its tasks kept a stand-in GPU only 63 to 77% busy. So the worker's threads read.
     """
 
     shards: Shards
@@ -31,7 +28,6 @@ class Loader:
     held: bool
     seed: int
     window_bytes: int  # that are shuffled together while streaming
-    read_here: bool = False  # and not through Ray Data, which takes a second to start
     _held: dict[str, Batch] = field(default_factory=dict)
 
     @property
@@ -39,26 +35,47 @@ class Loader:
         return self.shards.of("train").rows // self.batch_size
 
     def training(self, epoch: int, rank: int, workers: int) -> Iterator[Batch]:
+        """Yield an epoch's batches. A whole photograph comes with the place of its square."""
+        batches = self._shuffled(epoch, rank, workers)
+        if not (isinstance(self.shards.codec, JpegFiles) and self.shards.codec.whole):
+            return batches
+        rng = np.random.default_rng([self.seed, epoch, rank, 1])
+        # A third of them are at one end or the other, which would otherwise be seen seldom.
+        return (
+            (np.column_stack([files, rng.uniform(-0.25, 1.25, len(files)).clip(0, 1)]), labels)
+            for files, labels in batches
+        )
+
+    def _shuffled(self, epoch: int, rank: int, workers: int) -> Iterator[Batch]:
         rng = np.random.default_rng([self.seed, epoch])
         size = self.batch_size // workers
         rows = self.steps_per_epoch * size
         if not self.held:
             share = self.shards.of("train").share(rank, rows, rng)
             window = self.window_bytes // share.row_bytes
-            return mixed_batches(self._stream(share), size, window, rng)
+            return mixed_batches(self._stream(share, window), size, window, rng)
         contents, labels = self._whole("train")
         own = rng.permutation(len(labels))[rank * rows :][:rows]
         return ((contents[batch], labels[batch]) for batch in own.reshape(-1, size))
 
-    def every_row(self, split: str, size: int) -> Iterator[Batch]:
-        chunks = [self._whole(split)] if self.held else self._stream(self.shards.of(split))
+    def every_row(self, split: str, size: int, rank: int = 0, workers: int = 1) -> Iterator[Batch]:
+        """Yield this worker's run of the split's rows. Together the workers see each row once."""
+        shards = self.shards.of(split)
+        first, end = (shards.rows * one // workers for one in (rank, rank + 1))
+        chunks: Iterable[Batch]
+        if self.held:
+            contents, labels = self._whole(split)
+            chunks = [(contents[first:end], labels[first:end])]
+        else:
+            chunks = self._stream(shards.span(first, end - first) if workers > 1 else shards)
         for contents, labels in chunks:
             for start in range(0, len(labels), size):
                 yield contents[start : start + size], labels[start : start + size]
 
-    def _stream(self, shards: Shards) -> Iterator[Batch]:
-        read = read_batches if self.read_here else stream_batches
-        return read(shards, self.label) if shards.pieces else iter(())
+    def _stream(self, shards: Shards, window: int = 0) -> Iterator[Batch]:
+        """Read so far ahead that the next `window` of rows is there when this one is used up."""
+        depth = _READERS + window * len(shards.pieces) // max(1, shards.rows)
+        return ahead(partial(_read, shards, self.label), shards.pieces, _READERS, depth)
 
     def _whole(self, split: str) -> Batch:
         if split not in self._held:
@@ -78,29 +95,6 @@ class Loader:
 def read_batches(shards: Shards, label: Labeller) -> Iterator[Batch]:
     """Yield each piece's contents and labels."""
     return (_read(shards, label, piece) for piece in shards.pieces)
-
-
-def stream_batches(shards: Shards, label: Labeller) -> Iterator[Batch]:
-    """Yield what `read_batches` does, read ahead by Ray Data's tasks.
-
-    Each window of pieces is an execution of its own, taken whole. Ray Data's scheduler spins while
-    its consumer is behind, and takes half of the training process's time.
-    """
-    piece_bytes = shards.row_bytes * shards.rows // len(shards.pieces)
-    step = max(_WINDOW_PIECES, _WINDOW_BYTES // piece_bytes)
-    read = partial(_read, replace(shards, pieces=()), label)
-
-    def fetch(start: int) -> deque[Batch]:
-        return deque(map_items(shards.pieces[start : start + step], read, LOADER_CPUS))
-
-    with ThreadPoolExecutor(1) as ahead:
-        coming = ahead.submit(fetch, 0)
-        for start in range(step, len(shards.pieces) + step, step):
-            window = coming.result()
-            if start < len(shards.pieces):
-                coming = ahead.submit(fetch, start)
-            while window:
-                yield window.popleft()
 
 
 def _read(shards: Shards, label: Labeller, piece: Piece) -> Batch:

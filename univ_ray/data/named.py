@@ -38,6 +38,12 @@ def locate(path: str) -> Location:
     return Location.of(f"{folder}{inside}").required()
 
 
+def is_named(root: Location) -> bool:
+    """Tell whether it is `demo:` or `torchvision:` data, which only the driver has."""
+    homes = ("torchvision", *(folder.name for folder in user_cache().glob("demo-*")))
+    return not root.scheme and any(Path(root.path).is_relative_to(user_cache() / h) for h in homes)
+
+
 def short_names(paths: Sequence[str]) -> list[str]:
     """Name each data set by its folder or file, with as many parents as tell it from the others."""
     bare_paths, options = zip(*map(split_options, paths), strict=True) if paths else ((), ())

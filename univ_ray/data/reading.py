@@ -1,25 +1,62 @@
 """Fetching and decoding the images of some rows of a table of samples."""
 
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from univ_ray.data.images import UnreadableImage, View
 from univ_ray.data.layouts.parquet import parquet_images
-from univ_ray.data.layouts.webdataset import tar_images
-from univ_ray.data.samples import Skipped
+from univ_ray.data.layouts.parquet_files import open_parquet
+from univ_ray.data.layouts.tars import is_compressed, tar_images
+from univ_ray.data.samples import File, Skipped
 from univ_ray.errors import InputError, some
-from univ_ray.storage import Location
+from univ_ray.storage import IN_FLIGHT, Location
+from univ_ray.threads import ahead
 
+MANY_IMAGES = 25_000  # Up to these, the driver's threads are done sooner than Ray Data has started.
 T = TypeVar("T")
 Part = tuple[list[str], np.ndarray, list[Skipped]]  # ids, their features, and what was unreadable
+Read = tuple[pa.Table, list[T], list[Skipped]]
+Content = tuple[int, bytes | UnreadableImage]  # of a row
 
 
 def in_storage_order(table: pa.Table, rows: int) -> list[pa.Table]:
     """Cut the table into pieces, each of which is cheap to read."""
     return pieces(table.sort_by([("file", "ascending"), ("part", "ascending")]), rows)
+
+
+def passes(root: Location, table: pa.Table, rows: int) -> list[pa.Table]:
+    """Cut the table into parts of at least so many rows, such that no bytes are read twice.
+
+    A Parquet file is cut between its row groups, and a compressed tar nowhere.
+    """
+    packed = table.filter(pc.field("part").is_valid())
+    packed = packed.sort_by([("file", "ascending"), ("part", "ascending")])
+    files = pc.value_counts(packed["file"]).to_pylist()
+    starts = np.cumsum([0, *(file["counts"] for file in files)])
+
+    def of_file(number: int) -> list[pa.Table]:
+        name, count = files[number]["values"], files[number]["counts"]
+        cuts: Any = np.arange(0, count, rows)
+        if len(cuts) > 1 and _is_parquet(name):
+            metadata = open_parquet(root / name).metadata
+            sizes = (metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
+            stored = packed["part"].slice(starts[number], count).to_numpy()
+            ends = np.searchsorted(stored, np.cumsum([0, *sizes]))
+            cuts = np.unique(ends[np.searchsorted(ends, cuts)])
+        elif len(cuts) > 1 and is_compressed(root / name):
+            cuts = []
+        runs = np.split(starts[number] + np.arange(count), cuts)
+        return [packed.take(run) for run in runs if len(run)]
+
+    by_file = ahead(of_file, range(len(files)), IN_FLIGHT)
+    loose = table.filter(pc.field("part").is_null()) if files else table
+    return [*pieces(loose, rows), *(part for parts in by_file for part in parts)]
 
 
 def pieces(table: pa.Table, rows: int) -> list[pa.Table]:
@@ -29,28 +66,50 @@ def pieces(table: pa.Table, rows: int) -> list[pa.Table]:
 
 
 def read_images(
-    root: Location, rows: pa.Table, decode: Callable[[bytes], T]
-) -> tuple[pa.Table, list[T], list[Skipped]]:
+    root: Location, rows: pa.Table, decode: Callable[[bytes], T], threads: int = 1
+) -> Read[T]:
     """Return the rows that could be read, what `decode` made of each, and those that could not."""
+    return _decoded(rows, _contents(root, rows), decode, threads)
+
+
+def read_in_steps(
+    root: Location, rows: pa.Table, decode: Callable[[bytes], T], step: int, threads: int
+) -> Iterator[tuple[pa.Table, Read[T]]]:
+    """Read one of the `passes`. Yield so many rows at a time, and what `read_images` would give."""
+    contents = _contents(root, rows)
+    for number, own in enumerate(pieces(rows, step)):
+        taken = ((row - number * step, content) for row, content in islice(contents, len(own)))
+        yield own, _decoded(own, taken, decode, threads)
+
+
+def _decoded(
+    rows: pa.Table, contents: Iterable[Content], decode: Callable[[bytes], T], threads: int
+) -> Read[T]:
+    def attempt(found: Content) -> tuple[int, T | UnreadableImage]:
+        row, content = found
+        try:
+            return row, content if isinstance(content, UnreadableImage) else decode(content)
+        except UnreadableImage as error:
+            return row, error
+
     decoded: dict[int, T] = {}
     skipped = []
     ids = rows["id"].to_pylist()
-    for row, content in _contents(root, rows):
-        try:
-            if isinstance(content, UnreadableImage):
-                raise content
-            decoded[row] = decode(content)
-        except UnreadableImage as error:
-            skipped.append(Skipped(ids[row], str(error)))
+    with warnings.catch_warnings():  # Threads that each silence Pillow would leave it so.
+        for row, result in ahead(attempt, contents, threads):
+            if isinstance(result, UnreadableImage):
+                skipped.append(Skipped(ids[row], str(result)))
+            else:
+                decoded[row] = result
     kept = sorted(decoded)
     return rows.take(pa.array(kept, pa.int64())), [decoded[row] for row in kept], skipped
 
 
 def read_views(
-    root: Location, rows: pa.Table, views: list[View]
+    root: Location, rows: pa.Table, views: list[View], threads: int = 1
 ) -> tuple[pa.Table, list[np.ndarray], list[Skipped]]:
     """Read as `read_images` does, with one rows x size x size x 3 array for each view."""
-    kept, images, skipped = read_images(root, rows, lambda data: [v.read(data) for v in views])
+    kept, images, skipped = read_images(root, rows, lambda b: [v.read(b) for v in views], threads)
     return kept, [np.stack(view) for view in zip(*images, strict=True)], skipped
 
 
@@ -63,21 +122,31 @@ def check_unreadable(where: object, skipped: list[Skipped], total: int, limit: f
         )
 
 
-def _contents(root: Location, rows: pa.Table) -> Iterator[tuple[int, bytes | UnreadableImage]]:
+def _contents(root: Location, rows: pa.Table) -> Iterator[Content]:
+    def fetch(loose: tuple[int, File]) -> Content:
+        row, file = loose
+        if not file.stamp:
+            return row, UnreadableImage("the file does not exist")
+        # A refused or failed read says nothing about the image, and must not be cached.
+        try:
+            return row, (root / file.path).read_listed(file.size)
+        except PermissionError:
+            raise InputError(f"{root / file.path}: no permission to read it. Grant it.") from None
+
+    loose = []
     packed: dict[str, dict[int, int]] = {}
     columns = rows.select(["file", "stamp", "part"]).to_pydict().values()
     for row, (file, stamp, part) in enumerate(zip(*columns, strict=True)):
-        if part is not None:
-            packed.setdefault(file, {})[part] = row
-        elif not stamp:
-            yield row, UnreadableImage("the file does not exist")
+        if part is None:
+            loose.append((row, File(file, stamp)))
         else:
-            # A refused or failed read says nothing about the image, and must not be cached.
-            try:
-                yield row, (root / file).read_bytes()
-            except PermissionError:
-                raise InputError(f"{root / file}: no permission to read it. Grant it.") from None
+            packed.setdefault(file, {})[part] = row
+    yield from ahead(fetch, loose, IN_FLIGHT if root.scheme else 1)
     for file, row_of_part in packed.items():
-        read = parquet_images if file.lower().endswith(".parquet") else tar_images
+        read = parquet_images if _is_parquet(file) else tar_images
         for part, content in read(root / file, set(row_of_part)):
             yield row_of_part[part], content
+
+
+def _is_parquet(file: str) -> bool:
+    return file.lower().endswith(".parquet")

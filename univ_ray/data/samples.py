@@ -40,6 +40,10 @@ class File(NamedTuple):
     path: str  # relative to the data set's root, unless it lies outside
     stamp: str  # size and time of change; empty if the file is missing
 
+    @property
+    def size(self) -> int:
+        return int(self.stamp.partition(":")[0] or 0)
+
 
 class Sample(NamedTuple):
     id: str

@@ -16,13 +16,17 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from univ_ray.data.draws import mixed
-from univ_ray.data.images import ArrayT, View
+from univ_ray.data.images import ArrayT, View, square_of
 from univ_ray.data.samples import Samples
 from univ_ray.storage import Location
+from univ_ray.threads import ahead
 
 COLUMNS = ["row", "id", "split", "labels", "ignored"]
 _SHARD_BYTES = 32 * 2**20
 _JPEG_RATIO = 6
+_MOST_RAW_SIDE = 96
+_MOST_RAW_BYTES = 2**30
+_FINE = 95  # a quality of JPEG
 
 Batch = tuple[np.ndarray, np.ndarray]  # uint8 images, JPEG files or features; and labels
 
@@ -34,7 +38,25 @@ class Codec:
     column: ClassVar[str] = "image"
     view: View
     jpeg: bool = False
+    whole: bool = False  # JPEG files keep the image's shape, and not only its central square
+    quality: int = 90
     always_keyed = "jpeg"
+
+    @classmethod
+    def for_training(cls, view: View, samples: Samples) -> Codec:
+        """Keep a margin for crops. Where there is room for them, it is large, and so JPEG."""
+        stored = View(max(view.size, view.resize), view.resize, view.interpolation, view.squash)
+        jpeg = view.resize > _MOST_RAW_SIDE
+        # A set that 0.1.0 ingested keeps its squares, and so its networks.
+        whole = jpeg and samples.by_content and not view.squash and view.resize >= view.size
+        return cls(stored, jpeg, whole)
+
+    @classmethod
+    def for_features(cls, view: View, samples: Samples) -> Codec:
+        """Keep the very pixels that a network sees, unless they would take gigabytes."""
+        is_large = len(samples) * cls(view).row_bytes > _MOST_RAW_BYTES
+        jpeg = is_large and view.size > _MOST_RAW_SIDE and samples.by_content
+        return cls(view, jpeg=True, quality=_FINE) if jpeg else cls(view)
 
     @property
     def row_bytes(self) -> int:
@@ -45,12 +67,12 @@ class Codec:
         return min(1024, _SHARD_BYTES * (_JPEG_RATIO if self.jpeg else 1) // self.row_bytes)
 
     def encode(self, content: bytes) -> bytes:
-        pixels = self.view.read(content)
-        return as_jpeg(pixels) if self.jpeg else pixels.tobytes()
+        pixels = self.view.read_whole(content) if self.whole else self.view.read(content)
+        return as_jpeg(pixels, self.quality) if self.jpeg else pixels.tobytes()
 
     def decode(self, column: pa.ChunkedArray) -> np.ndarray:
         if self.jpeg:
-            return np.stack([np.asarray(Image.open(io.BytesIO(cell.as_py()))) for cell in column])
+            return from_jpegs(column.to_numpy())
         return ArrayCodec(self.column, (self.view.size, self.view.size, 3), "uint8").decode(column)
 
 
@@ -78,10 +100,23 @@ class ArrayCodec:
         return flat.reshape(len(cells), *self.shape)
 
 
-def as_jpeg(pixels: np.ndarray) -> bytes:
+def as_jpeg(pixels: np.ndarray, quality: int = 90) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "JPEG", quality=90)
+    colours = "4:4:4" if quality >= _FINE else "4:2:0"
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=quality, subsampling=colours)
     return buffer.getvalue()
+
+
+def from_jpegs(files: np.ndarray, threads: int = 1) -> np.ndarray:
+    """Decode stored files to their central squares."""
+
+    def square(file: bytes) -> np.ndarray:
+        return square_of(np.asarray(Image.open(io.BytesIO(file))))
+
+    images = np.empty((len(files), *square(files[0]).shape), np.uint8)
+    for row, image in enumerate(ahead(square, files, threads)):
+        images[row] = image
+    return images
 
 
 class JpegFiles(Codec):

@@ -8,10 +8,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from univ_ray.errors import InputError, check_format
+from univ_ray.runtime.locks import in_turn
 from univ_ray.runtime.stages import finished_in
 from univ_ray.storage import Location, digest
 
 SPLITS_FORMAT = 1
+_REMEMBERED = ["content", "split"]
 _VERSION = b"univ_ray.format"
 
 
@@ -29,17 +31,7 @@ class SplitRecords:
         return {marker["inputs"]["data"] for marker in markers if "files" not in marker}
 
     def read(self, key: object) -> pa.Table | None:
-        file = self.store and self.store / f"splits/{digest(key)}.parquet"
-        if not (file and file.exists()):
-            return None
-        try:
-            table = pq.read_table(file.open(), page_checksum_verification=True)
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(
-                f"{file}: damaged ({error}). Delete it; the splits that it recorded may then move."
-            ) from None
-        check_format(int(table.schema.metadata[_VERSION]), SPLITS_FORMAT, file)
-        return table.replace_schema_metadata()
+        return _read(self.store / f"splits/{digest(key)}.parquet") if self.store else None
 
     def keep(self, key: object, table: pa.Table) -> None:
         self._unsaved[digest(key)] = table
@@ -52,16 +44,34 @@ class SplitRecords:
 
     def remember(self, key: object, table: pa.Table) -> None:
         """Keep these images' splits, and those of the images that have gone."""
-        new = table.select(["content", "split"])
-        known = self._unsaved.get(digest(key), self.read(key))
-        if known is not None:
-            gone = known.filter(~pc.field("content").isin(new["content"]))
-            new = pa.concat_tables([gone, new])
-        self.keep(key, new)
+        self.keep(key, _updated(self._unsaved.get(digest(key)), table.select(_REMEMBERED)))
 
     def save(self) -> None:
         assert self.store
-        for name, table in self._unsaved.items():
-            versioned = table.replace_schema_metadata({_VERSION: str(SPLITS_FORMAT)})
-            pq.write_table(versioned, buffer := pa.BufferOutputStream(), write_page_checksum=True)
-            (self.store / f"splits/{name}.parquet").replace_with(buffer.getvalue().to_pybytes())
+        with in_turn(self.store, "splits", lambda: None):  # Another job may share the store.
+            for name, table in self._unsaved.items():
+                file = self.store / f"splits/{name}.parquet"
+                if table.column_names == _REMEMBERED:
+                    table = _updated(_read(file), table)
+                table = table.replace_schema_metadata({_VERSION: str(SPLITS_FORMAT)})
+                pq.write_table(table, buffer := pa.BufferOutputStream(), write_page_checksum=True)
+                file.replace_with(buffer.getvalue().to_pybytes())
+
+
+def _updated(known: pa.Table | None, new: pa.Table) -> pa.Table:
+    if known is None:
+        return new
+    return pa.concat_tables([known.filter(~pc.field("content").isin(new["content"])), new])
+
+
+def _read(file: Location) -> pa.Table | None:
+    if not file.exists():
+        return None
+    try:
+        table = pq.read_table(file.open(), page_checksum_verification=True)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(
+            f"{file}: damaged ({error}). Delete it; the splits that it recorded may then move."
+        ) from None
+    check_format(int(table.schema.metadata[_VERSION]), SPLITS_FORMAT, file)
+    return table.replace_schema_metadata()

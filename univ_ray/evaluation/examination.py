@@ -89,8 +89,7 @@ def learning_curve(
 ) -> list[tuple[float, float]]:
     """Score the `asked` test features after fitting on ever more rows of each class."""
     known = target.splits != "test"
-    members = [np.flatnonzero(column) for column in target.positives(known).T]
-    members = [rows for rows in members if len(rows)]
+    members = [rows for rows in target.members(known) if len(rows)]
     usual = np.mean([len(rows) for rows in members])
     rng = np.random.default_rng(0)
 

@@ -13,6 +13,7 @@ from univ_ray.evaluation.target import Scored, Target
 
 _FOLDS = 10
 _ENOUGH_ROWS = 1000  # for one temperature; further folds are not fitted
+_MOST_ROWS = 20_000  # of a fold; they are in a shuffled order
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,16 @@ class Examiner:
         labels: list[np.ndarray] = []
         for held in folds:
             if sum(map(len, labels)) < _ENOUGH_ROWS and (asked := held & is_fair).any():
-                scores.append(margins(~held, features[asked]))
-                labels.append(truth[asked])
+                rows = np.flatnonzero(asked)[:_MOST_ROWS]
+                scores.append(margins(~held, features[rows]))
+                labels.append(truth[rows])
 
         test = target.features[~known]
         every = np.ones(len(truth), bool)
         tested = classifier.margins(whole.features[~known]) if classifier else margins(every, test)
         curve = learning_curve(refits, target, test, self.settings.metric)
         if classifier:
-            counts = target.positives(known).sum(0)
+            counts = np.array(list(map(len, target.members(known))))
             curve.append((float(counts[counts > 0].mean()), self.scored.score))
         return Exam(
             target.classes,

@@ -40,8 +40,10 @@ def _fit(
     fitted = np.arange(len(target.classes)) if multi_label else np.unique(truth)
 
     def rate(by: str, scores: np.ndarray) -> float:
-        complete = np.full((len(scores), len(target.classes)), -np.inf)
-        complete[:, fitted] = scores
+        complete = scores
+        if len(fitted) < len(target.classes):
+            complete = np.full((len(scores), len(target.classes)), -np.inf)
+            complete[:, fitted] = scores
         return target.answers("val", complete).score(by)
 
     if metric:
@@ -115,7 +117,7 @@ def _on_shots(
 
     rng = np.random.default_rng(seed)
     pool = np.flatnonzero(known)
-    members = [pool[column > 0] for column in target.positives(pool).T]
+    members = [pool[places] for places in target.members(pool)]
     for _ in range(settings.draws):
         rows = np.unique(np.concatenate([rng.permutation(m)[: settings.shots] for m in members]))
         yield _fit(target, rows, LinearProbe(settings.lam or 1 / len(rows), device=device))

@@ -48,6 +48,14 @@ class Target:
         matrix = truth == 1 if truth.ndim == 2 else truth[:, None] == np.arange(len(self.classes))
         return matrix.astype(np.float32)
 
+    def members(self, rows: np.ndarray) -> list[np.ndarray]:
+        """List each class's places among the rows."""
+        truth = self.truth[rows]
+        if truth.ndim == 2:
+            return [np.flatnonzero(column == 1) for column in truth.T]
+        ends = np.cumsum(np.bincount(truth, minlength=len(self.classes)))
+        return np.split(np.argsort(truth, kind="stable"), ends[:-1])
+
     def grouping(self, scored: np.ndarray | None = None) -> Grouping | None:
         """Give the groups of the test rows, or of those of them that a mask keeps."""
         test = np.flatnonzero(self.splits == "test")

@@ -137,7 +137,7 @@ class Builder:
         return EveryLayer([whole, *mirrored]) if member.layers else whole
 
     def _ingest(self, model: str, name: str, samples: Samples, count: int = 0) -> Ingest:
-        codec = Codec(self.download(model).view)
+        codec = Codec.for_features(self.download(model).view, samples)
         if (key := (codec, name, count)) not in self._ingests:  # Hashing a long listing is slow.
             store = stage_store(self.settings)
             self._ingests[key] = Ingest(store, name, samples, codec, self.settings.split_seed)

@@ -12,6 +12,8 @@ from univ_ray.fit.hardware import Hardware
 from univ_ray.models.features import Features
 from univ_ray.models.passes import WholePass
 from univ_ray.models.stages import Import
+from univ_ray.runtime import idle
+from univ_ray.runtime.groups import is_group
 from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.training.top import TuneTop
 
@@ -30,6 +32,7 @@ class Phase(NamedTuple):
     stages: list[Stage]
     lanes: int | None
     guess: float  # seconds
+    start: float
 
 
 @dataclass
@@ -54,15 +57,16 @@ class Estimator:
                 units = self.hardware.units if shared else min(self.hardware.units, usable)
                 guess = sum(self._seconds(stage, units) for stage in own)
                 name = "probe" if any(isinstance(stage, Probe) for stage in own) else name
-                yield Phase(name, every, lanes if is_wide else None, guess)
+                start = 0 if name == "tune" and idle.has(is_group) else _START.get(name, 0)
+                yield Phase(name, every, lanes if is_wide else None, guess, start)
 
     def seconds(self, stages: Sequence[Stage], finished: Collection[str] = ()) -> float:
         phases = self.phases(stages, finished)
-        return sum(_START.get(p.name, 0) + p.guess * self._factor(p.name) for p in phases)
+        return sum(p.start + p.guess * self._factor(p.name) for p in phases)
 
     def learn(self, phase: Phase, seconds: float) -> None:
         guessed, taken = self.timings.get(phase.name, (0, 0))
-        seconds = max(0, seconds - _START.get(phase.name, 0))
+        seconds = max(0, seconds - phase.start)
         self.timings[phase.name] = guessed + phase.guess, taken + seconds
 
     def _factor(self, name: str) -> float:

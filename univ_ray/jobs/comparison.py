@@ -76,7 +76,8 @@ def stage_store(settings: JobSettings) -> Location:
 def features_of(
     network: NetworkStage, name: str, samples: Samples, settings: JobSettings
 ) -> Features:
-    data = Ingest(stage_store(settings), name, samples, Codec(network.view), settings.split_seed)
+    codec = Codec.for_features(network.view, samples)
+    data = Ingest(stage_store(settings), name, samples, codec, settings.split_seed)
     return Features(network, data, settings.precision)
 
 

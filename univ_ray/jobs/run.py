@@ -22,7 +22,7 @@ from univ_ray.models.spec import Reading, probe_file
 from univ_ray.report.findings import Findings
 from univ_ray.report.page import write_report
 from univ_ray.report.tables import print_findings, write_tables
-from univ_ray.runtime.locks import sole_use
+from univ_ray.runtime.locks import make_writable, sole_use
 from univ_ray.runtime.stages import Stage
 from univ_ray.storage import Location, digest
 from univ_ray.tracking.runs import Tracker
@@ -67,13 +67,12 @@ class Job:
 
 @contextlib.contextmanager
 def recording(job: str, settings: JobSettings, identity: Any) -> Iterator[Tracker]:
-    """Lock the job's folders, and open the MLflow run of the job with this `identity`."""
+    """Lock the job's output folder, and open the MLflow run of the job with this `identity`."""
     out = output_folder(settings)
     key = digest([job, str(out), identity])
     _warn_if_temporary(out)
-    with contextlib.ExitStack() as stack:
-        for folder in dict.fromkeys([out, stage_store(settings)]):
-            stack.enter_context(sole_use(folder))
+    with sole_use(out), contextlib.ExitStack() as stack:
+        make_writable(stage_store(settings))
         yield stack.enter_context(Tracker(settings.tracking, out, job, key, parameters(settings)))
     _warn_if_temporary(out)  # Of a submitted job's log, people read the end.
 
@@ -160,4 +159,5 @@ def _reading(scorer: Stage) -> Reading:
     features = next((need for need in scorer.needs if isinstance(need, FeatureStage)), None)
     if not features:
         return Reading()
-    return Reading(precision=features.computed_in, pixel_max=features.data.samples.pixel_max)
+    precision = features.computed_in.replace("int8", "fp32")  # with which it was found to agree
+    return Reading(precision=precision, pixel_max=features.data.samples.pixel_max)

@@ -15,7 +15,7 @@ class RunSettings(PixelSettings):
     """What every command that reads images on Ray has in common."""
 
     max_unreadable: Share = 0.1
-    precision: Precision = "auto"
+    precision: Literal[Precision, "int8"] = "auto"
     resources: ResourceSettings = ResourceSettings()
 
 

@@ -65,12 +65,16 @@ def weighted_ranking(scores: Tensor, signs: Tensor, rng: torch.Generator) -> Ten
 RANKING_RULES: dict[str, Rule] = {"mul": multiclass, "rnk": ranking, "war": weighted_ranking}
 
 
-def signs_of(labels: Tensor, classes: int) -> Tensor:
+def signs_of(labels: Tensor, classes: int | range) -> Tensor:
     """Turn class indices, or a multi-label matrix of 1, 0 and -1 ("does not count"), into signs."""
+    own = range(classes) if isinstance(classes, int) else classes
     if labels.ndim == 2:
+        labels = labels[:, own.start : own.stop]
         return (labels == 1).float() - (labels == 0).float()
-    signs = torch.full((len(labels), classes), -1.0, device=labels.device)
-    return signs.scatter_(1, labels[:, None], 1.0)
+    signs = torch.full((len(labels), len(own)), -1.0, device=labels.device)
+    columns = labels[:, None] - own.start
+    inside = columns.clamp(0, len(own) - 1)
+    return signs.scatter_(1, inside, torch.where(columns == inside, 1.0, -1.0))
 
 
 def _triplet_losses(scores: Tensor, signs: Tensor, rng: torch.Generator) -> tuple[Tensor, Tensor]:

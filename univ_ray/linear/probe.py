@@ -19,11 +19,12 @@ from univ_ray.linear.base import (
     stratified_folds,
 )
 from univ_ray.linear.objectives import signs_of
-from univ_ray.linear.solver import Design, Logistic, Loss, Softmax, SquaredHinge, solve
+from univ_ray.linear.solver import Design, Problem, solve
 
 LAMBDAS = np.logspace(-1, -8, 15)
 _PATIENCE = 2
-_SEARCH_TOLERANCE, _FINAL_TOLERANCE = 1e-2, 3e-4
+_SEARCH_TOLERANCE, _FINAL_TOLERANCE = 5e-3, 3e-4
+_MOST_HELD = 50_000  # rows that are drawn for validation
 _FOLDS = 5
 _SCARCE_ROWS = 2000
 _SCARCE_SCORES = 100_000  # rows times classes, with which the cost of a fold grows
@@ -102,28 +103,34 @@ class LinearProbe(LinearClassifier):
             raise ValueError(f"lam={self.lam!r}; it must be positive, or None to have it chosen.")
         features, truth = self._checked(X, y)
         groups = numbered_groups(groups, len(truth))
-        design = Design(features)
-        weights = design.rows.new_zeros(design.rows.shape[1], len(self.classes_))
+        is_free = self.lam is None and validation is None and scorer is None
+        by_folds = is_free and cross_validates(len(truth), len(self.classes_))
+        held = np.zeros(len(truth), bool)
+        if self.lam is None and not by_folds:
+            held = self._held_out(truth, validation, min(0.2, _MOST_HELD / len(truth)), groups)
+        order = np.argsort(held, kind="stable")  # The search then takes slices, and no copies.
+        design = Design(features, torch.as_tensor(order, device=self.device))
+        labels = torch.as_tensor(truth[order], device=self.device)
+        problem = Problem(design.rows, design.variances, labels, len(self.classes_), self.loss)
 
         self.validation_scores_: dict[float, float] = {}
         self.lam_ = self.lam or 1 / len(truth)
-        is_free = self.lam is None and validation is None and scorer is None
-        if is_free and cross_validates(len(truth), len(self.classes_)):
+        weights = problem.zeros()
+        if by_folds:
             folds = stratified_folds(truth, _FOLDS, groups, self._seed())
-            self.lam_ = self._cross_validate(design, truth, folds)
-        elif self.lam is None:
-            held = self._held_out(truth, validation, 0.2, groups)
-            if held.any():
-                rate = scorer or default_scorer(truth[held])
-                self.lam_, weights = self._search(design, truth, held, rate, weights)
+            self.lam_ = self._cross_validate(problem, truth, folds)
+        elif held.any():
+            rate = scorer or default_scorer(truth[held])
+            self.lam_, weights = self._search(problem, int((~held).sum()), rate)
 
-        loss = self._loss(truth)
-        weights = solve(design.rows, design.variances, loss, self.lam_, weights, _FINAL_TOLERANCE)
+        weights = solve(problem, self.lam_, weights, _FINAL_TOLERANCE)
         coefficients, intercepts = design.unproject(weights)
         self.coef_, self.intercept_ = coefficients.T.cpu().numpy(), intercepts.cpu().numpy()
         self.cost_ = 1 / (self.lam_ * len(truth) * design.scale**2)
 
-    def _cross_validate(self, design: Design, truth: np.ndarray, folds: list[np.ndarray]) -> float:
+    def _cross_validate(
+        self, problem: Problem, truth: np.ndarray, folds: list[np.ndarray]
+    ) -> float:
         """Walk down the penalties in all folds together, and judge their pooled scores."""
         scored = np.zeros(len(truth), bool)
         for held in folds:
@@ -132,13 +139,14 @@ class LinearProbe(LinearClassifier):
         if not scored.any():
             return self.lam_
         rate = default_scorer(truth[scored])
-        paths = [self._path(design, truth, held) for held in folds]
+        masks = [torch.as_tensor(held, device=self.device) for held in folds]
+        paths = [_path(problem.of(~mask)) for mask in masks]
         pooled = np.zeros((len(truth), len(self.classes_)), np.float32)
         merits: dict[float, float] = {}
         falls = 0
         for lam in LAMBDAS.tolist():
-            for held, path in zip(folds, paths, strict=True):
-                pooled[held] = next(path)[1]
+            for held, mask, path in zip(folds, masks, paths, strict=True):
+                pooled[held] = (problem.rows[mask] @ next(path)).cpu().numpy()
             score = self.validation_scores_[lam] = rate(pooled[scored])
             merit = score if self.multi_label_ else -_brier(pooled[scored], truth[scored])
             gains = merit > max(merits.values(), default=-np.inf)
@@ -150,29 +158,13 @@ class LinearProbe(LinearClassifier):
         usual = _USUAL[self.loss] / len(truth)
         return max(merits, key=lambda lam: merits[lam] - _PRIOR * abs(np.log10(lam / usual)))
 
-    def _path(
-        self, design: Design, truth: np.ndarray, held: np.ndarray
-    ) -> Iterator[tuple[Tensor, np.ndarray]]:
-        """Yield each penalty's weights and `held` scores, each solve starting from the last."""
-        mask = torch.as_tensor(held, device=self.device)
-        rows = design.rows[~mask]
-        held_rows = design.rows[mask]
-        loss = self._loss(truth[~held])
-        weights = rows.new_zeros(rows.shape[1], len(self.classes_))
-        for lam in LAMBDAS.tolist():
-            weights = solve(rows, design.variances, loss, lam, weights, _SEARCH_TOLERANCE)
-            yield weights, (held_rows @ weights).cpu().numpy()
-
-    def _search(
-        self, design: Design, truth: np.ndarray, held: np.ndarray, rate: Scorer, weights: Tensor
-    ) -> tuple[float, Tensor]:
-        """Walk down the penalties until the score of the `held` rows falls."""
-        count = int((~held).sum())
-        best, best_rank = (self.lam_, weights), (-np.inf, 0.0)
+    def _search(self, problem: Problem, count: int, rate: Scorer) -> tuple[float, Tensor]:
+        """Fit on the first `count` rows, and walk down the penalties until the rest score less."""
+        best, best_rank = (self.lam_, problem.zeros()), (-np.inf, 0.0)
         falls = 0
-        path = self._path(design, truth, held)
-        for lam, (weights, scores) in zip(LAMBDAS.tolist(), path, strict=True):
-            score = self.validation_scores_[lam] = rate(scores)
+        for lam, weights in zip(LAMBDAS.tolist(), _path(problem.of(slice(count))), strict=True):
+            score = rate((problem.rows[count:] @ weights).cpu().numpy())
+            self.validation_scores_[lam] = score
             # A tie goes to the penalty nearest to the usual default, a cost of one.
             rank = (score, -abs(np.log(lam * count)))
             if rank > best_rank:
@@ -183,14 +175,14 @@ class LinearProbe(LinearClassifier):
                 break
         return best
 
-    def _loss(self, truth: np.ndarray) -> Loss:
-        return loss_named(self.loss, truth, len(self.classes_), self.device)
 
-
-def loss_named(name: str, truth: np.ndarray, classes: int, device: str) -> Loss:
-    logistic = Logistic if truth.ndim == 2 else Softmax
-    signs = signs_of(torch.as_tensor(truth, device=device), classes)
-    return (SquaredHinge if name == "squared_hinge" else logistic)(signs)
+def _path(problem: Problem) -> Iterator[Tensor]:
+    """Yield each penalty's weights. A solve starts where the last two point."""
+    weights = start = problem.zeros()
+    for number, lam in enumerate(LAMBDAS.tolist()):
+        before, weights = weights, solve(problem, lam, start, _SEARCH_TOLERANCE)
+        start = 2 * weights - before if number else weights
+        yield weights
 
 
 def _brier(scores: np.ndarray, truth: np.ndarray) -> float:

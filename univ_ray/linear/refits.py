@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from univ_ray.linear.probe import loss_named
-from univ_ray.linear.solver import Design, solve
+from univ_ray.linear.solver import Design, Problem, solve
 
 _TOLERANCE = 3e-3
 
@@ -22,20 +21,18 @@ class Refits:
         device: str = "cpu",
     ) -> None:
         self.design = Design(torch.as_tensor(features, device=device))
+        labels = torch.as_tensor(truth, device=device)
+        self.problem = Problem(self.design.rows, self.design.variances, labels, classes, loss)
         self.truth = truth
         self.classes = classes
-        self.loss = loss
         self.penalty = penalty
         self.device = device
 
     def fit(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Fit on the masked rows. Give coefficients, features x classes, and intercepts."""
-        design = self.design
-        own = design.rows[torch.as_tensor(rows, device=self.device)]
-        loss = loss_named(self.loss, self.truth[rows], self.classes, self.device)
-        start = own.new_zeros(own.shape[1], self.classes)
-        weights = solve(own, design.variances, loss, self.penalty / len(own), start, _TOLERANCE)
-        coefficients, intercepts = (part.cpu().numpy() for part in design.unproject(weights))
+        own = self.problem.of(torch.as_tensor(rows, device=self.device))
+        weights = solve(own, self.penalty / len(own.rows), own.zeros(), _TOLERANCE)
+        coefficients, intercepts = (part.cpu().numpy() for part in self.design.unproject(weights))
         if self.truth.ndim == 1:
             intercepts[np.bincount(self.truth[rows], minlength=self.classes) == 0] = -np.inf
         return coefficients, intercepts

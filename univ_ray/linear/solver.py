@@ -1,82 +1,48 @@
 """All of a problem's linear classifiers at once, by preconditioned conjugate gradients.
 
 It minimises `lam / 2 * |W|^2 + mean loss`, with an intercept that is not penalised. An iteration
-is two matrix products for all classes together; the line search needs none. Shapes: n rows,
+is two matrix products for a block of classes; the line search needs none. Shapes: n rows,
 d features, C classes.
 """
 
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from univ_ray.linear.losses import Logistic, Loss, Softmax, SquaredHinge
+from univ_ray.linear.objectives import signs_of
+
 _MAX_ITERATIONS = 1000
 _NEGLIGIBLE = 1e-6  # of the largest variance: below it, float32 holds rounding errors
+_BLOCK = 2**21  # numbers in a matrix of scores, of which about seven live at once
+_BLOCK_SHARE = 1 / 32  # of the features, if that is more: a narrow product waits for memory
 
 
-class Loss(Protocol):
-    """A sum over rows, as a function of the n x C scores."""
+@dataclass(frozen=True)
+class Problem:
+    """Rows in a `Design`'s coordinates, and their classes or their multi-label matrix."""
 
-    def derivatives(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the gradient and the diagonal of the Hessian."""
+    rows: Tensor
+    variances: Tensor
+    truth: Tensor
+    classes: int
+    loss: str
 
-    def total(self, per_class: Tensor) -> Tensor:
-        """Add up over the classes that must take their steps together."""
+    @property
+    def kind(self) -> type[Loss]:
+        logistic = Logistic if self.truth.ndim == 2 else Softmax
+        return SquaredHinge if self.loss == "squared_hinge" else logistic
 
-    def along(self, scores: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the first and second derivative in the direction `move`."""
+    def of(self, rows: Tensor | slice) -> "Problem":
+        return replace(self, rows=self.rows[rows], truth=self.truth[rows])
 
+    def loss_of(self, classes: range) -> Loss:
+        return self.kind(signs_of(self.truth, classes))
 
-class SquaredHinge:
-    """One-vs-rest SVMs. `signs` is +1 or -1, or 0 where a row does not count for a class."""
-
-    def __init__(self, signs: Tensor) -> None:
-        self.signs = signs
-
-    def derivatives(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        gradient = self._excess(scores).mul_(2)
-        return gradient, gradient.sign().abs_().mul_(2)
-
-    def total(self, per_class: Tensor) -> Tensor:
-        return per_class
-
-    def along(self, scores: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
-        # All in one matrix: a fresh one costs more in page faults than these passes do.
-        terms = self._excess(scores).mul_(move)
-        return 2 * terms.sum(0), 2 * terms.ne_(0).mul_(move).mul_(move).sum(0)
-
-    def _excess(self, scores: Tensor) -> Tensor:
-        return (self.signs * scores).sub_(1).clamp_(max=0).mul_(self.signs)
-
-
-class Logistic(SquaredHinge):
-    """One-vs-rest logistic regression, for multi-label problems."""
-
-    def derivatives(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        wrong = torch.sigmoid(-self.signs * scores)
-        return -self.signs * wrong, wrong * (1 - wrong) * self.signs.abs()
-
-    def along(self, scores: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
-        gradient, curvature = self.derivatives(scores)
-        return gradient.mul_(move).sum(0), curvature.mul_(move).mul_(move).sum(0)
-
-
-class Softmax:
-    def __init__(self, signs: Tensor) -> None:
-        self.truth = signs.clamp(min=0)
-
-    def derivatives(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        chances = scores.softmax(1)
-        return chances - self.truth, chances * (1 - chances)
-
-    def total(self, per_class: Tensor) -> Tensor:
-        return per_class.sum().expand_as(per_class)
-
-    def along(self, scores: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
-        chances = scores.softmax(1)
-        centred = move - (chances * move).sum(1, keepdim=True)
-        slope, bend = (chances - self.truth) * move, chances * centred**2
-        return self.total(slope.sum(0)), self.total(bend.sum(0))
+    def zeros(self) -> Tensor:
+        return self.rows.new_zeros(self.rows.shape[1], self.classes)
 
 
 def spectrum(gram: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,23 +60,37 @@ class Design:
     """Features centred, scaled to a mean squared norm of one, and turned to their principal axes.
 
     The penalty does not notice the turn, and along those axes a diagonal preconditioner is good.
+    Its `rows` are the only copy that it makes of many features; they are in the given `order`.
     """
 
-    def __init__(self, features: Tensor) -> None:
+    def __init__(self, features: Tensor, order: Tensor | None = None) -> None:
+        count, width = features.shape
+        step = max(1, _BLOCK // width)
         self.mean = features.mean(0)
-        centred = features - self.mean
-        peak = float(centred.abs().max()) or 1.0  # so that squares neither overflow nor vanish
-        self.scale = peak * float(centred.div_(peak).square().sum(1).mean().sqrt()) or 1.0
-        centred.mul_(peak / self.scale)
-        rows, width = centred.shape
-        if rows >= width:
-            self.axes = spectrum(centred.T @ centred)[1]
+
+        def centred(scale: float) -> Iterator[Tensor]:
+            return ((block - self.mean).div_(scale) for block in features.split(step))
+
+        # So that squares neither overflow nor vanish.
+        peak = max(float(block.abs_().max()) for block in centred(1)) or 1.0
+        squares = sum(float(block.square_().sum()) for block in centred(peak))
+        self.scale = peak * (squares / count) ** 0.5 or 1.0
+        if count >= width:
+            gram = features.new_zeros(width, width)
+            for block in centred(self.scale):
+                gram.addmm_(block.T, block)
+            self.axes = spectrum(gram)[1]
         else:  # The solution lies in the span of the rows. An SVD would take five times as long.
-            values, vectors = spectrum(centred @ centred.T)
+            whole = torch.cat(list(centred(self.scale)))
+            values, vectors = spectrum(whole @ whole.T)
             kept = values > _NEGLIGIBLE * values[-1]
-            self.axes = centred.T @ (vectors[:, kept] / values[kept].sqrt())
-        self.rows = self.project(features)
-        self.variances = self.rows.square().mean(0)
+            self.axes = whole.T @ (vectors[:, kept] / values[kept].sqrt())
+        self.rows = features.new_empty(count, self.axes.shape[1] + 1)
+        self.variances = features.new_zeros(self.rows.shape[1])
+        order = torch.arange(count, device=features.device) if order is None else order
+        for block, own in zip(self.rows.split(step), order.split(step), strict=True):
+            block.copy_(self.project(features[own]))
+            self.variances += block.square().sum(0) / count
 
     def project(self, features: Tensor) -> Tensor:
         """Map features to the solver's coordinates, with a last column of ones (the intercept)."""
@@ -123,52 +103,138 @@ class Design:
         return coefficients, weights[-1] - self.mean @ coefficients
 
 
-def solve(
-    rows: Tensor, variances: Tensor, loss: Loss, lam: float, start: Tensor, tolerance: float
-) -> Tensor:
+def solve(problem: Problem, lam: float, start: Tensor, tolerance: float) -> Tensor:
     """Find the weights, (d + 1) x C. Stop when a step moves the scores by less than `tolerance`."""
-    count = len(rows)
-    penalty = torch.full_like(variances, lam * count)[:, None]
+    room = max(_BLOCK, int(_BLOCK_SHARE * problem.rows.numel()))
+    blocks = -(-len(problem.rows) * problem.classes // room)
+    if problem.kind.couples_classes and blocks > 1:
+        scores = _RecomputedScores(problem, start, max(1, room // problem.classes))
+        return _descend(problem, scores, lam, start, tolerance)
+    step = -(-problem.classes // blocks)
+    found = []
+    for first, own in zip(range(0, problem.classes, step), start.split(step, 1), strict=True):
+        classes = range(first, first + own.shape[1])
+        found.append(_descend(problem, _Scores(problem, classes, own), lam, own, tolerance))
+    return torch.cat(found, 1)
+
+
+class _Scores:
+    """The scores of some classes, kept while the weights move."""
+
+    def __init__(self, problem: Problem, classes: range, weights: Tensor) -> None:
+        self.rows = problem.rows
+        self.loss = problem.loss_of(classes)
+        self.scores = self.rows @ weights
+
+    def gradient(self) -> tuple[Tensor, Tensor]:
+        """Return the loss's gradient by the weights, and each class's summed curvature."""
+        self.derivatives = slopes, curvature = self.loss.derivatives(self.scores)
+        return self.rows.T @ slopes, curvature.sum(0)
+
+    def aim(self, direction: Tensor) -> None:
+        self.move = self.rows @ direction
+
+    def along(self, step: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the first and second derivative, so far along the direction."""
+        # The first look is at a step of zero, where `gradient` has just been.
+        known = vars(self).pop("derivatives", None)
+        found = known or self.loss.derivatives(torch.addcmul(self.scores, self.move, step))
+        return self.loss.along(found, self.move)
+
+    def advance(self, step: Tensor) -> float:
+        """Take the step, and return the root mean square of what it did to the scores."""
+        self.scores += self.move.mul_(step)
+        return float(self.move.norm()) / self.move.numel() ** 0.5
+
+
+class _RecomputedScores:
+    """The same for a softmax whose scores are too many to keep: a block of rows at a time."""
+
+    def __init__(self, problem: Problem, weights: Tensor, rows: int) -> None:
+        starts = range(0, len(problem.rows), rows)
+        self.parts = [problem.of(slice(start, start + rows)) for start in starts]
+        self.variances = problem.variances
+        self.weights = weights
+
+    def gradient(self) -> tuple[Tensor, Tensor]:
+        return _summed(block.gradient() for block in self._blocks())
+
+    def aim(self, direction: Tensor) -> None:
+        self.direction = direction
+
+    def along(self, step: Tensor) -> tuple[Tensor, Tensor]:
+        def of(block: _Scores) -> tuple[Tensor, Tensor]:
+            block.aim(self.direction)
+            return block.along(step)
+
+        return _summed(map(of, self._blocks()))
+
+    def advance(self, step: Tensor) -> float:
+        change = self.direction * step
+        self.weights = self.weights + change
+        return float((self.variances @ change.square()).mean().sqrt())  # The axes are orthogonal.
+
+    def _blocks(self) -> Iterator[_Scores]:
+        return (_Scores(part, range(part.classes), self.weights) for part in self.parts)
+
+
+def _summed(pairs: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    first, second = next(pairs)
+    for one, other in pairs:
+        first += one
+        second += other
+    return first, second
+
+
+def _descend(
+    problem: Problem,
+    scores: _Scores | _RecomputedScores,
+    lam: float,
+    start: Tensor,
+    tolerance: float,
+) -> Tensor:
+    def total(per_class: Tensor) -> Tensor:
+        """Add up over the classes that must take their steps together."""
+        return per_class.sum().expand_as(per_class) if problem.kind.couples_classes else per_class
+
+    def derivatives(step: Tensor) -> tuple[Tensor, Tensor]:
+        slope, bend = scores.along(step)
+        slope += (penalty * torch.addcmul(weights, direction, step) * direction).sum(0)
+        return total(slope), total(bend + (penalty * direction**2).sum(0)) + 1e-30
+
+    variances = problem.variances[:, None]
+    penalty = torch.full_like(variances, lam * len(problem.rows))
     penalty[-1] = 0
     weights = start.clone()
-    scores = rows @ start
     direction = torch.zeros_like(weights)
     previous = torch.zeros_like(weights)
     previous_size = torch.full_like(weights[0], torch.inf)
 
     for _ in range(_MAX_ITERATIONS):
-        slopes, curvature = loss.derivatives(scores)
-        gradient = rows.T @ slopes + penalty * weights
-        scaled = gradient / (penalty + variances[:, None] * curvature.sum(0).clamp_(min=1e-2))
-        del slopes, curvature  # so that their memory serves the line search
+        gradient, curvature = scores.gradient()
+        gradient.addcmul_(penalty, weights)
+        scaled = gradient / (penalty + variances * curvature.clamp_(min=1e-2))
         # Polak-Ribiere, restarting where it would turn negative.
-        keep = loss.total((scaled * (gradient - previous)).sum(0)) / previous_size
-        direction = keep.clamp_(min=0) * direction - scaled
+        keep = total((scaled * (gradient - previous)).sum(0)) / previous_size
+        direction.mul_(keep.clamp_(min=0)).sub_(scaled)
         previous = gradient
-        previous_size = loss.total((scaled * gradient).sum(0)) + 1e-30
+        previous_size = total((scaled * gradient).sum(0)) + 1e-30
 
-        move = rows @ direction
-        step = _line_search(loss, scores, move, weights, direction, penalty)
+        scores.aim(direction)
+        step = _line_search(derivatives, torch.zeros_like(weights[0]))
         weights.addcmul_(direction, step)
-        scores += move.mul_(step)
-        if float(move.square_().mean().sqrt()) < tolerance:
+        if scores.advance(step) < tolerance:
             break
     return weights
 
 
-def _line_search(
-    loss: Loss, scores: Tensor, move: Tensor, weights: Tensor, direction: Tensor, penalty: Tensor
-) -> Tensor:
-    """A step for each class: Newton's method on the slope, kept inside a shrinking bracket."""
-    base_slope = loss.total((penalty * weights * direction).sum(0))
-    base_bend = loss.total((penalty * direction**2).sum(0)) + 1e-30
-    step = low = torch.zeros_like(base_slope)
-    high = torch.full_like(step, torch.inf)
+def _line_search(derivatives: Callable[[Tensor], tuple[Tensor, Tensor]], step: Tensor) -> Tensor:
+    """Find each class's step, by Newton's method on the slope within a shrinking bracket."""
+    low, high = step, torch.full_like(step, torch.inf)
     for _ in range(10):
-        slope, bend = loss.along(torch.addcmul(scores, move, step), move)
-        slope = slope + base_slope + step * base_bend
+        slope, bend = derivatives(step)
         low, high = torch.where(slope <= 0, step, low), torch.where(slope > 0, step, high)
-        newton = step - slope / (bend + base_bend)
+        newton = step - slope / bend
         inside = (newton >= low) & (newton <= high)
         step, before = torch.where(inside, newton, (low + high) / 2), step
         if bool(((step - before).abs() <= 0.25 * step + 1e-3).all()):

@@ -12,6 +12,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+from univ_ray.data.images import square_of
+
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
@@ -53,15 +55,20 @@ def uploaded(
 
 
 def _decoded(files: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Decode, by nvJPEG on a GPU. torchvision deprecated its decoder, so Pillow stands by."""
+    """Decode to squares, by nvJPEG on a GPU. A second column gives their places.
+
+    torchvision deprecated its decoder, so Pillow stands by.
+    """
     import torchvision.io
 
+    files, places = files.T if files.ndim == 2 else (files, [0.5] * len(files))
     if not hasattr(torchvision.io, "decode_jpeg"):
-        return upload(np.stack([np.array(Image.open(io.BytesIO(file))) for file in files]), device)
+        arrays = (np.array(Image.open(io.BytesIO(file))) for file in files)
+        return upload(np.stack(list(map(square_of, arrays, places))), device)
     with warnings.catch_warnings(action="ignore"):
         contents = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
         images = torchvision.io.decode_jpeg(contents, device=device)
-    return torch.stack([image.permute(1, 2, 0) for image in images])
+    return torch.stack(list(map(square_of, (image.permute(1, 2, 0) for image in images), places)))
 
 
 def as_input(images: torch.Tensor) -> torch.Tensor:
@@ -88,8 +95,8 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:
-    """Compute in fp32, fp16 or bf16; `auto` is bf16 where the hardware has it, else fp32."""
-    enabled = has_bf16(device) if precision == "auto" else precision != "fp32"
+    """Compute in fp32, fp16 or bf16. Else it is bf16 where the hardware has it, or fp32."""
+    enabled = has_bf16(device) if precision in ("auto", "int8") else precision != "fp32"
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     return torch.autocast(device.type, dtype, enabled=enabled)
 

@@ -10,6 +10,7 @@ from univ_ray.data.images import central
 from univ_ray.data.reading import Part, read_views
 from univ_ray.errors import StageError, some
 from univ_ray.models.devices import as_input, has_bf16
+from univ_ray.models.int8 import Session
 from univ_ray.models.network import Network
 from univ_ray.models.representation import Representation, open_model
 from univ_ray.models.spec import Cut, Reading, ReadOut
@@ -26,7 +27,9 @@ class Extractor:
         device: str,
         precision: str,
         readout: ReadOut | None = None,
+        graph: bytes | None = None,
     ) -> None:
+        """`graph` is the model in int8, which then computes the features."""
         if isinstance(model, Location):
             network = Network.load(model)
             if readout:
@@ -34,16 +37,19 @@ class Extractor:
             model = Representation([network], normalize=False)
         self.model = model.for_inference(torch.device(device))
         automatic = "bf16" if has_bf16(torch.device(device)) else "fp32"
-        self.precision = automatic if precision == "auto" else precision
+        self.precision = automatic if precision in ("auto", "int8") else precision
+        self._session = Session(graph, torch.get_num_threads()) if graph else None
+        if graph:
+            self.precision = "int8"
 
     def of_pixels(self, images: np.ndarray) -> np.ndarray:
         """Embed the centres of stored images, uint8 n x side x side x 3."""
         (view,) = self.model.views
         return self.embed([central(images, view.size)])
 
-    def of_files(self, root: Location, rows: pa.Table) -> Part:
+    def of_files(self, root: Location, rows: pa.Table, threads: int = 1) -> Part:
         """Read and embed the images that these rows list."""
-        kept, images, skipped = read_views(root, rows, self.model.views)
+        kept, images, skipped = read_views(root, rows, self.model.views, threads)
         if not images:
             return [], np.empty((0, self.model.width), np.float32), skipped
         return kept["id"].to_pylist(), self.embed(images), skipped
@@ -68,6 +74,8 @@ class Extractor:
         return self._checked(features)
 
     def embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        if self._session:
+            return self._checked(self._session.embed(images))
         return self._checked(self.model.embed(images, self.precision))
 
     def _checked(self, features: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,17 @@ from univ_ray.data.ingest import Ingest
 from univ_ray.data.reading import Part, in_storage_order
 from univ_ray.data.reuse import Earlier, interleaved
 from univ_ray.data.samples import Samples
-from univ_ray.data.shards import FusedShards, Piece, Shards, VectorCodec, vector_codec, write_shard
+from univ_ray.data.shards import (
+    FusedShards,
+    Piece,
+    Shards,
+    VectorCodec,
+    from_jpegs,
+    vector_codec,
+    write_shard,
+)
+from univ_ray.models import int8
+from univ_ray.models.graphs import INT8_FILE, Graph, quantize
 from univ_ray.models.spec import ReadOut
 from univ_ray.models.stages import NetworkStage
 from univ_ray.runtime.checksums import MARKER
@@ -23,12 +33,14 @@ from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage, damage_in
 from univ_ray.storage import Location
+from univ_ray.threads import ahead
 
 if TYPE_CHECKING:
     from univ_ray.models.extractor import Extractor
     from univ_ray.models.representation import Representation
 
 IMAGES_PER_TASK = 256
+_SHARDS_PER_RUN = 32
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,8 @@ class Features(FeatureStage):
         label = f"{data.label} by {network.label}"
         cost = network.forward_cost(len(data.samples))
         inputs = {"precision": precision, **options}
+        self.graph = Graph(network) if precision == "int8" and type(self) is Features else None
+        more_needs = [self.graph] if self.graph else more_needs
         super().__init__(network.store, label, inputs, [network, *more_needs, data], cost)
         self.network = network
         self.data = data
@@ -113,7 +127,7 @@ class Features(FeatureStage):
 
     @property
     def computed_in(self) -> str:
-        return self.result.precision if self.precision == "auto" else self.precision
+        return self.result.precision if self.precision in ("auto", "int8") else self.precision
 
     def work(self) -> tuple[Shards, Computation]:
         """Give the shards that it reads, and what it makes of each."""
@@ -122,22 +136,44 @@ class Features(FeatureStage):
     def run(self, plan: Plan) -> Extracted:
         shards, compute = self.work()
         earlier, positions, precision = self._reusable()
-        model = self.network.folder, plan.device, precision
-        unlisted = replace(shards, pieces=())
-        extract = partial(_extract, model, compute, unlisted, earlier, self.folder)
+        if precision == "int8":
+            precision = self._in_int8(plan, earlier)
+        graph = self.folder / INT8_FILE if precision == "int8" else None
+        model = Setup(self.network.folder, self.network.digest, plan.device, precision, graph)
+        unlisted = replace(shards.undecoded(), pieces=())
+        extract = partial(_extract, model, compute, unlisted, earlier, self.folder, plan.threads)
         ends = np.cumsum([piece.stop for piece in shards.pieces])
         parts = list(zip(shards.pieces, np.split(positions, ends[:-1]), strict=True))
+        # Within a run, reading and writing overlap with the network. A CPU gains nothing by that.
+        step = min(_SHARDS_PER_RUN, -(-len(parts) // plan.workers)) if plan.gpu else 1
+        runs = [parts[start : start + step] for start in range(0, len(parts), step)]
         # The lane's own process is warm, and a pool's actors would import torch anew.
         if plan.workers > 1 and np.sum(positions < 0) > self.data.codec.rows_per_shard:
-            precisions = map_in_lanes(parts, extract, plan)
+            precisions = map_in_lanes(runs, extract, plan)
         else:
-            precisions = (run_remotely(plan, extract, part) for part in parts)
-        for end, used in zip(ends, precisions, strict=True):
-            self.fraction = end / shards.rows
-            precision = used
-            if end < shards.rows:
+            precisions = (run_remotely(plan, extract, run) for run in runs)
+        for number, used in enumerate(precisions, start=1):
+            self.fraction = ends[: number * step][-1] / shards.rows
+            precision = used or precision
+            if number < len(runs):
                 plan.check_time()
         return Extracted(precision)
+
+    def _in_int8(self, plan: Plan, earlier: Earlier | None) -> str:
+        """Put the network's int8 graph into the folder, if that passes. Return the precision."""
+        file = self.folder / INT8_FILE
+        if earlier:
+            (earlier.folder / INT8_FILE).share_with(file)
+            return "int8"
+        if plan.gpu or not self.graph:
+            self.notes.append("int8 serves only a network's plain features on a CPU, so not these")
+            return "auto"
+        shards = self.data.shards.of("val").span(0, int8.IMAGES)
+        more = self.data.shards.of("train").span(0, int8.IMAGES - shards.rows).pieces
+        sample = replace(shards, pieces=(*more, *shards.pieces))
+        given = self.graph.file, sample, self.network.view.size
+        self.notes.append(run_remotely(plan, quantize, *given, plan.threads, file))
+        return "int8" if file.exists() else "auto"
 
     def _reusable(self) -> tuple[Earlier | None, np.ndarray, str]:
         """Find this network's features of an earlier version of the data, and their precision."""
@@ -156,49 +192,74 @@ def fused(features: Sequence[FeatureStage], normalize: bool) -> Shards:
 
 
 def stream_features(
-    model: Representation, samples: Samples, precision: str, plan: Plan
+    model: Representation, samples: Samples, precision: str, plan: Plan, graph: bytes | None = None
 ) -> Iterator[Part]:
-    """Yield the images' ids and features, a batch at a time.
+    """Yield the images' ids and features, a batch at a time. `graph` is the model in int8.
 
     Each readable image is in exactly one part.
     """
-    embed = partial(_embed, (Shared.of(model), plan.device, precision), samples.root)
+    shared = Shared.of(graph, plan) if graph else None
+    setup = Setup(Shared.of(model, plan), "", plan.device, precision, shared)
+    embed = partial(_embed, setup, samples.root, plan.threads)
     return map_in_lanes(in_storage_order(samples.table, IMAGES_PER_TASK), embed, plan)
 
 
+class Setup(NamedTuple):
+    """What a process makes an `Extractor` from."""
+
+    model: Location | Shared
+    digest: str  # A process may outlive what a folder held.
+    device: str
+    precision: str
+    graph: Location | Shared | None
+
+
 @lru_cache(maxsize=2)  # A process serves many shards.
-def _extractor(
-    model: Location | Shared, device: str, precision: str, readout: ReadOut | None = None
-) -> Extractor:
+def _extractor(setup: Setup, readout: ReadOut | None = None) -> Extractor:
     from univ_ray.models.extractor import Extractor
 
+    model, _, device, precision, graph = setup
     given = model.get() if isinstance(model, Shared) else model
-    return Extractor(given, device, precision, readout)
+    content = graph.read_bytes() if isinstance(graph, Location) else graph.get() if graph else None
+    return Extractor(given, device, precision, readout, content)
 
 
 def _extract(
-    model: tuple[Location, str, str],
+    setup: Setup,
     compute: Computation,
     shards: Shards,
     earlier: Earlier | None,
     out: Location,
-    part: tuple[Piece, np.ndarray],
-) -> str:
-    """Write a shard's features, computing only the new rows'. Return the precision."""
-    piece, positions = part
-    rows, contents = shards.read(piece)
-    columns = [earlier.cells(name, positions) if earlier else None for name in compute.columns]
-    precision = model[2]
-    if (new := positions < 0).any():
-        extractor = _extractor(*model, compute.readout)
-        computed = compute(extractor, contents if new.all() else contents[new])
-        columns = [interleaved(positions, *pair) for pair in zip(columns, computed, strict=True)]
-        precision = extractor.precision
-    for name, column in zip(compute.columns, columns, strict=True):
-        rows = rows.append_column(name, column)
-    write_shard(out / piece.file, rows)
+    threads: int,
+    parts: Sequence[tuple[Piece, np.ndarray]],
+) -> str | None:
+    """Write shards' features, computing only the new rows'. Return the precision, if any were."""
+    precision = None
+
+    def read(part: tuple[Piece, np.ndarray]) -> tuple[pa.Table, np.ndarray]:
+        piece, positions = part
+        rows, contents = shards.read(piece)
+        contents = contents if (positions < 0).all() else contents[positions < 0]
+        is_encoded = contents.dtype == object and len(contents)
+        return rows, from_jpegs(contents, threads) if is_encoded else contents
+
+    def computed() -> Iterator[tuple[Piece, pa.Table]]:
+        nonlocal precision
+        for (piece, positions), (rows, new) in zip(parts, ahead(read, parts, 2, 2), strict=True):
+            names = compute.columns
+            columns = [earlier.cells(name, positions) if earlier else None for name in names]
+            if len(new):
+                extractor = _extractor(setup, compute.readout)
+                pairs = zip(columns, compute(extractor, new), strict=True)
+                columns = [interleaved(positions, *pair) for pair in pairs]
+                precision = extractor.precision
+            for name, column in zip(names, columns, strict=True):
+                rows = rows.append_column(name, column)
+            yield piece, rows
+
+    list(ahead(lambda made: write_shard(out / made[0].file, made[1]), computed(), 1, 2))
     return precision
 
 
-def _embed(model: tuple[Shared, str, str], root: Location, rows: pa.Table) -> Part:
-    return _extractor(*model).of_files(root, rows)
+def _embed(setup: Setup, root: Location, threads: int, rows: pa.Table) -> Part:
+    return _extractor(setup).of_files(root, rows, threads)

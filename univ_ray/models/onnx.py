@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +12,10 @@ import numpy as np
 import torch
 
 from univ_ray.data.images import View
+from univ_ray.data.reading import read_views
+from univ_ray.data.samples import Samples
 from univ_ray.errors import InputError, StageError
+from univ_ray.models.int8 import IMAGES, Quantized, quantized
 from univ_ray.models.representation import Representation
 
 ONNX_FORMAT = 1
@@ -27,21 +31,23 @@ class Head(NamedTuple):
     thresholds: list[float] | None
 
 
-def export_onnx(
-    model: Representation, file: Path, head: Head | None = None
-) -> tuple[dict[str, View], float]:
-    """Write the graph. Return its inputs, and its largest relative difference from torch."""
+def inputs_of(model: Representation) -> dict[str, View]:
+    several = len(model.views) > 1
+    return {f"images_{i}" if several else "images": view for i, view in enumerate(model.views)}
+
+
+def export_onnx(model: Representation, file: Path, head: Head | None = None) -> float:
+    """Write the graph, and return its largest relative difference from torch."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError:
         raise InputError(
-            "Export needs the `onnx` extra. Run `make install`, or "
+            "Export and int8 need the `onnx` extra. Run `make install`, or "
             "`pip install onnx onnxruntime onnxscript`."
         ) from None
 
-    several = len(model.views) > 1
-    inputs = {f"images_{i}" if several else "images": view for i, view in enumerate(model.views)}
+    inputs = inputs_of(model)
     generator = torch.Generator().manual_seed(0)
 
     def noise(count: int) -> list[torch.Tensor]:
@@ -77,7 +83,16 @@ def export_onnx(
         raise StageError(
             f"The ONNX graph differs from torch by {difference:.1e}; nothing was written."
         )
-    return inputs, difference
+    return difference
+
+
+def as_graph(model: Representation, head: Head | None = None) -> bytes:
+    """Export a model that is to be quantised."""
+    with tempfile.TemporaryDirectory() as scratch:
+        export_onnx(model, file := Path(scratch, "model.onnx"), head)
+        if len(list(Path(scratch).iterdir())) > 1:
+            raise InputError("int8 is for models under 1.5 GB. Choose another precision.")
+        return file.read_bytes()
 
 
 def _add_head(graph: Any, head: Head) -> None:
@@ -113,3 +128,12 @@ def _add_head(graph: Any, head: Head) -> None:
         value.type = ir.TensorType(kind)
         value.shape = ir.Shape(sizes)
         graph.outputs.insert(place, value)
+
+
+def in_int8(model: Representation, samples: Samples, head: Head | None = None) -> Quantized:
+    """Quantise the model, and check it on images from all over the data set."""
+    rows = np.random.default_rng(0).permutation(len(samples))[:IMAGES]
+    _, views, _ = read_views(samples.root, samples.table.take(rows), model.views)
+    if not views or len(views[0]) < 3:
+        raise InputError(f"{samples.root}: checking int8 takes at least 3 readable images.")
+    return quantized(as_graph(model, head), views)

@@ -4,7 +4,6 @@ from functools import cached_property
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.hierarchy import read_groups, read_names
-from univ_ray.data.images import View
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.named import locate, short_names
 from univ_ray.data.samples import Samples, merged
@@ -79,10 +78,7 @@ class Source:
         return [self.data, self.extra, self.enlarged] if self.settings.extra else [self.data]
 
     def _ingest(self, name: str, samples: Samples) -> Ingest:
-        view = self.spec.view
-        # Crops are drawn from the whole resized image; where there is room for them, it is large.
-        stored = View(max(view.size, view.resize), view.resize, view.interpolation, view.squash)
-        codec = Codec(stored, jpeg=view.resize > 96)
+        codec = Codec.for_training(self.spec.view, samples)
         return Ingest(self.store, name, samples, codec, self.settings.split_seed)
 
     def _pretrained(self) -> Import | None:

@@ -79,7 +79,7 @@ def align(
     shards = pairs.images.of("train")
     held = shards.rows * shards.row_bytes <= resources.hold_gb * 2**30
     size = min(settings.batch_size, shards.rows)
-    batching = shards, pairs.positions, size, held, seed, _SHUFFLE_BYTES, held
+    batching = shards, pairs.positions, size, held, seed, _SHUFFLE_BYTES
     loader = _PairLoader(*batching, texts=texts, starts=pairs.starts, namecons=namecons)
 
     torch.manual_seed(seed)

@@ -1,8 +1,10 @@
 """Ray Train's backend on a private Ray."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 
 
 class _Unconnected(Backend):
@@ -22,3 +24,8 @@ class UnconnectedWorkers(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _Unconnected
+
+
+class NoDatasets(WorkerGroupCallback):
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[None]]:
+        return {"dataset_shard_provider": [None] * len(workers)}

@@ -40,6 +40,13 @@ def is_private() -> bool:
     return addresses in (["127.0.0.1"], ["::1"]) and not may_grow()
 
 
+def on_the_driver() -> dict[str, str]:
+    """Select this process's node for an actor: other nodes may be preempted."""
+    import ray
+
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
 def plan_on_cluster(demand: Demand, settings: ResourceSettings) -> Plan:
     """Divide the nodes that are up, or take what an autoscaler grants, if that is more."""
     if not may_grow():

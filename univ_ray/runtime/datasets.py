@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.remote import release_gpus, with_threads
+from univ_ray.runtime import idle
+from univ_ray.runtime.plan import TASK_CPUS, Plan
+from univ_ray.runtime.remote import with_threads
 
 T = TypeVar("T")
 Dataset = Any  # Ray Data's
@@ -21,14 +22,19 @@ class Shared:
     """A large value in the object store, which tasks fetch instead of each being sent a copy."""
 
     reference: Any
+    in_process: bool = False  # Then that is the value itself.
 
     @classmethod
-    def of(cls, value: Any) -> Shared:
+    def of(cls, value: Any, plan: Plan) -> Shared:
+        if plan.in_process:
+            return cls(value, in_process=True)
         import ray
 
         return cls(ray.put(value))
 
     def get(self) -> Any:
+        if self.in_process:
+            return self.reference
         import ray
 
         return ray.get(self.reference)
@@ -37,6 +43,7 @@ class Shared:
 def from_tables(tables: Sequence[pa.Table]) -> Dataset:
     import ray
 
+    idle.release()  # Its tasks need whole CPUs.
     return ray.data.from_arrow(list(tables))
 
 
@@ -49,19 +56,23 @@ def results_of(dataset: Dataset, function: Callable[[pa.Table], T]) -> Iterator[
     return _results(map_tables(dataset, lambda block: _packed(function(block))))
 
 
-def map_items(items: Sequence[Any], function: Callable[[Any], T], cpus: float = 1) -> Iterator[T]:
+def map_items(
+    items: Sequence[Any], function: Callable[[Any], T], cpus: float = TASK_CPUS
+) -> Iterator[T]:
     """Call the function on each item, in a task of its own."""
     return _map(items, fn=_OnItem.call, fn_args=[function], num_cpus=cpus)
 
 
 def map_in_lanes(items: Sequence[Any], function: Callable[[Any], T], plan: Plan) -> Iterator[T]:
     """Call the function on each item, on all of the plan's workers."""
+    work = [partial(with_threads, plan.threads, function)]
+    if plan.in_process:
+        return map(work[0], items)
     from ray.data import ActorPoolStrategy, TaskPoolStrategy
 
     size = min(len(items), plan.lanes * plan.workers)
-    work = [partial(with_threads, plan.threads, function)]
     if plan.gpu:  # Only an actor keeps its GPU between items.
-        release_gpus()
+        idle.release()
         how = {"fn": _OnItem, "fn_constructor_args": work, "compute": ActorPoolStrategy(size=size)}
     else:  # Tasks reuse Ray's workers; an actor would import torch anew for each stage.
         how = {"fn": _OnItem.call, "fn_args": work, "compute": TaskPoolStrategy(size=size)}

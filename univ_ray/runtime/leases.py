@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from univ_ray.runtime.cluster import on_the_driver
+
 _LEASE_SECONDS = 60
 
 
@@ -37,8 +39,7 @@ class Leases:
     def __init__(self, actor: Any = None) -> None:
         import ray
 
-        # Beside the driver: other nodes may be preempted.
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        here = on_the_driver()
         self.actor = actor or ray.remote(num_cpus=0, label_selector=here)(LeaseTable).remote()
         self.owner = uuid.uuid4().hex
 

@@ -1,12 +1,14 @@
-"""Sole use of a folder, on a disk or in an object store."""
+"""Sole use of a folder or of a stage, on a disk or in an object store."""
 
 import contextlib
+import itertools
 import os
+import random
 import signal
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,6 +17,8 @@ from univ_ray.errors import InputError
 from univ_ray.storage import Location
 from univ_ray.terminal import say
 
+_LOCKS = ".locks"
+_LEASES = ".leases"
 _RENEW_SECONDS = 3.0
 _LAPSE_SECONDS = 30.0
 
@@ -25,7 +29,7 @@ def sole_use(folder: Location) -> Iterator[None]:
         try:
             folder.mkdir()
             if folder.scheme:
-                stack.enter_context(_lease(folder / ".leases"))
+                stack.enter_context(_lease(folder / _LEASES))
             else:
                 stack.enter_context(FileLock(Path(folder.path, ".lock"), blocking=False))
         except Timeout:
@@ -33,6 +37,32 @@ def sole_use(folder: Location) -> Iterator[None]:
             raise InputError(message) from None
         except OSError as error:
             raise InputError(f"{folder}: cannot be written ({error}). Choose another.") from None
+        yield
+
+
+def make_writable(store: Location) -> None:
+    try:
+        (store / _LOCKS).mkdir()
+    except OSError as error:
+        raise InputError(f"{store}: cannot be written ({error}). Choose another.") from None
+
+
+@contextlib.contextmanager
+def in_turn(store: Location, name: str, waiting: Callable[[], None]) -> Iterator[None]:
+    """Wait until no other job that shares the store holds this name, and hold it."""
+    lock = store / _LOCKS / name
+    with contextlib.ExitStack() as stack:
+        for attempt in itertools.count():
+            try:
+                stack.enter_context(
+                    _lease(lock) if lock.scheme else FileLock(lock.path, blocking=False)
+                )
+                break
+            except Timeout:
+                if not attempt:
+                    waiting()
+                # At random: two jobs that ask for a lease at once both give way.
+                time.sleep(random.SystemRandom().uniform(0, _RENEW_SECONDS if lock.scheme else 0.5))
         yield
 
 
@@ -72,7 +102,7 @@ def _outlast(others: list[Location]) -> None:
     """Wait for the leases to lapse by staying unchanged, so that no two clocks are compared."""
     first = {one: one.read_json() for one in others}
     deadline = time.monotonic() + _LAPSE_SECONDS
-    if others:
+    if others and others[0].parent.name == _LEASES:
         say("An earlier job left its lease; waiting to see whether it still runs.", stderr=True)
     while any(one.exists() for one in others) and time.monotonic() < deadline:
         time.sleep(_RENEW_SECONDS / 3)

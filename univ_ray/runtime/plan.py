@@ -9,8 +9,9 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from univ_ray.errors import InputError, OutOfTime
 from univ_ray.settings import Section
 
-# Ray Data's tasks book no more than this while feeding a trainer, so they fit in any gap.
-LOADER_CPUS = 0.5
+# Ray Data's tasks book no more than this beside trainers, so they fit in any gap.
+TASK_CPUS = 0.5
+SMALL_COST = 250_000  # of a job that needs no Ray: about 5,000 images at 224 pixels
 _USUAL_THREADS = 4
 _USUAL_LANES = 8  # so that hundreds of small stages do not start as many machines
 
@@ -25,6 +26,7 @@ class ResourceSettings(Section):
     object_store_gb: Annotated[float, Field(ge=0.08)] | None = None
     checkpoint_minutes: NonNegativeFloat = 5
     compile: bool = False
+    ray: bool = False  # for a small job too
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Plan:
     gpu: bool  # one for each worker
     spare: int = 0  # GPUs that equal lanes leave over; so many stages get one more worker
     deadline: float | None = None  # by `time.time()`: long stages give up, and none starts
+    in_process: bool = False  # without Ray
 
     def check_time(self) -> None:
         if self.deadline and time.time() > self.deadline:
@@ -66,12 +69,14 @@ class Plan:
 
     def __str__(self) -> str:
         each = "a GPU" if self.gpu else f"{self.threads} thread{'s' * (self.threads > 1)}"
+        if self.in_process:
+            return f"in this process, with {each}"
         workers = f"{self.workers} worker{'s' * (self.workers > 1)}"
         more = f", and {self.spare} of them on one more" * bool(self.spare)
         return f"{self.lanes} at a time, each on {workers} with {each}{more}"
 
 
-ON_THE_DRIVER = Plan(lanes=1, workers=1, threads=1, gpu=False)
+ON_THE_DRIVER = Plan(lanes=1, workers=1, threads=1, gpu=False, in_process=True)
 
 
 @dataclass(frozen=True)

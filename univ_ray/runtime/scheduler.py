@@ -29,9 +29,8 @@ def run_stages(
 
     def execute(stage: Stage, lane: Plan) -> None:
         try:
-            if not stage.done:  # Another holder of the lease may have finished it meanwhile.
-                lane.check_time()
-                stage.execute(lane)
+            lane.check_time()
+            stage.execute(lane)
             ended.put((stage, None))
         except BaseException as error:
             ended.put((stage, error))
@@ -43,9 +42,12 @@ def run_stages(
             ready = [stage for stage in ready if stage.key in held]
         for stage in ready[: plan.lanes - len(running)]:
             waiting.remove(stage)
-            running[stage] = lane = _lane_for(stage, plan, list(running.values()))
-            # A daemon, so that Ctrl-C does not wait for a trainer.
-            threading.Thread(target=execute, args=(stage, lane), daemon=True).start()
+            running[stage] = lane = lane_for(stage, plan, list(running.values()))
+            if plan.in_process:  # In this thread, where Ctrl-C reaches it.
+                yield [stage]
+                execute(stage, lane)
+            else:  # A daemon, so that Ctrl-C does not wait for a trainer.
+                threading.Thread(target=execute, args=(stage, lane), daemon=True).start()
         for stage in running:
             with contextlib.suppress(OSError):  # A failed look at progress must not end the work.
                 stage.refresh()
@@ -57,7 +59,7 @@ def run_stages(
         if isinstance(error, OutOfTime):
             for _ in range(len(running) - 1):  # The caller goes on, so no thread may be left.
                 ended.get()
-        if isinstance(error, InputError | OutOfTime):
+        if isinstance(error, InputError | OutOfTime | KeyboardInterrupt):
             raise error
         if error and is_out_of_gpu_memory(error):
             text = f"{stage.kind} {stage.label} ran out of GPU memory. {stage.memory_remedy}"
@@ -69,7 +71,7 @@ def run_stages(
     yield []
 
 
-def _lane_for(stage: Stage, plan: Plan, in_use: Sequence[Plan]) -> Plan:
+def lane_for(stage: Stage, plan: Plan, in_use: Sequence[Plan]) -> Plan:
     """Give a stage what it can use of a lane, and a spare GPU if one is left."""
     has_spare = sum(lane.workers > plan.workers for lane in in_use) < plan.spare
     workers = min(stage.max_workers, plan.workers + has_spare)

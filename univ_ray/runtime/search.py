@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from univ_ray.runtime import idle
 from univ_ray.runtime.leases import Leases
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.remote import release_gpus
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import configure_data
 from univ_ray.runtime.stages import Stage, with_needs
@@ -102,7 +102,7 @@ def search(
                 Trial(dict(trial.config), error=str(cause).strip()[-500:] or "it was lost")
             )
 
-    release_gpus()
+    idle.release()
     run = tune.with_parameters(
         _trial, objective=objective, plan=replace(plan, lanes=1, spare=0), leases=Leases()
     )

@@ -8,18 +8,19 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from univ_ray.runtime import cluster
+from univ_ray.runtime.groups import close_groups
 from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, make_plan, wishes
-from univ_ray.runtime.remote import release_gpus
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # `ray.train.report` waits for the controller's next poll, by default up to 2 s an epoch.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # A group's end waits for the next check.
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
 }
 _LOCAL = {
@@ -31,12 +32,27 @@ _LOCAL = {
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
 }
 
+# A private Ray has no dashboard to report to and no other node to tell, and each of these timers
+# would interrupt the training threads.
+_QUIET = {
+    "enable_metrics_collection": False,
+    "enable_timeline": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "raylet_report_resources_period_milliseconds": 500,
+    "raylet_check_gc_period_milliseconds": 2000,
+    "object_manager_timer_freq_ms": 2000,
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+}
+
 
 @contextlib.contextmanager
 def session(settings: ResourceSettings, demand: Demand = Demand()) -> Iterator[Plan]:  # noqa: B008
     """Connect to Ray, and plan for the demand."""
     with connected(settings):
-        if _address() != "local":
+        if on_a_cluster():
             import ray
 
             # Ray Data leaves an actor on the node that first uses it, which then never scales down.
@@ -44,11 +60,21 @@ def session(settings: ResourceSettings, demand: Demand = Demand()) -> Iterator[P
         yield cluster.plan_on_cluster(demand, settings)
 
 
+def in_process(settings: ResourceSettings, gpu: bool) -> Plan | None:
+    """Plan for small work in this process, unless the settings or the caller have chosen Ray."""
+    ray = sys.modules.get("ray")
+    has_ray = on_a_cluster() or (ray and ray.is_initialized())
+    if has_ray or settings.ray or max(settings.workers or 1, settings.concurrent or 1) > 1:
+        return None
+    demand = Demand(gpu=gpu)
+    plan = make_plan([_own_node(settings, demand)], demand, settings)
+    return replace(plan, lanes=1, spare=0, in_process=True)
+
+
 def intended(settings: ResourceSettings, demand: Demand) -> tuple[Plan, str]:
     """Foresee the plan, and describe it. It starts no Ray and no node."""
-    if _address() == "local":
-        own = {"CPU": settings.cpus or os.cpu_count() or 1, "GPU": _own_gpus()}
-        plan = make_plan([dict(own)], demand, settings)
+    if not on_a_cluster():
+        plan = make_plan([_own_node(settings, demand)], demand, settings)
         return plan, f"on this machine, {plan}"
     with connected(settings):
         if not cluster.may_grow():
@@ -78,7 +104,7 @@ def connected(settings: ResourceSettings) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            stack.callback(release_gpus)
+            stack.callback(close_groups)
             with _keeping_sigterm():
                 own = _own_ray(settings) if address == "local" else {}
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
@@ -91,8 +117,19 @@ def connected(settings: ResourceSettings) -> Iterator[None]:
         yield
 
 
+def on_a_cluster() -> bool:
+    return _address() != "local"
+
+
 def _address() -> str:
     return os.environ.get("RAY_ADDRESS") or "local"
+
+
+def _own_node(settings: ResourceSettings, demand: Demand) -> dict[str, float]:
+    import joblib  # Its count heeds a container's limit, as Ray's does.
+
+    gpus = _own_gpus() if demand.gpu and settings.gpu is not False else 0
+    return {"CPU": settings.cpus or joblib.cpu_count(), "GPU": gpus}
 
 
 def _own_gpus() -> int:
@@ -109,6 +146,7 @@ def _own_ray(settings: ResourceSettings) -> dict[str, Any]:
         "num_gpus": _own_gpus(),
         "object_store_memory": int(store * 2**30) if store else None,
         "include_dashboard": False,
+        "_system_config": dict(_QUIET),
         "labels": {cluster.OWN_RAY_LABEL: "true"},
     }
 

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from univ_ray.keys import keyed
 from univ_ray.runtime.checksums import MARKER, checksums, damaged_files
+from univ_ray.runtime.locks import in_turn
 from univ_ray.runtime.plan import Plan
 from univ_ray.storage import Location, digest
 
@@ -79,6 +80,11 @@ class Stage(Generic[R]):
         return self._marker["seconds"] if self.done and self._marker else 0.0
 
     @property
+    def digest(self) -> str:
+        """A hash of its files, which tells one run of it from another."""
+        return digest(self.done and self._marker and self._marker.get("files"))
+
+    @property
     def reads(self) -> Sequence[Location]:
         """What its workers must reach outside the store."""
         return ()
@@ -104,6 +110,12 @@ class Stage(Generic[R]):
         """Remove what only an unfinished stage needs."""
 
     def execute(self, plan: Plan) -> None:
+        """Run it, unless another job that shares the store has done so meanwhile."""
+        with in_turn(self.store, self.key, lambda: self.notes.append("another job is running it")):
+            if not self.done:
+                self._execute(plan)
+
+    def _execute(self, plan: Plan) -> None:
         if not self.resumes:
             self.folder.remove_dir()
         self.folder.mkdir()

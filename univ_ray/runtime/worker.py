@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
-import sys
-import tempfile
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
+from univ_ray.runtime.checksums import damaged_files
 from univ_ray.runtime.plan import ON_THE_DRIVER, Plan
 from univ_ray.storage import Location
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 PROGRESS_FILE = "progress.json"
+CHECKPOINTS = "checkpoints"
 _STATE_FILE = "state.safetensors"
 _PUBLISH_SECONDS = 2.0  # Google Cloud Storage takes one write a second to an object.
 
@@ -74,26 +74,39 @@ class Worker:
 Work = Callable[[Worker], Any]  # On the first worker, it returns a dataclass.
 
 
-class _RayTrainWorker(Worker):
-    def resume(self) -> bytes | None:
-        import ray.train
+class _GroupWorker(Worker):
+    """Keeps checkpoints in its stage's folder. Ray Train's would belong to the whole group."""
 
-        if not (checkpoint := ray.train.get_checkpoint()):
+    def resume(self) -> bytes | None:
+        if not (checkpoint := last_checkpoint(self.folder)):
             return None
-        with checkpoint.as_directory() as path:
-            self.history = replace(History.read(Location.of(path)), workers=self.size)
-            return (Location.of(path) / _STATE_FILE).read_bytes()
+        self.history = replace(History.read(checkpoint), workers=self.size)
+        return (checkpoint / _STATE_FILE).read_bytes()
 
     def checkpoint(self, state: Callable[[], bytes]) -> None:
-        import ray.train
+        if self.rank == 0:
+            older = _checkpoints(self.folder)
+            new = self.folder / CHECKPOINTS / uuid.uuid4().hex
+            new.mkdir()
+            (new / _STATE_FILE).write_bytes(state())
+            (new / PROGRESS_FILE).write_json(asdict(self.history))
+            for checkpoint in older:
+                checkpoint.remove_dir()
 
-        with tempfile.TemporaryDirectory() as path:
-            checkpoint = None
-            if self.rank == 0:
-                (Location.of(path) / _STATE_FILE).write_bytes(state())
-                (Location.of(path) / PROGRESS_FILE).write_json(asdict(self.history))
-                checkpoint = ray.train.Checkpoint.from_directory(path)
-            ray.train.report(self.history.curve[-1], checkpoint)
+
+def last_checkpoint(folder: Location) -> Location | None:
+    """Find the furthest checkpoint of a stage that a kill did not cut short."""
+    whole = [
+        one
+        for one in _checkpoints(folder)
+        if History.read(one).curve and (one / _STATE_FILE).exists() and not damaged_files(one, None)
+    ]
+    return max(whole, key=lambda one: len(History.read(one).curve), default=None)
+
+
+def _checkpoints(folder: Location) -> list[Location]:
+    home = folder / CHECKPOINTS
+    return [home / info.base_name for info in home.entries() if not info.is_file]
 
 
 def work_alone(work: Work, plan: Plan, folder: Location) -> None:
@@ -103,22 +116,14 @@ def work_alone(work: Work, plan: Plan, folder: Location) -> None:
     worker.publish(work(worker))
 
 
-def work_in_trainer(work: Work, plan: Plan, folder: Location, rendezvous: str | None) -> None:
+def work_in_group(work: Work, plan: Plan, folder: Location) -> None:
     import ray.train.torch
     import torch
 
     rank = ray.train.get_context().get_world_rank()
     torch.set_num_threads(plan.threads)
     device = ray.train.torch.get_device() if plan.gpu else torch.device("cpu")
-    if plan.gpu:
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    if rendezvous and plan.workers > 1:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        backend = "nccl" if plan.gpu else "gloo"
-        torch.distributed.init_process_group(
-            backend, rendezvous, rank=rank, world_size=plan.workers
-        )
-    worker = _RayTrainWorker(folder, device, rank, plan.workers, plan.check_time)
+    worker = _GroupWorker(folder, device, rank, plan.workers, plan.check_time)
+    torch.backends.cudnn.benchmark = True
     worker.publish(work(worker))
+    torch.backends.cudnn.benchmark = False  # Extraction, which may follow, has too few batches.

@@ -126,7 +126,7 @@ class Descend(TrainingStage[Descended]):
         label = partial(truth_of, classes=len(samples.classes), task=samples.task)
         size = min(default_batch_size(training.rows), training.rows // plan.workers) * plan.workers
         size = max(size, plan.workers)
-        loader = Loader(training, label, size, held, self.seed, _SHUFFLE_BYTES, brief)
+        loader = Loader(training, label, size, held, self.seed, _SHUFFLE_BYTES)
         scoring = replace(loader, shards=exact, held=sum(sizes) <= room, _held={})
         centroids = read_centroids(self.codes.folder) if self.codes else None
         data = list(samples.classes), samples.task, loader, scoring, centroids

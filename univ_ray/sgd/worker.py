@@ -42,9 +42,10 @@ def train_classifier(
             yield upload(features, worker.device), upload(labels, worker.device)
 
     def validate(weights: Weights) -> float:
-        """Validate on the first worker alone, so that all of them stop together."""
-        own = 0 if worker.rank else _answers(scoring, "val", weights, task).score(settings.metric)
-        return gathered(own)[0]
+        """Share the rows out. All workers get one score, and so stop together."""
+        own = scoring.every_row("val", _ROWS_AT_ONCE, worker.rank, worker.size)
+        parts = [part for theirs in gathered(_answers(own, weights, task)) for part in theirs]
+        return Answers.joined(parts).score(settings.metric)
 
     def batches(epoch: int) -> Iterator[Rows]:
         return on_device(loader.training(epoch, worker.rank, worker.size))
@@ -68,7 +69,8 @@ def train_classifier(
     details = {"step": best.step, "epochs": best.epoch, "bytes_per_row": loader.shards.row_bytes}
     if settings.patience:
         details["validation"] = best.score
-    answers = _answers(replace(scoring, held=False), "test", best.weights, task)
+    tested = replace(scoring, held=False).every_row("test", _ROWS_AT_ONCE)
+    answers = Answers.joined(_answers(tested, best.weights, task))
     coefficients, biases = (part.cpu().numpy() for part in best.weights)
     classifier = Classifier(coefficients, biases, classes, task != "single-label", "hinge")
     return Outcome(answers.measured(settings.metric, grouping), details, classifier).saved(
@@ -76,10 +78,10 @@ def train_classifier(
     )
 
 
-def _answers(loader: Loader, split: str, weights: Weights, task: Task) -> Answers:
+def _answers(batches: Iterable[Batch], weights: Weights, task: Task) -> list[Answers]:
     parts = []
-    for features, truth in loader.every_row(split, _ROWS_AT_ONCE):
+    for features, truth in batches:
         scores = torch.addmm(weights[1], upload(features, weights[0].device), weights[0].T)
         # A copy: a view would keep all of its shard in memory.
         parts.append(Answers.of(truth.copy(), scores.cpu().numpy(), task))
-    return Answers.joined(parts)
+    return parts

@@ -14,11 +14,10 @@ from univ_ray.data.images import View
 from univ_ray.data.shards import as_jpeg
 from univ_ray.errors import InputError, StageError, cause_of
 from univ_ray.models.spec import NetworkSpec
-from univ_ray.runtime import diagnoses, preflight
+from univ_ray.runtime import diagnoses, idle, preflight
 from univ_ray.runtime.cluster import nodes_up
 from univ_ray.runtime.diagnoses import Diagnosis
 from univ_ray.runtime.plan import Plan, ResourceSettings
-from univ_ray.runtime.remote import release_gpus
 from univ_ray.runtime.session import session
 from univ_ray.runtime.training import TrainingStage
 from univ_ray.runtime.worker import History, Worker
@@ -72,7 +71,7 @@ def _run_checks(settings: DoctorSettings) -> Iterator[tuple[str, list[Diagnosis]
             return
         yield "The driver", [*own, Diagnosis("Ray", f"stages run {plan}")]
         preflight.wait_for_a_lane(plan, say)
-        release_gpus()
+        idle.release()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for checks in [_NodeChecks(nodes, plan.gpu, scratch) for nodes in _kinds_of_node()]:
             yield checks.title, checks.outcome(deadline)

@@ -23,6 +23,13 @@ def gathered(own: T) -> list[T]:
     return values
 
 
+def share_buffers(model: torch.nn.Module) -> None:
+    """Give every worker the first one's buffers. All workers call it together."""
+    for buffer in model.buffers() if world_size() > 1 else ():
+        distributed.broadcast(own := buffer.contiguous(), 0)
+        buffer.copy_(own)
+
+
 def batch_moments(values: torch.Tensor, dims: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
     """Compute the unbiased variance and the mean over all workers' equal shares of a batch."""
     if world_size() == 1:

@@ -163,7 +163,7 @@ def _train(
     def validate() -> dict[str, float]:
         # It follows the training batch, so that one setting cures a lack of memory.
         size = min(_VALIDATION_BATCH, 4 * loader.batch_size // worker.size)
-        return {"val_top1": trainer.top1(loader.every_row("val", size))}
+        return {"val_top1": trainer.top1(loader.every_row("val", size, worker.rank, worker.size))}
 
     trainer.fit(loader, worker, validate, resources.checkpoint_minutes)
     if worker.rank:

@@ -101,7 +101,7 @@ class TuneTop(TrainingStage[Trained], NetworkStage):
         labels = _Labels.of(self.sources)
         held = maps.rows * maps.row_bytes <= self.resources.hold_gb * 2**30
         batch = max(plan.workers, min(self.batch_size, maps.rows))
-        loader = Loader(maps, labels, batch, held, self.seed, SHUFFLE_BYTES, read_here=held)
+        loader = Loader(maps, labels, batch, held, self.seed, SHUFFLE_BYTES)
         trunk = self.sources[0].trunk
         network = self.start.folder, trunk.cut, trunk.precision
         work = partial(_tune, *network, self.settings, features, labels, loader, self.resources)

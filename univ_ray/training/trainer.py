@@ -28,7 +28,7 @@ from univ_ray.models.devices import (
 from univ_ray.training import IMAGES_PER_WORKER
 from univ_ray.training.augment import augment
 from univ_ray.training.optimizers import build_optimizers, schedule
-from univ_ray.training.parallel import WholeBatchNorm, gathered, world_size
+from univ_ray.training.parallel import WholeBatchNorm, gathered, share_buffers, world_size
 from univ_ray.training.state import TrainingState
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Trainer(TrainingState):
         validate: Callable[[], dict[str, float]],
         checkpoint_minutes: float,
     ) -> None:
-        """Take the steps that the last checkpoint leaves. The first worker validates each epoch."""
+        """Take the steps that the last checkpoint leaves. All workers validate each epoch."""
         if checkpoint := worker.resume():
             self.restore(checkpoint)
         per_epoch = loader.steps_per_epoch
@@ -97,8 +97,7 @@ class Trainer(TrainingState):
                     self._save(worker, started, time.time())
                     started = time.time()
             ended = time.time()
-            if worker.rank == 0:
-                worker.history.curve[-1] |= validate()
+            worker.history.curve[-1] |= validate()
             self._save(worker, started, ended)
         if faulty := not_finite(self.model):
             raise StageError(f"its weights {some(faulty, 3)} are not finite. {_DIVERGED}")
@@ -189,11 +188,14 @@ class ImageTrainer(Trainer):
 
     @torch.no_grad()
     def top1(self, batches: Iterable[Batch]) -> float:
+        """Score all workers' batches together, by the first worker's batch statistics."""
         self.model.eval()
+        share_buffers(self.model)
         correct = seen = 0
         for images, labels in batches:
             with autocast(self.device, self.precision):
                 scores = self.model(as_input(central(upload(images, self.device), self.size)))
             correct += int(np.sum(self.task.guess(scores).cpu().numpy() == labels[:, 0]))
             seen += len(labels)
+        correct, seen = map(sum, zip(*gathered((correct, seen)), strict=True))
         return 100 * correct / max(1, seen)

@@ -18,21 +18,27 @@ from univ_ray.data.layouts.webdataset import TAR_NAME, read_webdataset
 from univ_ray.data.named import locate
 from univ_ray.data.options import NONE, split_options
 from univ_ray.data.samples import UNSPLIT, Listing, Sample, Samples, collect
+from univ_ray.data.scanner import Scanner
 from univ_ray.errors import InputError
 
 
-def read_samples(path: str, labelled: bool = True, group_column: str | None = None) -> Samples:
+def read_samples(
+    path: str,
+    labelled: bool = True,
+    group_column: str | None = None,
+    scanner: Scanner | None = None,
+) -> Samples:
     """List a data set without decoding it. If not `labelled`, list every image, with no classes."""
     _, options = split_options(path)
     options.group_column = group_column
     where = locate(path)
     try:
         if where.is_dir():
-            listing = _read_folder(tree := Tree(where, options), labelled)
+            listing = _read_folder(tree := Tree(where, options, scanner), labelled)
             if labelled:
                 account(tree, listing)
         else:
-            listing = _read_file(tree := Tree(where.parent, options), where.name, labelled)
+            listing = _read_file(tree := Tree(where.parent, options, scanner), where.name, labelled)
     except OSError as error:
         raise InputError(f"{where}: cannot be read ({error}).") from error
     if options.values.get("split") == NONE and options["split"]:
@@ -40,7 +46,9 @@ def read_samples(path: str, labelled: bool = True, group_column: str | None = No
     if labelled:
         options.check_used(listing.how)
     samples = collect(tree.root, listing)
-    return replace(samples, notes=(DEMO_ORIGINS[path],)) if path in DEMO_ORIGINS else samples
+    if path in DEMO_ORIGINS:  # Its table of groups is not meant to hold labels.
+        return replace(samples, notes=(DEMO_ORIGINS[path],), warnings=())
+    return samples
 
 
 def _read_folder(tree: Tree, labelled: bool) -> Listing:

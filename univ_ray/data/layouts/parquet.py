@@ -25,7 +25,7 @@ from univ_ray.data.samples import (
 )
 from univ_ray.data.tables import column_name
 from univ_ray.errors import InputError, some
-from univ_ray.storage import Location
+from univ_ray.storage import REQUEST_BYTES, Location
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
 
@@ -74,7 +74,7 @@ def labelled_listing(how: str, samples: list[Sample], labels: Labels) -> Listing
 
 def parquet_images(file: Location, rows: set[int]) -> Iterator[tuple[int, bytes]]:
     """Yield the encoded images of these rows, reading only the row groups that hold them."""
-    parquet = open_parquet(file)
+    parquet = open_parquet(file, REQUEST_BYTES)
     column = _image_column(parquet.schema_arrow, file)
     first, last = min(rows), max(rows)
     end = 0

@@ -12,10 +12,10 @@ from univ_ray.storage import Location
 PARQUET_NAME = r"[^/]*\.parquet"
 
 
-def open_parquet(file: Location) -> pq.ParquetFile:
+def open_parquet(file: Location, buffer: int = 2**20) -> pq.ParquetFile:
     """Open a file with a small buffer, so that a huge row group is never held whole."""
     try:
-        return pq.ParquetFile(file.open(), buffer_size=2**20, pre_buffer=False)
+        return pq.ParquetFile(file.open(), buffer_size=buffer, pre_buffer=False)
     except pa.ArrowException as error:
         raise InputError(f"{file}: not a Parquet file ({error}).") from None
 

@@ -13,6 +13,7 @@ from pyarrow.fs import FileInfo
 from univ_ray.data.images import is_image_name
 from univ_ray.data.options import Options
 from univ_ray.data.samples import File
+from univ_ray.data.scanner import Scanner
 from univ_ray.data.zips import ThroughZips
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
@@ -29,8 +30,11 @@ def is_clutter(path: str) -> bool:
 class Tree:
     """The files below `root`, by their relative paths."""
 
-    def __init__(self, root: Location, options: Options | None = None) -> None:
+    def __init__(
+        self, root: Location, options: Options | None = None, scanner: Scanner | None = None
+    ) -> None:
         self.root = root
+        self.scanner = scanner or Scanner()
         self.options = options or Options()
         self.explained: set[str] = set()  # the tables and archives that a reading has used
         self.repeated_folders: list[str] = []

@@ -1,20 +1,17 @@
 """WebDataset tars: KEY.jpg beside KEY.cls, or beside KEY.json with a label in it."""
 
-import json
 import posixpath
-import tarfile
 from collections.abc import Iterator
 
-from univ_ray.data.images import is_image_name
 from univ_ray.data.layouts.labels import read_labels
 from univ_ray.data.layouts.parquet import labelled_listing
 from univ_ray.data.layouts.parquet_files import Name
-from univ_ray.data.layouts.tree import Tree, is_clutter
+from univ_ray.data.layouts.tars import indexes, keys_of
+from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import MASKS
 from univ_ray.data.samples import Listing, Sample, Skipped, split_named, split_of_file
 from univ_ray.data.tables import read_text
 from univ_ray.errors import InputError
-from univ_ray.storage import Location
 
 TAR_NAME = r"[^/]*\.(tar|tar\.gz|tgz)"
 
@@ -23,24 +20,21 @@ def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> List
     tree.explained.update(files)
     names = _class_names(tree, files[0])
     samples, cells, skipped = [], [], []
-    for file in tree.stat(files):
+    tars = tree.stat(files)
+    for file, (images, labels) in zip(tars, indexes(tree, tars), strict=True):
         where = tree.root / file.path
-        try:
-            images, labels = _index(where)
-        except (tarfile.TarError, EOFError, ValueError) as error:
-            raise InputError(f"{where}: damaged ({error}). Fetch or write it again.") from None
         split = split_of_file(file.path)
         if labelled and not labels and (split not in ("val", "test") or len(files) == 1):
             raise InputError(
                 f"{where}: no KEY.cls or KEY.json labels, so it is not a WebDataset. "
                 "If it is an archive of folders, unpack it."
             )
-        for offset, member in images.items():
+        for offset, member in images:
             name = f"{file.path}#{member}"
             if labelled and any(map(MASKS.fullmatch, posixpath.basename(member).split(".")[1:-1])):
                 skipped.append(Skipped(name, "it is a mask of another image"))
                 continue
-            own, key = _keys(member)
+            own, key = keys_of(member)
             stated = split_named(str(labels.get(f"{own}/split")))
             samples.append(Sample(name, file, [], stated or split, part=offset))
             # `a.1.jpg` without its `a.1.cls` must not get the label of `a.2.cls`.
@@ -64,55 +58,6 @@ def read_webdataset(tree: Tree, files: list[str], labelled: bool = True) -> List
     listing.skipped += skipped
     listing.notes += _spare_names(names, numbers & names.keys())
     return listing
-
-
-def tar_images(file: Location, offsets: set[int]) -> Iterator[tuple[int, bytes]]:
-    """Yield the members whose data starts at these offsets, seeking past the others."""
-    with tarfile.open(fileobj=file.open()) as tar:
-        for offset in sorted(offsets):
-            tar.fileobj.seek(offset - tarfile.BLOCKSIZE)
-            header = tar.fileobj.read(tarfile.BLOCKSIZE)
-            yield offset, tar.fileobj.read(tarfile.TarInfo.frombuf(header, "utf-8", "replace").size)
-
-
-def _index(file: Location) -> tuple[dict[int, str], dict[str, object]]:
-    """The images by their offset in the archive, and the labels by key."""
-    images: dict[int, str] = {}
-    labels: dict[str, object] = {}
-    with tarfile.open(fileobj=file.open()) as tar:
-        for member in tar:
-            name = posixpath.normpath(member.name)
-            if not member.isfile() or is_clutter(name):
-                continue
-            if is_image_name(name):
-                images[member.offset_data] = name
-            elif name.lower().endswith(".cls"):
-                text = _content(tar, member).decode("utf-8-sig").strip()
-                labels |= dict.fromkeys(_keys(name), text)
-            elif name.lower().endswith(".json"):
-                fields = json.loads(_content(tar, member))
-                if isinstance(fields, dict) and "split" in fields:
-                    labels[f"{_keys(name)[0]}/split"] = fields["split"]
-                for field in ("label", "labels", "cls", "class"):
-                    if isinstance(fields, dict) and field in fields:
-                        for key in _keys(name):
-                            labels.setdefault(key, fields[field])
-        # tarfile takes an archive that was cut between two members for a whole one.
-        tar.fileobj.seek(tar.offset)
-        if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise EOFError("it ends early")
-    return images, labels
-
-
-def _keys(member: str) -> tuple[str, str]:
-    """Give the name up to its last dot, and its key in WebDataset's sense: up to its first."""
-    folder, name = posixpath.split(member)
-    return posixpath.splitext(member)[0], f"{folder}/{name.partition('.')[0]}."
-
-
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    stream = tar.extractfile(member)
-    return stream.read() if stream else b""
 
 
 def _spare_names(names: dict[str, str], named: set[str]) -> Iterator[str]:

@@ -1,0 +1,87 @@
+"""moto's S3 on the loopback address, behind a delay, with a log of its requests."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from pyarrow import fs
+
+from univ_ray.storage import Location
+
+
+@dataclass
+class Bucket:
+    root: Location
+    log: Path
+
+    @contextlib.contextmanager
+    def counting(self, containing: str = "") -> Iterator[Counter[str]]:
+        """Count the requests meanwhile whose path has that in it, and the `bytes` of the GETs."""
+        counts: Counter[str] = Counter()
+        start = self.log.stat().st_size
+        yield counts
+        for line in self.log.read_bytes()[start:].decode().splitlines():
+            method, size, path = line.split(" ", 2)
+            if containing in path:
+                counts.update({method: 1, "requests": 1, "bytes": int(size) * (method == "GET")})
+
+
+@contextlib.contextmanager
+def mock_bucket(delay: float) -> Iterator[Bucket]:
+    """Serve `s3://bucket` to this process, and to those that it starts."""
+    with tempfile.NamedTemporaryFile() as log:
+        command = [sys.executable, "-P", __file__, str(delay), log.name]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            assert server.stdout
+            address = f"http://127.0.0.1:{int(server.stdout.readline())}"
+            variables = {
+                "AWS_ENDPOINT_URL": address,
+                "AWS_ACCESS_KEY_ID": "test",
+                "AWS_SECRET_ACCESS_KEY": "test",
+                "AWS_DEFAULT_REGION": "us-east-1",
+                "AWS_EC2_METADATA_DISABLED": "true",
+            }
+            try:
+                with mock.patch.dict(os.environ, variables):
+                    own = fs.S3FileSystem(endpoint_override=address, allow_bucket_creation=True)
+                    own.create_dir("bucket")
+                    yield Bucket(Location.of("s3://bucket"), Path(log.name))
+            finally:
+                server.kill()
+
+
+def serve(delay: float, log: str) -> None:
+    from moto.moto_server.werkzeug_app import create_backend_app
+    from werkzeug.serving import make_server
+
+    s3 = create_backend_app("s3")
+    lines = Path(log).open("a", buffering=1)  # noqa: SIM115
+
+    def delayed(request: dict[str, Any], respond: Any) -> Any:
+        def logged(status: str, headers: list[tuple[str, str]], *rest: Any) -> Any:
+            size = next((value for name, value in headers if name.lower() == "content-length"), 0)
+            method = "LIST" if "list-type" in request["QUERY_STRING"] else request["REQUEST_METHOD"]
+            lines.write(f"{method} {size} {request['RAW_URI']}\n")
+            return respond(status, headers, *rest)
+
+        time.sleep(delay)
+        return s3(request, logged)
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", 0, delayed, threaded=True)
+    print(server.server_port, flush=True)
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    serve(float(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,64 @@
+"""Who reads all of a data set while a job plans, and where what they found is remembered."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from univ_ray.data.named import is_named
+from univ_ray.errors import InputError
+from univ_ray.runtime.datasets import map_items
+from univ_ray.runtime.plan import Demand, ResourceSettings
+from univ_ray.runtime.preflight import check_cluster
+from univ_ray.runtime.session import on_a_cluster, session
+from univ_ray.storage import Location, digest, user_cache
+from univ_ray.terminal import Progress
+from univ_ray.threads import ahead
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Scanner:
+    """The driver's threads read a small set. Ray's workers read a large one."""
+
+    store: Location | None = None
+    resources: ResourceSettings = ResourceSettings()  # noqa: RUF009  It is frozen.
+
+    def memory(self, key: object, suffix: str, is_large: bool) -> Location:
+        """Name a file to remember in. The next job on a cluster may have another driver."""
+        in_store = self.store and is_large and (self.store.scheme or on_a_cluster())
+        home = self.store if self.store and in_store else Location.of(user_cache())
+        return home / f"contents/{digest(key)}.{suffix}"
+
+    def map(
+        self, function: Callable[[Any], T], items: Sequence[Any], root: Location, is_large: bool
+    ) -> Iterator[T]:
+        """Call the function on parts of the set at `root`, in order, and show the progress."""
+        with Progress() as progress:
+            if is_large and len(items) > 1 and not (is_named(root) and on_a_cluster()):
+                results = self._on_workers(function, items, root, progress)
+            else:
+                results = ahead(function, items, self.resources.cpus or os.cpu_count() or 1)
+            for done, result in enumerate(results, start=1):
+                progress.show(done / len(items), [(f"scan {root.name}", done / len(items))])
+                yield result
+
+    def _on_workers(
+        self, function: Callable[[Any], T], items: Sequence[Any], root: Location, progress: Progress
+    ) -> Iterator[T]:
+        with session(self.resources, Demand(len(items), gpu=False)) as plan:
+            check_cluster(None, [root], plan, progress.note)
+            for result in map_items(items, partial(_or_refusal, function), cpus=1):
+                if isinstance(result, InputError):
+                    raise result
+                yield result
+
+
+def _or_refusal(function: Callable[[Any], T], item: Any) -> T | InputError:
+    """Return a refusal, which Ray Data would bury in its own error."""
+    try:
+        return function(item)
+    except InputError as error:
+        return error

@@ -1,0 +1,103 @@
+"""Showing running stages in the terminal, and their curves in MLflow."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from univ_ray.data.ingest import Ingest
+from univ_ray.jobs import facts
+from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, shortfall
+from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.scheduler import run_stages
+from univ_ray.runtime.stages import Stage
+from univ_ray.runtime.training import TrainingStage
+from univ_ray.terminal import Progress, duration
+from univ_ray.tracking.runs import Tracker
+from univ_ray.training.stage import Train
+
+
+class Watcher:
+    def __init__(
+        self, pending: Sequence[Stage], progress: Progress, tracker: Tracker, announced: set[str]
+    ) -> None:
+        self.announced = announced
+        self.progress = progress
+        self.tracker = tracker
+        self.total = sum(stage.cost for stage in pending) or 1
+        self.spent = 0.0
+        self.running: list[Stage] = []
+        self.nodes_checked = time.monotonic()
+
+    def watch(self, stages: Sequence[Stage], plan: Plan) -> None:
+        """Run the stages."""
+        pa.default_memory_pool().release_unused()  # Long listings leave much behind.
+        if not all(stage.done for stage in stages):
+            with self._ticking() if plan.in_process else contextlib.nullcontext():
+                for running in run_stages(stages, plan):
+                    self._update(running, plan)
+
+    @contextlib.contextmanager
+    def _ticking(self) -> Iterator[None]:
+        """Keep the progress moving while a stage has this thread."""
+        ended = threading.Event()
+
+        def tick() -> None:
+            while not ended.wait(1):
+                self._show()
+
+        threading.Thread(target=tick, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def _update(self, running: list[Stage], plan: Plan) -> None:
+        if time.monotonic() - self.nodes_checked > WAITING_NOTE_SECONDS and not plan.in_process:
+            self.nodes_checked = time.monotonic()
+            if waiting := shortfall(plan, sum(not isinstance(s, Ingest) for s in running)):
+                self.progress.note(waiting)
+        for stage in (*self.running, *running):
+            while stage.notes:
+                self.progress.note(f"{stage.kind} {stage.label}: {stage.notes.pop(0)}")
+        for stage in self.running:
+            if stage not in running:
+                self.spent += stage.cost
+                self._announce(stage)
+        self.running = running
+        for stage in running:
+            if isinstance(stage, TrainingStage) and stage.curve:
+                self.log_curve(stage, finished=False)
+        self._show()
+
+    def _show(self) -> None:
+        running = self.running
+        overall = (self.spent + sum(stage.cost * stage.fraction for stage in running)) / self.total
+        self.progress.show(overall, [(f"{s.kind} {s.label}", s.fraction) for s in running])
+
+    def log_curve(self, stage: TrainingStage, finished: bool = True) -> None:
+        if finished:
+            stage.refresh()
+        name = f"train {stage.label}"
+        status = "FINISHED" if finished else None
+        self.tracker.log_curve(stage.key, name, stage.parameters(), stage.curve, status)
+
+    def _announce(self, stage: Stage) -> None:
+        if isinstance(stage, Ingest) and stage.samples.fingerprint not in self.announced:
+            self.announced.add(stage.samples.fingerprint)  # Each input size has an ingest.
+            data = facts.of_data(stage, "")
+            skipped = f", {len(data.skipped):,} skipped (skipped.csv will list them)"
+            skipped *= bool(data.skipped)
+            classes = f" in {data.classes:,} classes" * bool(data.classes)
+            counts = f"{stage.rows():,} images{classes}{skipped}."
+            self.progress.note(" ".join([f"{stage.label}: {counts}", *data.notes, *data.warnings]))
+        if isinstance(stage, TrainingStage):
+            self.log_curve(stage)
+        if isinstance(stage, Train):
+            network = facts.of_network(stage)
+            self.progress.note(
+                f"trained {network.name} in {duration(network.seconds)}: "
+                f"{network.top1:.1f}% top-1 on {network.classes:,} classes"
+            )
