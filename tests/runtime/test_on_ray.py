@@ -28,6 +28,7 @@ from univ_ray.models.devices import upload
 from univ_ray.models.features import Features
 from univ_ray.models.spec import NetworkSpec
 from univ_ray.muldip.problem_stages import GivenProblem
+from univ_ray.runtime import idle
 from univ_ray.runtime.plan import Plan, ResourceSettings
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import with_needs
@@ -138,6 +139,7 @@ def test_two_workers_normalise_and_learn_as_one_does_on_the_whole_batch(tmp_path
         values = [*(weight.grad for weight in model.parameters()), *model.buffers()]
         return torch.cat([value.flatten() for value in values]).numpy()
 
+    idle.release()
     on_loopback = ray.remote(runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": LOOPBACK}})(step)
     for found in ray.get([on_loopback.remote(rank, 2) for rank in range(2)]):
         assert np.allclose(found, step(0, 1), atol=1e-4)

@@ -11,7 +11,7 @@ from univ_ray.data.shards import Piece
 from univ_ray.errors import InputError, StageError
 from univ_ray.runtime.cluster import usable
 from univ_ray.runtime.leases import Leases, LeaseTable
-from univ_ray.runtime.plan import LOADER_CPUS, Demand, Plan, ResourceSettings, make_plan
+from univ_ray.runtime.plan import TASK_CPUS, Demand, Plan, ResourceSettings, make_plan
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.storage import Location
@@ -63,7 +63,7 @@ def test_only_gpus_that_cuda_reaches_are_planned_for(kind):
 def test_a_plan_always_leaves_ray_data_room(cpus, wanted):
     plan = make_plan([{"CPU": count} for count in cpus], Demand(wanted), ResourceSettings())
     assert plan.lanes * plan.workers * plan.threads <= sum(cpus)
-    assert sum(cpus) - plan.lanes * plan.workers * plan.booked_cpus >= LOADER_CPUS * plan.lanes
+    assert sum(cpus) - plan.lanes * plan.workers * plan.booked_cpus >= TASK_CPUS * plan.lanes
 
 
 @pytest.mark.parametrize("asked", [{"gpu": True}, {"workers": 3}])

@@ -141,7 +141,9 @@ class Features(FeatureStage):
         graph = self.folder / INT8_FILE if precision == "int8" else None
         model = Setup(self.network.folder, self.network.digest, plan.device, precision, graph)
         unlisted = replace(shards.undecoded(), pieces=())
-        extract = partial(_extract, model, compute, unlisted, earlier, self.folder, plan.threads)
+        extract = partial(
+            extract_shards, model, compute, unlisted, earlier, self.folder, plan.threads
+        )
         ends = np.cumsum([piece.stop for piece in shards.pieces])
         parts = list(zip(shards.pieces, np.split(positions, ends[:-1]), strict=True))
         # Within a run, reading and writing overlap with the network. A CPU gains nothing by that.
@@ -224,7 +226,7 @@ def _extractor(setup: Setup, readout: ReadOut | None = None) -> Extractor:
     return Extractor(given, device, precision, readout, content)
 
 
-def _extract(
+def extract_shards(
     setup: Setup,
     compute: Computation,
     shards: Shards,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 IMAGES = 192  # A third calibrate, and the others are the check's.
-# With less, ResNets lost a point or more of a probe's accuracy.
-LEAST_AGREEMENT = 0.98
+# At 0.96 a ResNet-18 lost half a point of a probe's accuracy, and at 0.86 a ResNet-50 lost 5.6.
+LEAST_AGREEMENT = 0.95
 _BATCH_PIXELS = 2**18
 _STATIC = ["Conv", "Relu", "Clip", "MaxPool"]
 

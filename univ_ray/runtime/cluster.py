@@ -28,10 +28,14 @@ def usable(resources: dict[str, float]) -> dict[str, float]:
     return resources | {"GPU": 0} if any(map(_NOT_CUDA.fullmatch, resources)) else resources
 
 
+def is_own() -> bool:
+    """Whether a job started this Ray for itself."""
+    return any(OWN_RAY_LABEL in node["Labels"] for node in nodes_up())
+
+
 def may_grow() -> bool:
     """Whether an autoscaler may add nodes."""
-    is_own = any(OWN_RAY_LABEL in node["Labels"] for node in nodes_up())
-    return not is_own and autoscaler.manages_nodes()
+    return not is_own() and autoscaler.manages_nodes()
 
 
 def is_private() -> bool:

@@ -60,6 +60,8 @@ def map_items(
     items: Sequence[Any], function: Callable[[Any], T], cpus: float = TASK_CPUS
 ) -> Iterator[T]:
     """Call the function on each item, in a task of its own."""
+    if cpus > TASK_CPUS:
+        idle.release()
     return _map(items, fn=_OnItem.call, fn_args=[function], num_cpus=cpus)
 
 

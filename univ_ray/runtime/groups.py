@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from univ_ray.runtime import idle
-from univ_ray.runtime.cluster import is_private, on_the_driver
+from univ_ray.runtime.cluster import is_own, is_private, on_the_driver
 from univ_ray.runtime.mailbox import Mailbox
 from univ_ray.runtime.plan import Plan
 from univ_ray.storage import Location
@@ -87,8 +87,7 @@ class WorkerGroup:
             self.close()
             self._thread.join(_CLOSING_SECONDS)
         else:
-            is_own = self.shape.private and not self.shape.gpu
-            idle.keep(self, self.close, _OWN_CPUS_IDLE_SECONDS * is_own)
+            idle.keep(self, self.close, _OWN_CPUS_IDLE_SECONDS * (is_own() and not self.shape.gpu))
 
     def close(self) -> None:
         import ray

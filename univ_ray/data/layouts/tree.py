@@ -76,10 +76,12 @@ class Tree:
     def holder(self, names: Sequence[str], folders: Iterable[str]) -> str | None:
         """Find the folder that holds most of a sample of the named files, if any holds one."""
         sample = names[:: max(1, len(names) // 20)]
-        hits = {
-            folder: sum(bool(f.stamp) for f in self.stat(posixpath.join(folder, n) for n in sample))
-            for folder in folders
-        }
+        hits = {}
+        for folder in folders:
+            files = self.stat(posixpath.join(folder, name) for name in sample)
+            hits[folder] = sum(bool(file.stamp) for file in files)
+            if hits[folder] == len(sample):  # In a bucket, each further look costs requests.
+                break
         return max(filter(hits.__getitem__, hits), key=hits.__getitem__, default=None)
 
     def _walk(self, folder: Location) -> Iterator[File]:
