@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= job scale feeding extraction device linear linear_scale small_data signatures fit classifiers
+BENCH ?= job transfer scale feeding extraction runtimes device linear linear_scale small_data \
+	signatures fit classifiers bucket rehearsal
 
 .PHONY: install run test test-fast test-cluster test-gpu lint bench
 

@@ -60,7 +60,8 @@ def rates() -> tuple[float, float, float, float]:
         folder = ImageFolder(data, transforms.Compose([*steps, transforms.ToTensor(), normalize]))
         usual = rate(images for images, _ in DataLoader(folder, BATCH, shuffle=True, num_workers=2))
 
-        samples, codec = as_examples(read_samples(str(data))), Codec(View(256, 256), jpeg=True)
+        samples = as_examples(read_samples(str(data)))
+        codec = Codec(View(256, 256), jpeg=True, whole=True)
         with session(ResourceSettings()) as plan:
             ingest, started = (
                 Ingest(Location.of(scratch), "data", samples, codec, 0),

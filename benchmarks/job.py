@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
@@ -42,7 +43,7 @@ if __name__ == "__main__":
         }
         for name, words in commands.items():
             print(f"{name}: {timed(python, '-m', 'univ_ray', *words)[0]:.2f} s", flush=True)
-        for kind in ("plain", "tuned"):
+        for kind in sys.argv[1:] or ("plain", "tuned"):
             seconds, text = timed(python, "-m", "benchmarks.plain_script", root, EPOCHS, kind)
             mean = fmean(json.loads(text).values())
             print(

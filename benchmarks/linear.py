@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import resource
 import sys
 import warnings
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 from sklearn.linear_model import SGDClassifier
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
-from benchmarks.measure import shared_data, timed
+from benchmarks.measure import in_new_process, shared_data, timed
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.reading import read_views
 from univ_ray.data.samples import single_labels
@@ -56,9 +58,26 @@ def compare(name: str, features: np.ndarray, labels: np.ndarray) -> None:
         )
 
 
+def added_memory(loss: str, rows: int = 50_000, width: int = 256, classes: int = 1000) -> float:
+    """Measure the megabytes by which the probe's selection raises a process's peak."""
+    rng = np.random.default_rng(0)
+    labels = np.arange(rows) % classes
+    features = rng.standard_normal((classes, width), np.float32)[labels]
+    for block in np.split(features, 50):
+        block += 3 * rng.standard_normal(block.shape, np.float32)
+    LinearProbe(loss=loss).fit(features[:200], labels[:200] % 2)  # type: ignore[arg-type]
+    before = psutil.Process().memory_info().rss
+    LinearProbe(loss=loss).fit(features, labels)  # type: ignore[arg-type]
+    return (1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6
+
+
 SETS = {"cub200": birds, "flowers102": flowers}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for name in sys.argv[1:] or SETS:
-        compare(name, *SETS[name]())
+    for name in sys.argv[1:] or [*SETS, "squared_hinge", "logistic"]:
+        if name in SETS:
+            compare(name, *SETS[name]())
+        else:
+            added = in_new_process("benchmarks.linear", f"added_memory({name!r})", {})
+            print(f"{name} on 50,000 x 256, 1,000 classes: {added:.0f} MB more", flush=True)

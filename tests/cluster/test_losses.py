@@ -161,6 +161,20 @@ def test_a_dead_driver_resumes_into_the_same_run(start, out, undisturbed, tmp_pa
     assert (run.info.run_id, run.info.status) == (first.info.run_id, "FINISHED")
 
 
+def test_data_that_only_the_driver_has_by_name_is_copied_for_the_workers(cluster, bucket, tmp_path):
+    hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*hidden, "true"]).returncode:
+        pytest.skip("it needs the right to mount")
+    job = ["transfer", "--model", "bow:words=4:size=24", "--target", "demo:symbols"]
+    subprocess.run(
+        [*hidden, sys.executable, "-m", "univ_ray", *job, "--out", f"{bucket}/named"],
+        env=os.environ | {"RAY_ADDRESS": cluster.address, "XDG_CACHE_HOME": str(tmp_path)},
+        check=True,
+    )
+    assert b"symbols" in (bucket / "named/scores.csv").read_bytes()
+    assert not any(info.path.endswith(".png") for info in (bucket / "named/stages").walk())
+
+
 def test_a_second_job_on_one_output_is_refused(start, bucket):
     with sole_use(bucket / "busy"):
         assert "another job is writing" in output(start(bucket / "busy"), status=2)

@@ -34,7 +34,9 @@ def manifest(root, folders=2):
     for number, (_, content) in enumerate(IMAGES):
         write(root / f"images/{number % folders}/{number}.bmp", content)
     rows = (f"images/{n % folders}/{n}.bmp,c{label}\n" for n, (label, _) in enumerate(IMAGES))
-    return write(root / "list.csv", "path,label\n" + "".join(rows) + "images/0/gone.bmp,c0\n")
+    return write(
+        root / "list.csv", "path,label\n" + next(rows) + "images/0/gone.bmp,c0\n" + "".join(rows)
+    )
 
 
 def scattered(root):
@@ -75,7 +77,7 @@ def test_requests_do_not_grow_with_the_images(layout, bucket, tmp_path, monkeypa
     ingested(remote / file.name, tmp_path / "first")  # It reads everything, once.
     with bucket.counting() as planning:
         stage = ingested(remote / file.name, tmp_path / "remote")
-    assert planning["requests"] < COUNT / 2
+    assert planning["requests"] < COUNT / 4
     with bucket.counting() as reading:
         stage.execute(ON_THE_DRIVER)
     if stage.samples.packed:

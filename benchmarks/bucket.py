@@ -1,0 +1,124 @@
+"""Planning, ingest, streaming and feature extraction from a bucket that answers after 20 ms."""
+
+import io
+import os
+import tarfile
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.measure import shared_data, timed
+from benchmarks.mock_bucket import Bucket, mock_bucket
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.data.images import View
+from univ_ray.data.ingest import Ingest
+from univ_ray.data.loader import Loader
+from univ_ray.data.samples import Samples, single_labels
+from univ_ray.data.shards import Codec, Shards, VectorCodec
+from univ_ray.models.extractor import Extractor
+from univ_ray.models.features import Computation, Setup, extract_shards
+from univ_ray.models.network import Network
+from univ_ray.models.spec import NetworkSpec
+from univ_ray.runtime.plan import ON_THE_DRIVER
+from univ_ray.storage import Location
+from univ_ray.threads import ahead
+from univ_ray.training.stage import SHUFFLE_BYTES
+
+IMAGES, BATCH, VIEW = 1024, 256, View(224, 256)
+GPU_TRAINS, GPU_EMBEDS = 1500, 4000  # images a second, of the stand-in
+CORES = os.cpu_count() or 1
+
+
+def lay_out(root: Path) -> None:
+    """Write full-size photographs under a manifest, and into a tar."""
+    photos = sorted(shared_data("imagenet-full-size").glob("*.JPEG"))
+    (root / "loose").mkdir(parents=True)
+    lines = ["path,label"]
+    with tarfile.open(root / "packed.tar", "w") as tar:
+        for number in range(IMAGES):
+            content = photos[number % len(photos)].read_bytes()
+            (root / f"loose/{number}.jpg").write_bytes(content)
+            lines.append(f"loose/{number}.jpg,c{number % 2}")
+            for suffix, data in {"jpg": content, "cls": b"%d" % (number % 2)}.items():
+                member = tarfile.TarInfo(f"{number}.{suffix}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    (root / "manifest.csv").write_text("\n".join(lines), "utf-8")
+
+
+def listed(file: Location) -> Samples:
+    return Catalogue().examples(str(file), 0, [])
+
+
+def ingested(samples: Samples, store: Location) -> Ingest:
+    stage = Ingest(store, "data", samples, Codec.for_training(VIEW, samples), 0)
+    stage.execute(replace(ON_THE_DRIVER, threads=CORES))
+    return stage
+
+
+def reading(bucket: Bucket, local: Location, name: str) -> Ingest:
+    for attempt in ("first", "again"):
+        with bucket.counting() as made:
+            seconds, samples = timed(listed, bucket.root / "data" / name)
+        print(f"{name}, planning, {attempt}: {seconds:.1f} s, {made['requests']} requests")
+    here = ingested(listed(local / "data" / name), local / f"here-{name}").seconds
+    with bucket.counting("/data/") as made:
+        stage = ingested(samples, local / f"there-{name}")
+    print(
+        f"{name}, ingest: {stage.seconds:.1f} s, {stage.seconds / here:.2f}x the local time, "
+        f"{made['requests']} requests, {made['bytes'] / 1e6:.0f} MB"
+    )
+    return stage
+
+
+def streaming(shards: Shards) -> None:
+    loader = Loader(shards, single_labels, BATCH, False, 0, SHUFFLE_BYTES)
+    seconds, _ = timed(sum, (1 for _ in loader.training(0, 0, 1)))
+    print(f"streaming, at most {shards.rows / seconds:,.0f} images/s of {shards.rows:,}")
+    busy, started = 0.0, time.perf_counter()
+    for _ in loader.training(1, 0, 1):
+        time.sleep(BATCH / GPU_TRAINS)
+        busy += BATCH / GPU_TRAINS
+    print(f"streaming, a stand-in GPU is {busy / (time.perf_counter() - started):.1%} busy")
+
+
+class StandIn(Computation):
+    def __call__(self, extractor: Extractor, contents: np.ndarray) -> list[pa.Array]:
+        time.sleep(len(contents) / GPU_EMBEDS)
+        return [VectorCodec.encode(np.zeros((len(contents), 2048), np.float32))]
+
+
+def extraction(shards: Shards, local: Location, out: Location) -> None:
+    Network(NetworkSpec(backbone="small", view=VIEW)).save(local)
+    extract = partial(
+        extract_shards, Setup(local, "", "cpu", "fp32", None), StandIn(), shards, None, out
+    )
+    parts = [(piece, np.full(piece.stop, -1)) for piece in shards.pieces[:8]]
+    extract(1, parts[:1])
+    in_turn = timed(lambda: [extract(1, [part]) for part in parts[:4]])[0]
+    overlapped = timed(extract, CORES, parts)[0]
+    rates = 4 * IMAGES / in_turn, 8 * IMAGES / overlapped
+    print("extraction, images/s: {:.0f} in turn on one thread, {:.0f} overlapped".format(*rates))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, mock_bucket(delay=0.02) as bucket:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        lay_out(Path(scratch, "data"))
+        local = Location.of(scratch)
+        files = [info.path.removeprefix(f"{scratch}/") for info in (local / "data").walk()]
+        list(ahead(lambda f: (bucket.root / f).write_bytes((local / f).read_bytes()), files, 16))
+        reading(bucket, local, "packed.tar")
+        stage = reading(bucket, local, "manifest.csv")
+        stage.folder.copy_to(bucket.root / "shards")
+        size = sum(info.size for info in stage.folder.walk())
+        print(f"{size / IMAGES / 1000:.0f} kB an image")
+        shards = replace(stage.shards.undecoded(), folder=bucket.root / "shards")
+        shards = replace(shards, pieces=shards.pieces * 100)
+        streaming(shards)
+        extraction(shards, local, bucket.root / "features")
