@@ -38,7 +38,7 @@ def on_cpus(out, *words):
     shutil.copytree(out.with_name("gpu") / "stages/ingest", out / "stages/ingest")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrainingStage, "fit", TrainingStage.fit_briefly)
-        patch.setattr(remote, "_in_a_task", lambda _, __, function, *given: function(*given))
+        patch.setattr(remote, "_in_a_task", lambda _, call: call())
         run(*words, "--out", out, "resources={gpu: false, concurrent: 1}")
     return scores(out)
 

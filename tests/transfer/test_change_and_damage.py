@@ -64,7 +64,6 @@ def test_a_copy_reuses_every_stage(root, capsys):
 def test_new_images_alone_are_read_and_embedded_and_give_what_a_fresh_run_does(root, monkeypatch):
     from univ_ray.data.shards import Codec
     from univ_ray.models.extractor import Extractor
-    from univ_ray.runtime import remote
 
     before = stages(root / "out")
     (root / "data/red/0.png").unlink()
@@ -74,7 +73,9 @@ def test_new_images_alone_are_read_and_embedded_and_give_what_a_fresh_run_does(r
     done = SimpleNamespace(read=[], embedded=[])
     encode, embed = Codec.encode, Extractor.of_pixels
     with monkeypatch.context() as patch:
-        patch.setattr(remote, "_in_a_task", lambda _, __, function, *given: function(*given))
+        patch.setattr(
+            "univ_ray.models.features.run_remotely", lambda _, function, *given: function(*given)
+        )
         patch.setattr(Codec, "encode", lambda c, file: done.read.append(1) or encode(c, file))
         patch.setattr(Extractor, "of_pixels", lambda e, x: done.embedded.extend(x) or embed(e, x))
         assert transfer(root) == 0

@@ -100,6 +100,8 @@ class Catalogue:
             warning = f"Its networks trained on {seen:,} copies of images that a target holds out."
             found = replace(found, warnings=(*found.warnings, f"{warning} {_ANEW}"))
         self.records.remember(key, found.table)
+        if role != "target" and "sketch" in found.table.column_names:  # two thirds of its memory
+            found = replace(found, table=found.table.drop_columns("sketch"))
         return audited(found, is_target=role == "target")
 
     def read(self, listing: Samples, images: bool = True) -> Samples:

@@ -22,6 +22,7 @@ from univ_ray.data.samples import Samples, with_column
 from univ_ray.data.scanner import Scanner
 from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError
+from univ_ray.runtime.memory import release_unused
 from univ_ray.storage import Location, replacing
 
 _FORMAT = 1
@@ -30,11 +31,13 @@ _FOUND = pa.schema(
 )
 _KNOWN = _FOUND.append(pa.field("place", pa.string())).append(pa.field("stamp", pa.string()))
 _IMAGES_AT_ONCE = 512
+_ROW_GROUP = 2**15
 _RANGE_SAMPLE = 64
 
 
 def scanned(samples: Samples, images: bool = True, scanner: Scanner = Scanner()) -> Samples:  # noqa: B008
     """Add `content`, `sketch`, `peak` and `fault` to the table, of images or of ready features."""
+    release_unused()
     table = samples.table
     parts = table["part"].cast(pa.string()).fill_null("")
     places = pc.binary_join_element_wise(table["file"], parts, "#")
@@ -52,7 +55,8 @@ def scanned(samples: Samples, images: bool = True, scanner: Scanner = Scanner())
         kept = known.filter(~pc.field("place").isin(found["place"]))
         known = pa.concat_tables([kept, found])
         with contextlib.suppress(OSError, InputError), replacing(file.uri) as unfinished:
-            pq.write_table(known, unfinished, write_page_checksum=True)
+            pq.write_table(known, unfinished, _ROW_GROUP, write_page_checksum=True)
+    release_unused()
     positions = pc.index_in(places, known["place"]).to_numpy()
     # Usually they are in order, and a million sketches are a third of a gigabyte.
     in_order = np.array_equal(positions, np.arange(len(known)))
@@ -80,7 +84,8 @@ def number_for(content: bytes) -> int:
 
 def _remembered(file: Location) -> pa.Table:
     try:
-        return pq.read_table(file.open(), schema=_KNOWN, page_checksum_verification=True)
+        stored = pq.ParquetFile(file.open(), pre_buffer=False, page_checksum_verification=True)
+        return pa.Table.from_batches(stored.iter_batches(use_threads=False), _KNOWN)
     except (OSError, pa.ArrowException):
         return _KNOWN.empty_table()
 

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from univ_ray.runtime.memory import release_unused
+
 Pairs = tuple[np.ndarray, np.ndarray]  # row numbers
 
 _SIDE = 16
@@ -28,6 +30,7 @@ def sketch_of(image: Image.Image) -> bytes:
 
 def copy_sets(table: pa.Table) -> np.ndarray:
     """Number the rows of a scanned table, so that copies of one picture have one number."""
+    release_unused()
     drawn = np.flatnonzero(table["sketch"].is_valid())
     # Sorted, so that the pairs do not depend on the files' names.
     drawn = drawn[np.argsort(table["content"].to_numpy()[drawn], kind="stable")]
@@ -61,11 +64,15 @@ def _near_pairs(sketches: np.ndarray) -> Iterator[Pairs]:
     if len(sketches) < 2:
         return
     starts = range(0, len(sketches), _AT_ONCE)
-    bits = np.concatenate([_hash_bits(sketches[start : start + _AT_ONCE]) for start in starts])
+    packed = [
+        np.packbits(_hash_bits(sketches[start : start + _AT_ONCE]), axis=1) for start in starts
+    ]
     rng = np.random.default_rng(0)
     proposed = []
     for _ in range(_ORDERS):  # Charikar (2002)
-        hashes = np.packbits(bits.take(rng.permutation(64), axis=1)).view(np.uint64)
+        places = rng.permutation(64)
+        shuffled = (np.unpackbits(block, axis=1).take(places, axis=1) for block in packed)
+        hashes = np.concatenate([np.packbits(bits).view(np.uint64) for bits in shuffled])
         order = np.argsort(hashes, kind="stable")
         for step in range(1, _REACH + 1):
             low, high = np.sort([order[:-step], order[step:]], axis=0)

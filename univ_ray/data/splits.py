@@ -53,7 +53,9 @@ def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> S
         notes.append("It has no validation split, so its test split is the validation split.")
     notes += hold_out(samples, splits, {"val": SOURCE_VALIDATION_SHARE}, seed)
     samples = _with_splits(samples, splits, notes)
-    return replace(samples, table=samples.table.filter(splits != "test"))
+    if "test" in splits:
+        samples = replace(samples, table=samples.table.filter(splits != "test"))
+    return samples
 
 
 def as_examples(samples: Samples, targets: Iterable[Samples] = ()) -> Samples:

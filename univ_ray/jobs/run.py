@@ -23,6 +23,7 @@ from univ_ray.report.findings import Findings
 from univ_ray.report.page import write_report
 from univ_ray.report.tables import print_findings, write_tables
 from univ_ray.runtime.locks import make_writable, sole_use
+from univ_ray.runtime.memory import release_unused
 from univ_ray.runtime.stages import Stage
 from univ_ray.storage import Location, digest
 from univ_ray.tracking.runs import Tracker
@@ -45,6 +46,7 @@ class Job:
         catalogue = catalogue or Catalogue(stage_store(settings), settings)
         comparison = self.planner(settings, catalogue)
         catalogue.check()
+        release_unused()
         return comparison
 
     def preview(self, settings: JobSettings) -> None:

@@ -5,11 +5,10 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-import pyarrow as pa
-
 from univ_ray.data.ingest import Ingest
 from univ_ray.jobs import facts
 from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, shortfall
+from univ_ray.runtime.memory import release_unused
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import Stage
@@ -33,7 +32,7 @@ class Watcher:
 
     def watch(self, stages: Sequence[Stage], plan: Plan) -> None:
         """Run the stages."""
-        pa.default_memory_pool().release_unused()  # Long listings leave much behind.
+        release_unused()
         if not all(stage.done for stage in stages):
             with self._ticking() if plan.in_process else contextlib.nullcontext():
                 for running in run_stages(stages, plan):

@@ -31,14 +31,15 @@ class _Match(NamedTuple):
 class Finder:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
+        self._namesakes: dict[str, dict[Key, list[tuple[str, Key]]]] = {}
 
     def names_image(self, cell: object) -> bool:
-        return _key(str(cell))[-1:] in self._by_ending
+        return _key(str(cell))[-1] in self._by_name
 
     def is_path(self, text: str) -> bool:
         """Say whether all of the text, spaces included, is the end of an image's path."""
         key = _key(text)
-        return any(own[-len(key) :] == key for _, own in self._by_ending.get(key[-2:], ()))
+        return any(own[-len(key) :] == key for _, own in self._ending_in(key[-2:]))
 
     def find(
         self, names: Sequence[str], folders: Sequence[str], splits: Sequence[str] = ()
@@ -75,13 +76,28 @@ class Finder:
         return files
 
     @cached_property
-    def _by_ending(self) -> dict[Key, list[tuple[str, Key]]]:
-        found = defaultdict(list)
+    def _by_name(self) -> dict[str, list[str]]:
+        """The images, by the last part of their key. The whole keys would take a kilobyte each."""
+        found: dict[str, list[str]] = {}
         for path in self.tree.images:
-            key = _key(path)
-            for ending in {key[-1:], key[-2:]}:
-                found[ending].append((path, key))
-        return dict(found)
+            if (name := _key(path)[-1]) in found:
+                found[name].append(path)
+            else:
+                found[name] = [path]
+        return found
+
+    def _ending_in(self, ending: Key) -> list[tuple[str, Key]]:
+        """List the images whose keys end in these one or two parts."""
+        name = ending[-1]
+        paths = self._by_name.get(name, [])
+        if len(paths) < 2:
+            return [(path, key) for path in paths if (key := _key(path))[-len(ending) :] == ending]
+        if name not in self._namesakes:
+            self._namesakes[name] = found = defaultdict(list)
+            for path, key in zip(paths, map(_key, paths), strict=True):
+                for end in {key[-1:], key[-2:]}:
+                    found[end].append((path, key))
+        return self._namesakes[name].get(ending, [])
 
     def _anywhere(
         self, names: Sequence[str], here: str, splits: Sequence[str], root: str
@@ -113,7 +129,7 @@ class Finder:
 
     def _matches(self, name: str, key: Key, shared: int, is_unique: bool) -> list[_Match]:
         """List the images whose paths end most like the name. All names share `shared` folders."""
-        near = self._by_ending.get(key[-2:]) or self._by_ending.get(key[-1:], [])
+        near = self._ending_in(key[-2:]) or self._ending_in(key[-1:])
         if len(near) > _MOST_NAMESAKES:
             near = [(path, own) for path, own in near if own[-3:] == key[-3:]] or near[:2]
         overlaps = [len(posixpath.commonprefix([key[::-1], own[::-1]])) for _, own in near]

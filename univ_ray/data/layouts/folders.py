@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import IMAGES, MASKS, PART_OF_CLASS, STORAGE, UNLABELLED
@@ -31,7 +32,12 @@ class Placement:
 
 def placed(tree: Tree) -> Placement:
     found = Placement()
-    folders = {path: tuple(map(_without_zip, path.split("/")[:-1])) for path in tree.images}
+
+    @cache  # A million images then share a thousand tuples.
+    def parts_of(folder: str) -> tuple[str, ...]:
+        return tuple(map(_without_zip, folder.split("/"))) if folder else ()
+
+    folders = {path: parts_of(path.rpartition("/")[0]) for path in tree.images}
     if levels := tree.options["levels"]:
         return _by_levels(folders, levels.split("/"), tree.options)
     found.reasons = dict.fromkeys(_masks(folders), "it is a mask of another image")
