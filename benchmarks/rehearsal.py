@@ -1,6 +1,6 @@
 """configs/imagenet.yaml through `ray job submit` on three nodes, one of which is lost on the way.
 
-python -m benchmarks.rehearsal [--share 0.1 1] [--data DIR] [KEY=VALUE ...]
+python -m benchmarks.rehearsal [--share 0.1 1] [--data DIR] [--out DIR] [KEY=VALUE ...]
 """
 
 import argparse
@@ -119,6 +119,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--share", type=float, nargs="+", default=[0.1, 1])
     parser.add_argument("--data", type=Path, help="where the generated images are kept")
+    parser.add_argument("--out", type=Path, help="where the outputs are kept")
     parser.add_argument("settings", nargs="*")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -129,5 +130,5 @@ if __name__ == "__main__":
             if not folder.exists():
                 lay_out(folder, share)
         for share, folder in folders.items():
-            out = Path(scratch, f"out-{share:g}")
+            out = Path(arguments.out or scratch, f"out-{share:g}")
             show(out, rehearse(folder, out, arguments.settings))

@@ -133,7 +133,7 @@ class Location:
     def read_listed(self, size: int) -> bytes:
         """Read a file whose size a listing gave, without the request that would ask for it."""
         if not self.scheme:
-            return self.read_bytes()
+            return Path(self.path).read_bytes()
         from pyarrow.dataset import IpcFileFormat  # Only a fragment can be told the size.
 
         with IpcFileFormat().make_fragment(self.path, self.fs, file_size=size).open() as file:

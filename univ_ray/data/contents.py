@@ -46,7 +46,8 @@ def scanned(samples: Samples, images: bool = True, scanner: Scanner = Scanner())
     known = _remembered(file)
     stamps = known["stamp"].take(pc.index_in(places, known["place"]))
     new = table.append_column("place", places)
-    new = new.filter(pc.not_equal(stamps, table["stamp"]).fill_null(True))
+    if len(known):
+        new = new.filter(pc.not_equal(stamps, table["stamp"]).fill_null(True))
     if len(new):
         unread = replace(samples, table=new)
         found = pa.concat_tables(

@@ -14,6 +14,7 @@ from univ_ray.runtime.memory import release_unused
 Pairs = tuple[np.ndarray, np.ndarray]  # row numbers
 
 _SIDE = 16
+_BYTES = _SIDE**2 + 3
 _ORDERS = 24  # of the hash's bits; rows that sort side by side in one of them are compared
 _REACH = 3
 _MOST_BITS = 16
@@ -33,15 +34,9 @@ def copy_sets(table: pa.Table) -> np.ndarray:
     release_unused()
     drawn = np.flatnonzero(table["sketch"].is_valid())
     # Sorted, so that the pairs do not depend on the files' names.
-    drawn = drawn[np.argsort(table["content"].to_numpy()[drawn], kind="stable")]
-    places = np.full(len(table), -1)
-    places[drawn] = np.arange(len(drawn))
-    sketches = np.empty((len(drawn), _SIDE**2 + 3), np.uint8)
-    for start in range(0, len(table), _AT_ONCE):
-        joined = b"".join(table["sketch"][start : start + _AT_ONCE].drop_null().to_pylist())
-        own = places[start : start + _AT_ONCE]
-        sketches[own[own >= 0]] = np.frombuffer(joined, np.uint8).reshape(-1, sketches.shape[1])
-    near = [(drawn[one], drawn[other]) for one, other in _near_pairs(sketches)]
+    order = np.argsort(table["content"].to_numpy()[drawn], kind="stable")
+    pairs = _near_pairs(_Sketches(table["sketch"]), order)
+    near = [(drawn[one], drawn[other]) for one, other in pairs]
     return components(len(table), [equal_pairs(table["content"].to_numpy()), *near])
 
 
@@ -60,12 +55,35 @@ def components(rows: int, pairs: list[Pairs]) -> np.ndarray:
     return csgraph.connected_components(graph, directed=False)[1]
 
 
-def _near_pairs(sketches: np.ndarray) -> Iterator[Pairs]:
-    if len(sketches) < 2:
+class _Sketches:
+    """A column's sketches, without its nulls, as views of Arrow's memory."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self.blocks = []
+        for chunk in column.chunks:
+            if count := len(chunk) - chunk.null_count:
+                _, offsets, values = chunk.buffers()
+                first = np.frombuffer(offsets, np.int32)[chunk.offset]
+                own = np.frombuffer(values, np.uint8, count * _BYTES, first).reshape(count, _BYTES)
+                self.blocks += np.split(own, range(_AT_ONCE, count, _AT_ONCE))
+        self.starts = np.cumsum([0, *map(len, self.blocks)])
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), _BYTES), np.uint8)
+        order = np.argsort(rows)
+        runs = np.split(order, np.searchsorted(rows[order], self.starts[1:-1]))
+        for block, start, own in zip(self.blocks, self.starts, runs, strict=False):
+            found[own] = block[rows[own] - start]
+        return found
+
+
+def _near_pairs(sketches: _Sketches, rows: np.ndarray) -> Iterator[Pairs]:
+    if len(rows) < 2:
         return
-    starts = range(0, len(sketches), _AT_ONCE)
+    starts = range(0, len(rows), _AT_ONCE)
     packed = [
-        np.packbits(_hash_bits(sketches[start : start + _AT_ONCE]), axis=1) for start in starts
+        np.packbits(_hash_bits(sketches[rows[start : start + _AT_ONCE]]), axis=1)
+        for start in starts
     ]
     rng = np.random.default_rng(0)
     proposed = []
@@ -77,10 +95,10 @@ def _near_pairs(sketches: np.ndarray) -> Iterator[Pairs]:
         for step in range(1, _REACH + 1):
             low, high = np.sort([order[:-step], order[step:]], axis=0)
             close = np.bitwise_count(hashes[low] ^ hashes[high]) <= _MOST_BITS
-            proposed.append(low[close] * len(sketches) + high[close])
+            proposed.append(low[close] * len(rows) + high[close])
     numbers = np.unique(np.concatenate(proposed))
     for start in range(0, len(numbers), _AT_ONCE):
-        one, other = np.divmod(numbers[start : start + _AT_ONCE], len(sketches))
+        one, other = (rows[n] for n in np.divmod(numbers[start : start + _AT_ONCE], len(rows)))
         alike = _alike(sketches[one], sketches[other])
         yield one[alike], other[alike]
 

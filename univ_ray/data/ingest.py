@@ -175,7 +175,8 @@ class Ingest(DataStage):
         if self.samples.packed and not earlier:
             read = partial(_decode_pass, root=root, codec=codec, threads=threads)
             return sorted_and_written(passes(root, table, codec.rows_per_shard), read)
-        by_split = [table.filter(pc.field("split") == s) for s in pc.unique(table["split"])]
+        counts = pc.value_counts(table["split"]).field("counts").to_numpy()
+        by_split = map(table.slice, np.cumsum(counts) - counts, counts)
         parts = [part for rows in by_split for part in pieces(rows, codec.rows_per_shard)]
         few = np.sum(positions < 0) <= _FEW_IMAGES and len(table) * codec.row_bytes <= _FEW_BYTES
         if few or plan.in_process:

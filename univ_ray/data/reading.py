@@ -19,6 +19,7 @@ from univ_ray.storage import IN_FLIGHT, Location
 from univ_ray.threads import ahead
 
 MANY_IMAGES = 25_000  # Up to these, the driver's threads are done sooner than Ray Data has started.
+_FILES_PER_THREAD, _DISK_READERS = 8, 4
 T = TypeVar("T")
 Part = tuple[list[str], np.ndarray, list[Skipped]]  # ids, their features, and what was unreadable
 Read = tuple[pa.Table, list[T], list[Skipped]]
@@ -60,9 +61,8 @@ def passes(root: Location, table: pa.Table, rows: int) -> list[pa.Table]:
 
 
 def pieces(table: pa.Table, rows: int) -> list[pa.Table]:
-    # take, not slice: a slice would carry the whole table's buffers to a worker.
-    starts = range(0, len(table), rows)
-    return [table.take(np.arange(start, min(start + rows, len(table)))) for start in starts]
+    """Slice the table. Ray's serialiser sends a slice without the rest, which pickle does not."""
+    return [table.slice(start, rows) for start in range(0, len(table), rows)]
 
 
 def read_images(
@@ -141,7 +141,11 @@ def _contents(root: Location, rows: pa.Table) -> Iterator[Content]:
             loose.append((row, File(file, stamp)))
         else:
             packed.setdefault(file, {})[part] = row
-    yield from ahead(fetch, loose, IN_FLIGHT if root.scheme else 1)
+    # A disk makes a reader wait too, but a thread for each small file would cost more than that.
+    step, threads = (1, IN_FLIGHT) if root.scheme else (_FILES_PER_THREAD, _DISK_READERS)
+    runs = (loose[start : start + step] for start in range(0, len(loose), step))
+    for contents in ahead(lambda run: list(map(fetch, run)), runs, threads):
+        yield from contents
     for file, row_of_part in packed.items():
         read = parquet_images if _is_parquet(file) else tar_images
         for part, content in read(root / file, set(row_of_part)):

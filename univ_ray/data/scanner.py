@@ -17,6 +17,7 @@ from univ_ray.terminal import Progress
 from univ_ray.threads import ahead
 
 T = TypeVar("T")
+_PER_CORE = 16  # items in one execution
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,13 @@ class Scanner:
     ) -> Iterator[T]:
         with session(self.resources, Demand(len(items), gpu=False)) as plan:
             check_cluster(None, [root], plan, progress.note)
-            for result in map_items(items, partial(_or_refusal, function), cpus=1):
-                if isinstance(result, InputError):
-                    raise result
-                yield result
+            step = _PER_CORE * plan.capacity  # Ray Data holds several copies of what it is given.
+            for start in range(0, len(items), step):
+                own = items[start : start + step]
+                for result in map_items(own, partial(_or_refusal, function), cpus=1):
+                    if isinstance(result, InputError):
+                        raise result
+                    yield result
 
 
 def _or_refusal(function: Callable[[Any], T], item: Any) -> T | InputError:

@@ -324,8 +324,9 @@ def shuffled(samples: Samples, seed: int) -> pa.Table:
     else:
         order = np.random.default_rng(seed).permutation(len(samples))
     unneeded = {"sketch", "group_name"}.intersection(samples.table.column_names)
+    order = order[pc.sort_indices(samples.table["split"].take(order)).to_numpy()]
     table = samples.table.drop_columns(unneeded).take(order)
-    return table.sort_by("split").append_column("row", pa.array(np.arange(len(samples))))
+    return table.append_column("row", pa.array(np.arange(len(samples))))
 
 
 def write_shard(file: Location, rows: pa.Table) -> None:

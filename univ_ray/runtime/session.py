@@ -113,6 +113,7 @@ def connected(settings: ResourceSettings) -> Iterator[None]:
                 for handler in logging.getLogger(name).handlers:
                     if handler.name and "console" in handler.name:
                         handler.setLevel(logging.CRITICAL)
+        ray.put(None)  # Only then does Ray pickle a table's slice without the rest of the table.
         configure_data()
         yield
 
