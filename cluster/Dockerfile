@@ -17,7 +17,7 @@ WORKDIR /opt/univ-ray
 COPY . .
 # The head's autoscaler and MLflow need the clouds' own clients. Ray's version is kuberay.yaml's.
 RUN pip install --no-cache-dir '.[huggingface]' ray==2.61.0 \
-    boto3 cryptography google-api-python-client google-cloud-storage
+    cryptography google-api-python-client google-cloud-storage
 
 ENV RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true RAY_AUTH_MODE=token
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -19,9 +19,9 @@ import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
 from univ_ray.errors import InputError
-from univ_ray.threads import ahead
+from univ_ray.s3 import read_object
+from univ_ray.threads import IN_FLIGHT, ahead
 
-IN_FLIGHT = 32  # requests to a bucket, each of which mostly waits
 REQUEST_BYTES = 2**24
 _FEW_FILES = 50
 
@@ -130,14 +130,15 @@ class Location:
         """Open a file that is read forwards in small steps. In a bucket each would be a request."""
         return io.BufferedReader(self.open(), REQUEST_BYTES) if self.scheme else self.open()
 
-    def read_listed(self, size: int) -> bytes:
-        """Read a file whose size a listing gave, without the request that would ask for it."""
+    def read_at_once(self) -> bytes:
+        """Read one of many small files, without the request that would ask for its size."""
         if not self.scheme:
             return Path(self.path).read_bytes()
-        from pyarrow.dataset import IpcFileFormat  # Only a fragment can be told the size.
-
-        with IpcFileFormat().make_fragment(self.path, self.fs, file_size=size).open() as file:
-            return file.read()
+        is_s3 = isinstance(self.fs, arrow_fs.S3FileSystem)
+        if is_s3 and (content := read_object(self.fs, self.path)) is not None:
+            return content
+        with self.fs.open_input_stream(self.path, compression=None) as stream:
+            return stream.read()
 
     def read_bytes(self) -> bytes:
         with self.open() as file:

@@ -9,6 +9,8 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+IN_FLIGHT = 32  # requests to a bucket, each of which mostly waits
+
 
 def ahead(
     function: Callable[[T], R], items: Iterable[T], threads: int, depth: int | None = None

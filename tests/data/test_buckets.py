@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.mock_bucket import mock_bucket
-from tests.helpers import encoded, picture, write
+from tests.helpers import encoded, free_port, picture, write
+from univ_ray import s3
 from univ_ray.data import shards
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.images import View
@@ -91,6 +92,17 @@ def test_requests_do_not_grow_with_the_images(layout, bucket, tmp_path, monkeypa
     assert (stage.key, stage.result) == (local.key, local.result)
     assert stage.rows() == COUNT
     assert np.array_equal(stage.shards.read_all()[1], local.shards.read_all()[1])
+
+
+def test_a_file_comes_from_its_own_server_whatever_the_environment_names(bucket, monkeypatch):
+    (file := bucket.root / "a b+é.gz").write_bytes(b"content")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    s3._client.cache_clear()
+    with bucket.counting() as made:
+        assert file.read_at_once() == b"content"
+    assert made["requests"] == 1
+    with pytest.raises(FileNotFoundError):
+        (bucket.root / "gone").read_at_once()
 
 
 @pytest.mark.parametrize("where", ["disk", "bucket"])

@@ -1,6 +1,7 @@
-"""Each job's stages keep the keys that 0.1.0 gave them, so an upgrade trains nothing again.
+"""Each job's stages keep the keys that each release gave them, so an upgrade trains nothing again.
 
-keys.json is what `python -m tests.stored.test_keys` prints at that release. Never rewrite it.
+keys.json, of 0.1.0, and keys-0.2.0.json are what `python -m tests.stored.test_keys` printed at
+those releases. Never rewrite them.
 """
 
 import contextlib
@@ -90,6 +91,12 @@ def test_planning_gives_the_released_keys_and_writes_nothing(folder, job, monkey
     since = {"answers", *["ingest", "features", "probe"] * ("pretrained" in JOBS[job])}
     assert {key.partition("/")[0] for key in planned - released} <= since
     assert not (folder / "new").exists()
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_new_folder_gets_the_keys_of_0_2_0(folder, job):
+    released = json.loads((HERE / "keys-0.2.0.json").read_text())[job]
+    assert set(released.split()) <= set(keys(job).split())
 
 
 def test_a_new_option_changes_a_key_only_when_it_is_set():

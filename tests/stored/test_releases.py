@@ -18,11 +18,12 @@ SETTINGS = {"source": "data", "targets": "data", "out": "out", "image_size": 16}
 SETTINGS |= {"methods": "reference", "train": {"width": 8}}
 
 
-@pytest.fixture(autouse=True, params=["0.1.0"])
+@pytest.fixture(autouse=True, params=["0.1.0", "0.2.0"])
 def release(request, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    return request.param
 
 
 def test_models_give_the_same_features():
@@ -30,20 +31,23 @@ def test_models_give_the_same_features():
         assert features(model) == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_probe_gives_the_same_labels(capsys):
+def test_a_probe_gives_the_same_labels(release, capsys):
     assert main(["predict", "--model", MODELS[0], "--top-k", "1", "data/green"]) == 0
     printed = capsys.readouterr()
     assert {row["label"] for row in read_csv(printed.out)} == {"green"}
-    assert "not calibrated" in printed.err
-    assert main(["predict", "--model", MODELS[0], "--unknown", "data/green"]) == 2
+    is_first = release == "0.1.0"
+    assert ("not calibrated" in printed.err) == is_first
+    assert main(["predict", "--model", MODELS[0], "--unknown", "data/green"]) == 2 * is_first
 
 
-def test_every_stage_is_reused_and_can_be_read(ray_session):
+def test_every_stage_is_reused_and_can_be_read(release, ray_session):
     before = scores(Path("out"))
     comparison = job_named("muldip").plan(MuldipSettings(**SETTINGS))
-    assert [stage.kind for stage in comparison.stages() if not stage.done] == ["answers"]
+    new = [stage.kind for stage in comparison.stages() if not stage.done]
+    assert new == ["answers"] * (release == "0.1.0")
     shards = [stage.shards for stage in comparison.stages() if hasattr(stage, "shards")]
-    assert sorted(len(one.read_all()[1]) for one in shards) == [18, 30, 30]
+    trained_on = {"0.1.0": 18, "0.2.0": 15}[release]
+    assert sorted(len(one.read_all()[1]) for one in shards) == [trained_on, 30, 30]
     assert univ_ray.run("muldip", **SETTINGS) == {
         "reference": {"data": before["reference", "data"]}
     }
@@ -77,7 +81,7 @@ def test_an_upgraded_folder_keeps_its_networks_through_a_touch_and_its_splits_th
     assert before.items() < planned()[1].items()
 
 
-def test_cut_weights_are_found_without_a_checksum():
+def test_cut_weights_are_found_with_or_without_a_checksum():
     (file,) = Path("out/stages/train").glob("*/*.safetensors")
     assert not damage_in(Location.of(file.parent))
     file.write_bytes(file.read_bytes()[:-1])

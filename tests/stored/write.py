@@ -13,6 +13,8 @@ import safetensors.torch
 import univ_ray
 from tests.helpers import class_folders, write
 from univ_ray.cli import main
+from univ_ray.runtime.checksums import MARKER, checksums
+from univ_ray.storage import Location
 
 MULDIP = (
     "muldip --source data --target data --out out image_size=16 methods=reference train.width=8"
@@ -41,7 +43,9 @@ def coarsen_the_network():
     weights = safetensors.torch.load(file.read_bytes())
     coarse = {name: (w * 32).round() / 32 if w.ndim == 4 else w for name, w in weights.items()}
     file.write_bytes(safetensors.torch.save(coarse))
-    for folder in ("stages/features", "stages/probe", "models"):
+    marker = Location.of(file.with_name(MARKER))
+    marker.write_json(marker.read_json() | {"files": checksums(marker.parent)})
+    for folder in ("stages/features", "stages/probe", "stages/answers", "models"):
         shutil.rmtree(Path("out", folder))
 
 

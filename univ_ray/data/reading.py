@@ -15,8 +15,8 @@ from univ_ray.data.layouts.parquet_files import open_parquet
 from univ_ray.data.layouts.tars import is_compressed, tar_images
 from univ_ray.data.samples import File, Skipped
 from univ_ray.errors import InputError, some
-from univ_ray.storage import IN_FLIGHT, Location
-from univ_ray.threads import ahead
+from univ_ray.storage import Location
+from univ_ray.threads import IN_FLIGHT, ahead
 
 MANY_IMAGES = 25_000  # Up to these, the driver's threads are done sooner than Ray Data has started.
 _FILES_PER_THREAD, _DISK_READERS = 8, 4
@@ -129,7 +129,7 @@ def _contents(root: Location, rows: pa.Table) -> Iterator[Content]:
             return row, UnreadableImage("the file does not exist")
         # A refused or failed read says nothing about the image, and must not be cached.
         try:
-            return row, (root / file.path).read_listed(file.size)
+            return row, (root / file.path).read_at_once()
         except PermissionError:
             raise InputError(f"{root / file.path}: no permission to read it. Grant it.") from None
 

@@ -82,10 +82,10 @@ def _lease(leases: Location) -> Iterator[None]:
                     say(f"{leases.parent}: another job took it over during an outage.", stderr=True)
                     os.kill(os.getpid(), signal.SIGTERM)
                     break
-                own.write_json(time.time())
+                own.write_json(uuid.uuid4().hex)
 
     leases.mkdir()
-    own.write_json(0)
+    own.write_json(own.name)  # Its length never changes: a reader asks for that first.
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:

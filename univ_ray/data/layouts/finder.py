@@ -3,7 +3,7 @@
 import posixpath
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -93,10 +93,10 @@ class Finder:
         if len(paths) < 2:
             return [(path, key) for path in paths if (key := _key(path))[-len(ending) :] == ending]
         if name not in self._namesakes:
-            self._namesakes[name] = found = defaultdict(list)
+            found = self._namesakes[name] = {}
             for path, key in zip(paths, map(_key, paths), strict=True):
                 for end in {key[-1:], key[-2:]}:
-                    found[end].append((path, key))
+                    found.setdefault(end, []).append((path, key))
         return self._namesakes[name].get(ending, [])
 
     def _anywhere(

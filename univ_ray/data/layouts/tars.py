@@ -11,8 +11,8 @@ from univ_ray.data.images import is_image_name
 from univ_ray.data.layouts.tree import Tree, is_clutter
 from univ_ray.data.samples import File
 from univ_ray.errors import InputError
-from univ_ray.storage import IN_FLIGHT, Location
-from univ_ray.threads import ahead
+from univ_ray.storage import Location
+from univ_ray.threads import IN_FLIGHT, ahead
 
 _FORMAT = 1
 _LARGE_BYTES = 2**30
