@@ -26,7 +26,6 @@ from univ_ray.models.network import Network
 from univ_ray.models.spec import NetworkSpec
 from univ_ray.runtime.plan import ON_THE_DRIVER
 from univ_ray.storage import Location
-from univ_ray.threads import ahead
 from univ_ray.training.stage import SHUFFLE_BYTES
 
 IMAGES, BATCH, VIEW = 1024, 256, View(224, 256)
@@ -111,8 +110,7 @@ if __name__ == "__main__":
         os.environ["XDG_CACHE_HOME"] = scratch
         lay_out(Path(scratch, "data"))
         local = Location.of(scratch)
-        files = [info.path.removeprefix(f"{scratch}/") for info in (local / "data").walk()]
-        list(ahead(lambda f: (bucket.root / f).write_bytes((local / f).read_bytes()), files, 16))
+        bucket.uploaded(local / "data")
         reading(bucket, local, "packed.tar")
         stage = reading(bucket, local, "manifest.csv")
         stage.folder.copy_to(bucket.root / "shards")

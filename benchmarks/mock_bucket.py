@@ -17,6 +17,7 @@ from unittest import mock
 from pyarrow import fs
 
 from univ_ray.storage import Location
+from univ_ray.threads import ahead
 
 
 @dataclass
@@ -24,13 +25,26 @@ class Bucket:
     root: Location
     log: Path
 
+    def uploaded(self, folder: Location) -> Location:
+        """Copy a local folder to `data` in the bucket."""
+
+        def put(name: str) -> None:
+            (self.root / "data" / name).write_bytes((folder / name).read_bytes())
+
+        list(ahead(put, [info.path.removeprefix(f"{folder}/") for info in folder.walk()], 16))
+        return self.root / "data"
+
+    def requests(self) -> list[str]:
+        """List the requests so far, as `METHOD SIZE PATH`."""
+        return self.log.read_text("utf-8").splitlines()
+
     @contextlib.contextmanager
     def counting(self, containing: str = "") -> Iterator[Counter[str]]:
         """Count the requests meanwhile whose path has that in it, and the `bytes` of the GETs."""
         counts: Counter[str] = Counter()
-        start = self.log.stat().st_size
+        start = len(self.requests())
         yield counts
-        for line in self.log.read_bytes()[start:].decode().splitlines():
+        for line in self.requests()[start:]:
             method, size, path = line.split(" ", 2)
             if containing in path:
                 counts.update({method: 1, "requests": 1, "bytes": int(size) * (method == "GET")})

@@ -1,11 +1,11 @@
 """configs/imagenet.yaml through `ray job submit` on three nodes, one of which is lost on the way.
 
-python -m benchmarks.rehearsal [--share 0.1 1] [--data DIR] [--out DIR] [KEY=VALUE ...]
+python -m benchmarks.rehearsal [--share 0.1 1] [--bucket] [--data DIR] [--out DIR] [KEY=VALUE ...]
 """
 
 import argparse
 import contextlib
-import json
+import itertools
 import os
 import secrets
 import subprocess
@@ -14,12 +14,16 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
 from benchmarks.imagenet_data import CONFIG, lay_out
+from benchmarks.mock_bucket import Bucket, mock_bucket
+from univ_ray.runtime.checksums import MARKER
+from univ_ray.storage import Location
 
 # Every kind of stage, with a tiny network for one epoch. The other methods only add networks.
 TINY = (
@@ -34,6 +38,7 @@ class Look(NamedTuple):
     when: float
     driver_gb: float
     worker_gb: float  # of the largest
+    requests: int  # so far
 
 
 @contextlib.contextmanager
@@ -77,9 +82,17 @@ def lose_a_node(cluster: Any) -> None:
     cluster.add_node(num_cpus=1, **NODE)
 
 
-def rehearse(data: Path, out: Path, settings: list[str]) -> list[Look]:
-    os.environ |= {"UNIV_RAY_DATA": str(data), "XDG_CACHE_HOME": f"{out}-cache"}
+def has_checkpoint(out: Location, bucket: Bucket | None) -> bool:
+    if bucket:  # A look of our own would count among the job's requests.
+        return any("PUT" in one and "/progress.json" in one for one in bucket.requests())
+    return any(Path(out.path).glob("stages/train/*/checkpoints/*/progress.json"))
+
+
+def rehearse(
+    data: Location, out: Location, settings: list[str], bucket: Bucket | None
+) -> list[Look]:
     job = [sys.executable, "-m", "univ_ray", "muldip"]
+    os.environ["UNIV_RAY_DATA"] = str(data)
     with three_nodes() as cluster:
         submit = [str(Path(sys.executable).with_name("ray")), "job", "submit"]
         submit += ["--address", f"http://{cluster.head_node.webui_url}", "--", *job]
@@ -87,8 +100,9 @@ def rehearse(data: Path, out: Path, settings: list[str]) -> list[Look]:
         looks = []
         is_lost = False
         while client.poll() is None:
-            looks.append(Look(time.time(), largest_gb(" ".join(job)), largest_gb("ray::")))
-            if not is_lost and any(out.glob("stages/train/*/checkpoints/*/progress.json")):
+            sizes = largest_gb(" ".join(job)), largest_gb("ray::")
+            looks.append(Look(time.time(), *sizes, len(bucket.requests()) if bucket else 0))
+            if not is_lost and has_checkpoint(out, bucket):
                 lose_a_node(cluster)
                 is_lost = True
             time.sleep(1)
@@ -97,38 +111,48 @@ def rehearse(data: Path, out: Path, settings: list[str]) -> list[Look]:
     return [look for look in looks if look.driver_gb]
 
 
-def show(out: Path, looks: list[Look]) -> None:
+def show(out: Location, looks: list[Look]) -> None:
+    """Print what was seen while each kind of stage ran. Kinds may overlap."""
     spans = defaultdict(list)
-    for file in out.glob("stages/*/*/done.json"):
-        marker, end = json.loads(file.read_text("utf-8")), file.stat().st_mtime
-        spans[marker["kind"]].append((end - marker["seconds"], end))
+    for info in (out / "stages").walk():
+        if info.base_name == MARKER:
+            marker, end = replace(out, path=info.path).read_json(), info.mtime.timestamp()
+            spans[marker["kind"]].append((end - marker["seconds"], end))
     spans["planning"] = [(looks[0].when, min(map(min, spans.values()))[0])]
-    for kind, own in [
-        *sorted(spans.items(), key=lambda pair: min(pair[1])),
-        ("all", [(looks[0].when, looks[-1].when)]),
-    ]:
-        during = [one for one in looks if any(a - 1 <= one.when <= b + 1 for a, b in own)]
-        _, driver, worker = map(max, zip(Look(0, 0, 0), *during, strict=True))
-        seconds = sum(end - start for start, end in own)
+    in_order = sorted(spans.items(), key=lambda pair: min(pair[1]))
+    for kind, own in [*in_order, ("all", [(looks[0].when, looks[-1].when)])]:
+        during = [
+            now._replace(requests=now.requests - before.requests)
+            for before, now in itertools.pairwise(looks)
+            if any(start <= now.when and before.when <= end for start, end in own)
+        ]
+        _, driver, worker, requests = zip(Look(0, 0, 0, 0), *during, strict=True)
         print(
-            f"{kind} ({len(own)}): {seconds:.0f} s, driver {driver:.2f} GB, worker {worker:.2f} GB"
+            f"{kind} ({len(own)}): {sum(end - start for start, end in own):.0f} s, "
+            f"driver {max(driver):.2f} GB, worker {max(worker):.2f} GB, {sum(requests)} requests"
         )
+
+
+def main(share: float, scratch: Path, arguments: argparse.Namespace) -> None:
+    folder = Path(arguments.data or scratch, f"{share:g}")
+    if not folder.exists():
+        lay_out(folder, share)
+    os.environ["XDG_CACHE_HOME"] = str(scratch / f"cache-{share:g}")
+    data, out = Location.of(folder), Location.of(scratch / f"out-{share:g}")
+    with mock_bucket(delay=0.02) if arguments.bucket else contextlib.nullcontext() as bucket:
+        if bucket:
+            data, out = bucket.uploaded(data), bucket.root / "out"
+        show(out, rehearse(data, out, arguments.settings, bucket))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--share", type=float, nargs="+", default=[0.1, 1])
+    parser.add_argument("--bucket", action="store_true", help="use moto, and no shared disk")
     parser.add_argument("--data", type=Path, help="where the generated images are kept")
     parser.add_argument("--out", type=Path, help="where the outputs are kept")
     parser.add_argument("settings", nargs="*")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = {
-            share: Path(arguments.data or scratch, f"{share:g}") for share in arguments.share
-        }
-        for share, folder in folders.items():
-            if not folder.exists():
-                lay_out(folder, share)
-        for share, folder in folders.items():
-            out = Path(arguments.out or scratch, f"out-{share:g}")
-            show(out, rehearse(folder, out, arguments.settings))
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        for one in given.share:
+            main(one, given.out or Path(temporary), given)

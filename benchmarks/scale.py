@@ -1,4 +1,4 @@
-"""Ingest and one streamed epoch, at 1x and 10x Tiny ImageNet; and the same network from memory."""
+"""An epoch of Tiny ImageNet, held and streamed, against the same network on tensors in memory."""
 
 from __future__ import annotations
 
@@ -17,21 +17,10 @@ from univ_ray.training.losses import Task
 from univ_ray.training.settings import TrainSettings
 from univ_ray.training.trainer import ImageTrainer
 
-# The object store is smaller than the decoded images, 123 MB at 1x.
-STREAMED = ("resources.hold_gb=0", "resources.object_store_gb=0.1")
+FEEDING = {"held": (), "streamed": ("resources.hold_gb=0",)}
+IMAGES = 40_000
 # A checkpoint within an epoch would cut its recorded time in two.
-ONE_NETWORK = ("methods=reference", "train.epochs=1", "resources.checkpoint_minutes=1000")
-
-
-def repeated(root: Path, times: int) -> Path:
-    for folder in shared_data("tiny-imagenet-200/train").iterdir():
-        for split in ("train", "val"):
-            (root / split / folder.name).mkdir(parents=True)
-        for file in (folder / "images").iterdir():
-            for copy in range(times):
-                (root / "train" / folder.name / f"{copy}-{file.name}").symlink_to(file)
-        (root / "val" / folder.name / file.name).symlink_to(file)
-    return root
+ONE_NETWORK = ("methods=reference", "train.epochs=2", "resources.checkpoint_minutes=1000")
 
 
 def from_memory() -> float:
@@ -52,21 +41,16 @@ def training_rate(steps: int = 100) -> float:
 
 
 if __name__ == "__main__":
-    for times, settings in ((1, ("train.epochs=2",)), (1, STREAMED), (10, STREAMED)):
-        with tempfile.TemporaryDirectory() as scratch:
-            source, out = repeated(Path(scratch, "source"), times), Path(scratch, "out")
-            data = ("--source", source, "--target", shared_data("eurosat"), "--out", out)
+    data = ("--source", shared_data("tiny-imagenet-200"), "--target", shared_data("eurosat"))
+    for name, settings in FEEDING.items():
+        with tempfile.TemporaryDirectory() as out:
             before = from_memory()
-            usage = run_job("muldip", *data, *ONE_NETWORK, *settings)
-            done = [json.loads(file.read_text()) for file in out.glob("stages/*/*/done.json")]
-        ingest = max(stage["seconds"] for stage in done if stage["kind"] == "ingest")
-        (trained,) = (stage["result"] for stage in done if stage["kind"] == "train")
-        start, end = trained["epochs"][-1]
-        speed = 40_000 * times / (end - start)
+            usage = run_job("muldip", *data, "--out", out, *ONE_NETWORK, *settings)
+            (marker,) = Path(out).glob("stages/train/*/done.json")
+            start, end = json.loads(marker.read_text("utf-8"))["result"]["epochs"][-1]
         best = (before + from_memory()) / 2  # A machine's speed drifts.
         print(
-            f"{times}x, {'streamed' if settings is STREAMED else 'held'}: ingest {ingest:.0f} s, "
-            f"an epoch {end - start:.0f} s ({speed / best:.0%} of {best:,.0f} a second in memory), "
-            f"driver {usage.driver_gb:.2f} GB, all {usage.all_gb:.2f} GB",
+            f"{name}: an epoch {end - start:.0f} s, {IMAGES / (end - start) / best:.0%} of "
+            f"{best:,.0f} a second in memory; all processes {usage.all_gb:.2f} GB",
             flush=True,
         )
