@@ -67,7 +67,7 @@ def test_copies_stay_on_one_side(how, tmp_path):
         write(copy, COPIES[how](scene(number)))
     samples = target(tmp_path)
     assert sides(samples, lambda name: name.partition(".")[0]) == 1
-    assert "60 images are copies or near copies of others." in samples.notes
+    assert "Copies or near copies of other images: 60." in samples.notes
 
 
 def test_copies_in_given_splits_are_counted_and_clashing_labels_named(tmp_path, capsys):

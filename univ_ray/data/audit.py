@@ -17,7 +17,7 @@ def audited(samples: Samples, is_target: bool = True) -> Samples:
     sets = copies_in(samples.table)
     notes = []
     if spare := sum(len(same) - 1 for same in sets):
-        notes.append(f"{spare:,} images are copies or near copies of others.")
+        notes.append(f"Copies or near copies of other images: {spare:,}.")
     warnings = _leaks(samples.table) + (_too_small(samples) if is_target else [])
     if clashes := [" = ".join(row["id"] for row in same[:3]) for same in clashing(sets)]:
         warnings.append(

@@ -99,7 +99,7 @@ def search(
         def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
             cause = getattr(trial.get_error(), "cause", None) or trial.get_error()
             listener.ended(
-                Trial(dict(trial.config), error=str(cause).strip()[-500:] or "it was lost")
+                Trial(dict(trial.config), error=str(cause or "").strip()[-500:] or "it was lost")
             )
 
     idle.release()
