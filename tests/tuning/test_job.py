@@ -3,11 +3,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import ray
 import yaml
 from mlflow import MlflowClient
 
-from tests.helpers import COLOURS, class_folders, feature_file, read_csv, scores, stages
+from tests.helpers import COLOURS, class_folders, feature_file, read_csv, scores, stages, until
 from univ_ray.cli import main
+from univ_ray.runtime import idle
 from univ_ray.tuning import job as tune
 
 pytestmark = pytest.mark.usefixtures("ray_session")
@@ -105,3 +107,5 @@ def test_concurrent_trials_on_two_cpus_share_their_stages(tmp_path):
     assert rates == [0, 0.1, 1]
     assert [trial["fsft.alpha"] for trial in trials].count("0") >= 2
     assert len(stages(out, "features")) == len(rates) - 1
+    idle.release()  # The trials' worker groups must not keep their CPUs either.
+    until(lambda: ray.available_resources().get("CPU") == 2)

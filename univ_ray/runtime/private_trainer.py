@@ -13,7 +13,7 @@ class PrivateTrainer(TorchTrainer):
     """Each of them takes three seconds to import Ray Train, and the workers wait for them.
 
     One hands out `datasets`, which we do not pass. The other frees the booking of a controller
-    that was killed, which here ends with the job.
+    that was killed, through a dashboard that a private Ray lacks.
     """
 
     def _create_default_callbacks(self) -> list[Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from univ_ray.runtime import idle
+from univ_ray.runtime.groups import close_groups
 from univ_ray.runtime.leases import Leases
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.scheduler import run_stages
@@ -137,6 +138,7 @@ def _trial(values: dict[str, Any], objective: Objective, plan: Plan, leases: Lea
                 pass
         finally:
             leases.hold([], 0)
+            close_groups()  # Tune may kill this process at its next report, and leave them booked.
 
     for gain in objective(values, run):
         gains.append(gain)
