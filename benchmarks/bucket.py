@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image, ImageOps
 
 from benchmarks.measure import shared_data, timed
 from benchmarks.mock_bucket import Bucket, mock_bucket
@@ -40,8 +41,11 @@ def lay_out(root: Path) -> None:
     lines = ["path,label"]
     with tarfile.open(root / "packed.tar", "w") as tar:
         for number in range(IMAGES):
-            content = photos[number % len(photos)].read_bytes()
-            (root / f"loose/{number}.jpg").write_bytes(content)
+            # Each is cut differently, since Parquet would store equal ones once.
+            cut, index = divmod(number, len(photos))
+            file = root / f"loose/{number}.jpg"
+            ImageOps.crop(Image.open(photos[index]), cut).convert("RGB").save(file, quality=95)
+            content = file.read_bytes()
             lines.append(f"loose/{number}.jpg,c{number % 2}")
             for suffix, data in {"jpg": content, "cls": b"%d" % (number % 2)}.items():
                 member = tarfile.TarInfo(f"{number}.{suffix}")
@@ -54,10 +58,12 @@ def listed(file: Location) -> Samples:
     return Catalogue().examples(str(file), 0, [])
 
 
-def ingested(samples: Samples, store: Location) -> Ingest:
+def ingested(samples: Samples, store: Location) -> tuple[Ingest, float]:
+    """Give the finished stage, and its seconds of CPU time."""
     stage = Ingest(store, "data", samples, Codec.for_training(VIEW, samples), 0)
+    started = time.process_time()
     stage.execute(replace(ON_THE_DRIVER, threads=CORES))
-    return stage
+    return stage, time.process_time() - started
 
 
 def reading(bucket: Bucket, local: Location, name: str) -> Ingest:
@@ -65,11 +71,12 @@ def reading(bucket: Bucket, local: Location, name: str) -> Ingest:
         with bucket.counting() as made:
             seconds, samples = timed(listed, bucket.root / "data" / name)
         print(f"{name}, planning, {attempt}: {seconds:.1f} s, {made['requests']} requests")
-    here = ingested(listed(local / "data" / name), local / f"here-{name}").seconds
+    here, cpu_here = ingested(listed(local / "data" / name), local / f"here-{name}")
     with bucket.counting("/data/") as made:
-        stage = ingested(samples, local / f"there-{name}")
+        stage, cpu = ingested(samples, local / f"there-{name}")
     print(
-        f"{name}, ingest: {stage.seconds:.1f} s, {stage.seconds / here:.2f}x the local time, "
+        f"{name}, ingest: {stage.seconds:.1f} s, {stage.seconds / here.seconds:.2f}x the local "
+        f"time, {cpu / cpu_here:.2f}x its CPU time without the server's, "
         f"{made['requests']} requests, {made['bytes'] / 1e6:.0f} MB"
     )
     return stage
@@ -117,6 +124,6 @@ if __name__ == "__main__":
         size = sum(info.size for info in stage.folder.walk())
         print(f"{size / IMAGES / 1000:.0f} kB an image")
         shards = replace(stage.shards.undecoded(), folder=bucket.root / "shards")
-        shards = replace(shards, pieces=shards.pieces * 100)
+        shards = replace(shards, pieces=shards.pieces * 64)
         streaming(shards)
         extraction(shards, local, bucket.root / "features")
