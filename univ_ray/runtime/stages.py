@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from univ_ray.keys import keyed
 from univ_ray.runtime.checksums import MARKER, checksums, damaged_files
 from univ_ray.runtime.locks import in_turn
+from univ_ray.runtime.memory import release_unused
 from univ_ray.runtime.plan import Plan
 from univ_ray.storage import Location, digest
 
@@ -125,6 +126,8 @@ class Stage(Generic[R]):
         found = {"seconds": seconds, "result": result, "files": checksums(self.folder)}
         (self.folder / MARKER).write_json(self._identity | found)
         self.tidy()
+        if self.bulky:
+            release_unused()
 
     def folder_with(self, needs: Sequence[str]) -> Location:
         """Give the folder that it would have if its needs had these keys."""
