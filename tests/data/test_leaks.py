@@ -162,6 +162,14 @@ def test_the_store_holds_a_split_in_tiny_classes_and_when_a_near_copy_comes(tmp_
     assert not before.items() < splits(target(data)).items()
 
 
+def test_a_second_run_keeps_the_splits_where_test_images_have_copies_in_train(tmp_path):
+    data, store = tmp_path / "data", tmp_path / "store"
+    scenes(data / "train", range(60))
+    scenes(data / "test", range(30))
+    first = target(data, store)
+    assert target(data, store).fingerprint == first.fingerprint
+
+
 def test_the_key_follows_the_content_and_an_unchanged_set_is_not_read_again(tmp_path, monkeypatch):
     for folder, first in (("one", 0), ("other", 100)):
         for number in range(20):

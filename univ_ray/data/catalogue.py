@@ -99,7 +99,12 @@ class Catalogue:
         elif seen := (held_out_by(found, scored) & (found.splits() == "train")).sum():
             warning = f"Its networks trained on {seen:,} copies of images that a target holds out."
             found = replace(found, warnings=(*found.warnings, f"{warning} {_ANEW}"))
-        self.records.remember(key, found.table)
+        # Not the rows whose split was given: a copy among the drawn ones would follow them.
+        drawn = found.table.select(["id", "content", "split"])
+        if len(given) > 1:
+            fixed = listing.table["id"].filter(pc.not_equal(listing.table["split"], "train"))
+            drawn = drawn.filter(~pc.field("id").isin(fixed))
+        self.records.remember(key, drawn)
         if role != "target" and "sketch" in found.table.column_names:  # two thirds of its memory
             found = replace(found, table=found.table.drop_columns("sketch"))
         return audited(found, is_target=role == "target")
