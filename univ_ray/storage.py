@@ -130,8 +130,8 @@ class Location:
         """Open a file that is read forwards in small steps. In a bucket each would be a request."""
         return io.BufferedReader(self.open(), REQUEST_BYTES) if self.scheme else self.open()
 
-    def read_at_once(self) -> bytes:
-        """Read one of many small files, without the request that would ask for its size."""
+    def read_bytes(self) -> bytes:
+        """Read all of the file in one request, so that another job cannot replace it halfway."""
         if not self.scheme:
             return Path(self.path).read_bytes()
         is_s3 = isinstance(self.fs, arrow_fs.S3FileSystem)
@@ -139,10 +139,6 @@ class Location:
             return content
         with self.fs.open_input_stream(self.path, compression=None) as stream:
             return stream.read()
-
-    def read_bytes(self) -> bytes:
-        with self.open() as file:
-            return file.read()
 
     def write_bytes(self, content: bytes) -> None:
         with self.fs.open_output_stream(self.path, compression=None) as file:

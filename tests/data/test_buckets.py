@@ -2,8 +2,6 @@
 
 import io
 import tarfile
-import threading
-import time
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +15,6 @@ from univ_ray.data import shards
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.images import View
 from univ_ray.data.ingest import Ingest
-from univ_ray.runtime.locks import in_turn
 from univ_ray.runtime.plan import ON_THE_DRIVER
 from univ_ray.storage import Location
 
@@ -99,26 +96,15 @@ def test_a_file_comes_from_its_own_server_whatever_the_environment_names(bucket,
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     s3._client.cache_clear()
     with bucket.counting() as made:
-        assert file.read_at_once() == b"content"
+        assert file.read_bytes() == b"content"
     assert made["requests"] == 1
     with pytest.raises(FileNotFoundError):
-        (bucket.root / "gone").read_at_once()
+        (bucket.root / "gone").read_bytes()
 
 
-@pytest.mark.parametrize("where", ["disk", "bucket"])
-def test_jobs_that_share_a_store_take_turns(where, bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr("univ_ray.runtime.locks._RENEW_SECONDS", 0.3)
-    store = Location.of(tmp_path) if where == "disk" else bucket.root / "store"
-    events = []
-
-    def job():
-        with in_turn(store, "stage", lambda: None):
-            events.append("in")
-            time.sleep(0.5)
-            events.append("out")
-
-    jobs = [threading.Thread(target=job) for _ in range(3)]
-    for step in ("start", "join"):
-        for one in jobs:
-            getattr(one, step)()
-    assert events == ["in", "out"] * 3
+def test_a_record_is_read_in_one_request_so_that_no_writer_comes_between(bucket):
+    (file := bucket.root / "record.json").write_json([1])
+    with bucket.counting() as made:
+        assert file.read_json() == [1]
+    assert made["requests"] == 1
+    assert (bucket.root / "gone.json").read_json() is None

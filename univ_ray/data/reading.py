@@ -129,7 +129,7 @@ def _contents(root: Location, rows: pa.Table) -> Iterator[Content]:
             return row, UnreadableImage("the file does not exist")
         # A refused or failed read says nothing about the image, and must not be cached.
         try:
-            return row, (root / file.path).read_at_once()
+            return row, (root / file.path).read_bytes()
         except PermissionError:
             raise InputError(f"{root / file.path}: no permission to read it. Grant it.") from None
 

@@ -68,7 +68,7 @@ def _read(file: Location) -> pa.Table | None:
     if not file.exists():
         return None
     try:
-        table = pq.read_table(file.open(), page_checksum_verification=True)
+        table = pq.read_table(pa.BufferReader(file.read_bytes()), page_checksum_verification=True)
     except (OSError, pa.ArrowException) as error:
         raise InputError(
             f"{file}: damaged ({error}). Delete it; the splits that it recorded may then move."

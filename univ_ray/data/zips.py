@@ -61,8 +61,8 @@ class ThroughZips(Location):
         own = ((name, one) for name, one in archive.members.items() if name.startswith(prefix))
         return [_info(f"{self.path}/{name.removeprefix(prefix)}", one) for name, one in own]
 
-    def read_at_once(self) -> bytes:
-        return self.read_bytes() if self.inside() else super().read_at_once()
+    def read_bytes(self) -> bytes:
+        return self.open().read() if self.inside() else super().read_bytes()
 
     def open(self) -> pa.NativeFile:
         if not (inside := self.inside()):

@@ -82,14 +82,14 @@ def _lease(leases: Location) -> Iterator[None]:
                     say(f"{leases.parent}: another job took it over during an outage.", stderr=True)
                     os.kill(os.getpid(), signal.SIGTERM)
                     break
-                own.write_json(uuid.uuid4().hex)
+                own.write_json(uuid.uuid4().hex)  # Version 0.1.0 compares the content.
 
     leases.mkdir()
-    own.write_json(own.name)  # Its length never changes: a reader asks for that first.
+    own.write_json(own.name)
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
-        _outlast([lease for lease in leases.children() if lease != own])
+        _outlast(own)
         yield
     finally:
         ended.set()
@@ -98,15 +98,25 @@ def _lease(leases: Location) -> Iterator[None]:
             own.remove()
 
 
-def _outlast(others: list[Location]) -> None:
-    """Wait for the leases to lapse by staying unchanged, so that no two clocks are compared."""
-    first = {one: one.read_json() for one in others}
+def _outlast(own: Location) -> None:
+    """Wait for the other leases to lapse by staying unchanged, so that no two clocks are compared.
+
+    They are only listed: reading one would fail if its job ended at that moment.
+    """
+    leases = own.parent
+
+    def renewals() -> dict[str, int]:
+        return {one.base_name: one.mtime_ns for one in leases.entries() if one.path != own.path}
+
+    others = renewals()
     deadline = time.monotonic() + _LAPSE_SECONDS
-    if others and others[0].parent.name == _LEASES:
+    if others and leases.name == _LEASES:
         say("An earlier job left its lease; waiting to see whether it still runs.", stderr=True)
-    while any(one.exists() for one in others) and time.monotonic() < deadline:
+    while others and time.monotonic() < deadline:
         time.sleep(_RENEW_SECONDS / 3)
-        if any(one.read_json() not in (seen, None) for one, seen in first.items()):
-            raise Timeout(str(others[0].parent))
-    for one in others:
-        one.remove()
+        now = {name: renewed for name, renewed in renewals().items() if name in others}
+        if not now.items() <= others.items():
+            raise Timeout(str(leases))
+        others = now
+    for name in others:
+        (leases / name).remove()
