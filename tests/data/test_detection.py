@@ -7,6 +7,7 @@ import unicodedata
 import zipfile
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
@@ -16,6 +17,7 @@ from univ_ray.data.hierarchy import read_hierarchy
 from univ_ray.data.images import decode
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import short_names
+from univ_ray.data.samples import truth_of
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
@@ -33,7 +35,7 @@ def lay_out(root, pattern, tables=None):
     for name, (header, row) in (tables or {}).items():
         for split in ("train", "test") if "{s}" in name else [None]:
             rows = (
-                row.format(k=k, c=c, s=s, half=int(k) % 2, flag=s == "test")
+                row.format(k=k, c=c, s=s, half=int(k) % 2, flag=s == "test", number=ord(c[0]))
                 for k, c, s in ITEMS
                 if split in (s, None)
             )
@@ -88,6 +90,7 @@ SHAPES = {
         "all/{c}/{k}.png",
         {"{s}Images.txt": ("# one\n# id list", "{c}/{k}.png")},
     ),
+    "a number beside each name": ("{s}/{k}.png", {"all.csv": ("", "{k}.png,{number},{c}")}),
     "wrapped twice": ("{s}/v2/photos/{c}/{k}.png", {}),
 }
 
@@ -101,6 +104,9 @@ DOUBTS = {
     "domains or classes": ("{s}/{half}x/{c}/{k}.png", {}, 0),
     "two columns": ("{k}.png", {"t.csv": ("file,colour,bird,split", "{k}.png,s{half},{c},{s}")}, 1),
     "folders or a table": ("{s}/{c}/{k}.png", {"t.csv": ("file,class", "{k},x{half}")}, 1),
+    "classes above or below the splits": ("x{half}/{s}/{c}/{k}.png", {}, 0),
+    "five-digit shards": ("0000{half}/{k}.png", {"t.lst": ("", "{k}.png,{c},{s}")}, 0),
+    "a column before the path": ("{s}/{k}.png", {"{s}.txt": ("", "p{k} {k}.png {c} x{half}")}, 0),
 }
 
 
@@ -133,6 +139,97 @@ def test_withheld_test_labels_are_not_invented(name, header, cell, tmp_path):
     write(tmp_path / name, "\n".join([header, *rows]))
     samples = read_samples(str(tmp_path))
     assert (list(samples.splits()), len(samples.skipped)) == (["train"] * 8, 8)
+
+
+def by(key, make):
+    return {item[key]: [make(*one) for one in ITEMS if one[key] == item[key]] for item in ITEMS}
+
+
+BIRDS = ["tit", "owl", "jay"]
+FILES, LABELS, SPLITS = ([f"{k}.png" for k, _, _ in ITEMS], *list(zip(*ITEMS, strict=True))[1:])
+COLUMNS = {"file": FILES, "label": LABELS, "split": SPLITS}
+JSON_SHAPES = {
+    "columns": COLUMNS,
+    "numbered columns": {name: dict(enumerate(cells)) for name, cells in COLUMNS.items()},
+    "a header and rows": {"columns": [*COLUMNS], "data": [*zip(*COLUMNS.values(), strict=True)]},
+    "rows for each split": by(2, lambda k, c, s: [f"{k}.png", BIRDS.index(c), c]),
+    "objects for each split": by(2, lambda k, c, s: {"id": k, "class": c}),
+    "names for each class": by(1, lambda k, c, s: f"{s}/{k}.png"),
+    "numbers and their names": {
+        "about": {"classes": BIRDS},
+        "list": [{"img": f"{k}.png", "gt_label": BIRDS.index(c)} for k, c, _ in ITEMS],
+    },
+    "a label for each id": {"classes": BIRDS, "labels": {k: BIRDS.index(c) for k, c, _ in ITEMS}},
+}
+
+
+@pytest.mark.parametrize("content", JSON_SHAPES.values(), ids=JSON_SHAPES)
+def test_json_of_any_shape(content, expected, tmp_path):
+    write(tmp_path / "any.json", json.dumps(content))
+    assert read(lay_out(tmp_path, "{s}/{k}.png")) == read(f"{tmp_path}/any.json") == expected
+
+
+def test_json_whose_keys_have_no_plain_meaning_is_refused(tmp_path):
+    write(tmp_path / "any.json", json.dumps(by(1, lambda k, c, s: {"file": f"{k}.png"})))
+    with pytest.raises(InputError, match="neither splits nor"):
+        read(lay_out(tmp_path, "{k}.png"))
+
+
+def test_a_class_in_the_files_name(expected, tmp_path):
+    with pytest.raises(InputError, match="names begin with 'jay', 'owl', 'tit'") as refusal:
+        read(lay_out(tmp_path, "{s}/{c}.{k}.png"))
+    assert read(*shlex.split(str(refusal.value).splitlines()[1])) == expected
+    for pattern, cause in {"(": "not a regular expression", "wren": "fits the name of no"}.items():
+        with pytest.raises(InputError, match=cause):
+            read(f"{tmp_path}:pattern={pattern}")
+
+
+@pytest.mark.parametrize("header", ["", "id label split", "Birds"])
+def test_ids_with_labels_of_several_words(header, tmp_path):
+    names = {"owl": "great grey owl", "jay": "jay", "tit": "blue tit"}
+    write(tmp_path / "t.txt", "\n".join([header, *(f"{k} {names[c]} {s}" for k, c, s in ITEMS)]))
+    found = read(lay_out(tmp_path, "{k}.png"))
+    assert sorted((c, s) for _, (c,), s in found) == sorted((names[c], s) for _, c, s in ITEMS)
+
+
+def test_rival_tables_are_offered_with_their_other_splits(expected, tmp_path):
+    tables = {"a_{s}.csv": ("id,label", "{k},{c}"), "b_{s}.csv": ("id,label", "{k},x{half}")}
+    with pytest.raises(InputError, match="two tables") as refusal:
+        read(lay_out(tmp_path, "{k}.png", tables))
+    assert read(str(refusal.value).splitlines()[1].strip()) == expected
+
+
+def test_signs_under_a_header_that_leaves_the_path_out(tmp_path):
+    rows = ["20.png 1 -1", "19.png -1  1", "18.png 1 1"]
+    lay_out(tmp_path, "{k}.png")
+    samples = read_samples(str(write(tmp_path / "t.txt", "\n".join(["3", "hat beard", *rows]))))
+    assert list(labels_by_id(samples).values()) == [["beard", "hat"], ["beard"], ["hat"]]
+    with pytest.raises(InputError, match="several numbers"):
+        read_samples(str(write(tmp_path / "t.txt", "\n".join(rows))))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_an_uncertain_finding_counts_neither_way(suffix, tmp_path):
+    names = [write(tmp_path / f"{n}.png", picture(n)).name for n in range(4)]
+    table = pa.table({"image": names, "a": [1, 0, -1, 1], "b": [0, 1, 1, -1]})
+    if suffix == "csv":
+        pyarrow.csv.write_csv(table, tmp_path / "t.csv")
+    else:
+        images = pa.array([(tmp_path / name).read_bytes() for name in names])
+        pq.write_table(table.set_column(0, "image", images), tmp_path / "t.parquet")
+    with pytest.raises(InputError, match="missing=-1"):
+        read_samples(f"{tmp_path}/t.{suffix}")
+    samples = read_samples(f"{tmp_path}/t.{suffix}:missing=-1")
+    assert truth_of(samples.table, 2, samples.task).tolist() == [[1, 0], [0, 1], [-1, 1], [1, -1]]
+
+
+def test_words_that_are_classes_of_their_own_raise_a_doubt(tmp_path):
+    cells = ["man", "dog", "dog man", "car dog man"]
+    rows = (f"{k}.png,{cell}" for (k, _, _), cell in zip(ITEMS, cells, strict=False))
+    write(tmp_path / "t.csv", "\n".join(["file,label", *rows]))
+    with pytest.raises(InputError, match="one class or several"):
+        read_samples(lay_out(tmp_path, "{k}.png"))
+    assert read_samples(f"{tmp_path}:separator=space").classes == ("car", "dog", "man")
 
 
 def test_a_flat_test_folder_gets_no_classes_from_a_column_of_other_numbers(tmp_path):

@@ -10,7 +10,7 @@ from univ_ray.errors import InputError, suggest
 
 OPTIONS = (
     *("table", "root", "image", "label", "separator", "missing", "group"),
-    *("split", "train", "val", "test", "levels"),
+    *("split", "train", "val", "test", "levels", "pattern"),
 )
 NONE = "none"
 _SPLITS = ("train", "val", "test")

@@ -62,7 +62,7 @@ def _read_folder(tree: Tree, labelled: bool) -> Listing:
             return read_webdataset(tree, tars, labelled)
     if not labelled:
         return Listing("as images", [Sample(path, tree.files[path], []) for path in tree.images])
-    if tree.options.values.keys() & {"table", "levels", "label"}:
+    if tree.options.values.keys() & {"table", "levels", "label", "pattern"}:
         return read_loose(tree)
     if listing := read_voc(tree) or read_cub(tree):
         return listing

@@ -58,11 +58,14 @@ class LabelColumns:
         if len(self.columns) == 1:
             return read_labels(*self.columns[0], splits, table.file, options)
         rows: list[list[str]] = [[] for _ in table.lines]
-        for name, cells in self.columns:
-            for row, flag in zip(rows, _flags(Column(name, cells), table), strict=True):
-                row += [name] * flag
+        ignored: list[list[str]] = [[] for _ in table.lines]
+        for column in self.columns:
+            flags = _flags(column, table, options)
+            for row, unknown, flag in zip(rows, ignored, flags, strict=True):
+                row += [column.name] * (flag is True)
+                unknown += [column.name] * (flag is None)
         check_spelling(rows, table.file)
-        return Labels(list(rows), any(len(row) != 1 for row in rows))
+        return Labels(list(rows), any(ignored) or any(len(row) != 1 for row in rows), ignored)
 
 
 def column_named(names: Sequence[str], wanted: str, file: Location) -> int:
@@ -91,6 +94,7 @@ def label_columns(
         for c in columns
         if (_may_label(c) if has_header else len(columns) == 1 or not counts_rows(c.cells))
     ]
+    rest = [column for column in rest if not _numbers_another(column, rest)]
     flags = [column for column in rest if has_header and _mostly_flags(column.cells)]
     are_flags = len(flags) > 1 and all(
         _is_remark(c) and c not in known for c in rest if c not in flags
@@ -130,6 +134,17 @@ def _may_label(column: Column) -> bool:
         name in ("id", "index") and len({*map(str, column.cells)}) == len(column.cells)
     )
     return not (is_numbering or NO_LABEL.fullmatch(name))
+
+
+def _numbers_another(column: Column, others: Sequence[Column]) -> bool:
+    """Say whether a nameless column only gives a number to each of the classes in another."""
+    if column.name or not _is_numeric(column):
+        return False
+    numbers = list(map(cell_text, column.cells))
+    names = (list(map(cell_text, other.cells)) for other in others if not _is_numeric(other))
+    return any(
+        len({*zip(numbers, own, strict=True)}) == len({*numbers}) == len({*own}) for own in names
+    )
 
 
 def _is_numeric(column: Column) -> bool:
@@ -232,16 +247,21 @@ def _mostly_flags(cells: Sequence[Any]) -> bool:
     return not marks or 2 * sum(marks) >= len(marks)
 
 
-def _flags(column: Column, table: Table) -> list[bool]:
+def _flags(column: Column, table: Table, options: Options | None = None) -> list[bool | None]:
+    """Read true or false. With `options`, a cell that they name as missing is None."""
     texts = [cell_text(cell).casefold() for cell in column.cells]
-    meanings = _FLAGS | {"-1": False} if set(texts) <= {"-1", "1"} else _FLAGS
-    flags = list(map(meanings.get, texts))
-    for line, cell, flag in zip(table.lines, column.cells, flags, strict=True):
-        if flag is None:
-            raise InputError(
-                f"{table.file}, line {line}: {cell!r} under {column.name!r}. Write 0 or 1."
-            )
-    return list(map(bool, flags))
+    meanings: dict[str, bool | None] = dict(_FLAGS)
+    if set(texts) <= {"-1", "1"}:
+        meanings["-1"] = False
+    if options:
+        meanings |= dict.fromkeys(map(str.casefold, options.listed("missing")))
+    for line, cell, text in zip(table.lines, column.cells, texts, strict=True):
+        if text not in meanings:
+            remedy = "Write 0 or 1."
+            if options:
+                remedy += f" Or it is unknown. {options.choices([f'missing={cell_text(cell)}'])}"
+            raise InputError(f"{table.file}, line {line}: {cell!r} under {column.name!r}. {remedy}")
+    return [meanings[text] for text in texts]
 
 
 def unknown_image_column(table: Table, options: Options) -> InputError:

@@ -1,8 +1,8 @@
 """What a tree's folders say of each image, judged by their structure: its split and its class."""
 
 import re
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from univ_ray.data.layouts.tree import Tree
@@ -31,6 +31,21 @@ class Placement:
 
 
 def placed(tree: Tree) -> Placement:
+    found = _by_folders(tree)
+    if not (pattern := tree.options["pattern"]):
+        return found
+    try:
+        search = re.compile(pattern).search
+    except re.error as error:
+        raise InputError(f"{tree.options.given}: not a regular expression ({error}).") from None
+    matches = ((path, search(stem(path))) for path in found.splits)
+    names = {path: "/".join(filter(None, m.groups() or [m[0]])) for path, m in matches if m}
+    if not (labels := {path: name for path, name in names.items() if name}):
+        raise InputError(f"{tree.options.given}: the pattern fits the name of no image.")
+    return replace(found, labels=labels, notes=[], doubt=None)
+
+
+def _by_folders(tree: Tree) -> Placement:
     found = Placement()
 
     @cache  # A million images then share a thousand tuples.
@@ -48,19 +63,13 @@ def placed(tree: Tree) -> Placement:
         found.splits |= dict.fromkeys(images, split)
     classed = {path: own for path, own in classed.items() if not UNLABELLED.fullmatch(own[0])}
 
+    tops = sorted(_children(classed))
+    below = _possible_classes(set().union(*_children(classed).values()))
     if repeated := _repeated_classes(classed):
-        tops = sorted(_children(classed))
         if all(map(STORAGE.fullmatch, tops)):
             classed = {path: own[1:] for path, own in classed.items() if own[1:]}
         else:
-            path, own = next(iter(classed.items()))
-            above = [
-                "split" if split_within(name) and len(by_split) > 1 else "any"
-                for name in whole[path][: -len(own)]
-            ]
-            lines = [
-                f"levels={'/'.join([*above, *rest])}" for rest in (["any", "class"], ["class"])
-            ]
+            lines = _readings({whole[path] for path in classed})
             lines += [f"train={'+'.join(tops[:-1])}:test={tops[-1]}"] * (
                 len(by_split) == 1 and len(tops) < 6
             )
@@ -68,14 +77,40 @@ def placed(tree: Tree) -> Placement:
                 f"{tree.root}: the folders {some(tops)} all hold {some(repeated)}. They could be "
                 f"domains, the classes, or splits. {tree.options.choices(lines)}"
             )
+    elif below and any(_splits_lie_within(whole[path], own) for path, own in classed.items()):
+        found.doubt = InputError(
+            f"{tree.root}: the classes could be {some(tops)}, or {some(sorted(below))} within "
+            f"their splits. {tree.options.choices(_readings({whole[path] for path in classed}))}"
+        )
     nested = _is_taxonomy(classed)
     found.labels = {path: "/".join(own if nested else own[:1]) for path, own in classed.items()}
     if nested:
         example = min(found.labels.values())
-        found.notes.append(f"Its folders are nested, so classes are named like {example!r}.")
+        found.notes.append(
+            f"Its folders are nested, so classes are named like {example!r}. "
+            "If the inner ones are patients or the like, say so with levels=."
+        )
     elif any(len(inner - {""}) > 1 for inner in _children(classed).values()):
         found.notes.append("Subfolders count as parts of the class folder above them.")
     return found
+
+
+def _splits_lie_within(whole: tuple[str, ...], own: tuple[str, ...]) -> bool:
+    """Say whether an image lies as CLASS/SPLIT/MORE/x.jpg, given its folders without the split."""
+    return whole[-len(own) :] != own
+
+
+def _readings(folders: set[tuple[str, ...]]) -> list[str]:
+    """Word an option for each level that could hold the classes, the deepest first."""
+    depth = Counter(map(len, folders)).most_common(1)[0][0]
+    levels = [set(names) for names in zip(*(f for f in folders if len(f) == depth), strict=True)]
+    kinds = ["split" if all(map(split_within, names)) else "any" for names in levels]
+    lines = []
+    for place in reversed(range(depth)):
+        if kinds[place] == "any" and len(levels[place]) > 1:
+            own = [*kinds[:place], "class", *kinds[place + 1 :]]
+            lines.append("levels=" + re.sub("(/any)+$", "", "/".join(own)))
+    return lines
 
 
 def _without_zip(name: str) -> str:
@@ -96,6 +131,9 @@ def _by_levels(folders: Folders, levels: list[str], options: Options) -> Placeme
             for kind in _LEVELS
         }
         split = renamed.get(names["split"].casefold()) or split_within(names["split"])
+        if not split and MASKS.fullmatch(names["split"]):
+            found.reasons[path] = "it is a mask of another image"
+            continue
         if names["split"] and not split:
             lines = options.choices(f"{one}={names['split']}" for one in ("train", "val", "test"))
             raise InputError(f"{path}: {names['split']!r} is not a split. {lines}")

@@ -22,6 +22,11 @@ _BOXES = re.compile(r"([^\W\d]\S*( \d+){4} ?)+")  # as ImageNet's solutions on K
 class Labels(NamedTuple):
     rows: list[list[str] | None]  # None where the label is missing
     several: bool
+    ignored: Sequence[Sequence[str]] = ()  # each row's classes that count neither way, if any do
+
+    @property
+    def each_ignored(self) -> Sequence[Sequence[str]]:
+        return self.ignored or [()] * len(self.rows)
 
 
 def read_labels(
@@ -156,7 +161,8 @@ def _separator(header: str, cells: set[str], where: object, options: Options) ->
         stand_alone = within <= cells
         if name not in PLURAL:
             several = not name and stand_alone
-            doubtful = stand_alone or (word == "comma" and mostly_recur)
+            paired = sum(len(cells.intersection(parts[cell])) > 1 for cell in joined)
+            doubtful = 2 * paired > len(joined) or (word == "comma" and mostly_recur)
         elif word == "comma":
             several, doubtful = recurring > 0, True
         else:

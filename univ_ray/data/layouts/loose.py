@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from univ_ray.data.layouts.columns import recurs
 from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.folders import Placement, placed
 from univ_ray.data.layouts.imagenet import labels_by_position
-from univ_ray.data.layouts.manifest import Manifest, read_manifests
+from univ_ray.data.layouts.manifest import Manifest, read_manifests, table_choices
 from univ_ray.data.layouts.tables_within import HELD_OUT, Judged, judged_tables
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import STORAGE
@@ -18,8 +19,11 @@ from univ_ray.data.samples import (
     Skipped,
     split_of_file,
     split_within,
+    stem,
 )
 from univ_ray.errors import InputError, some
+
+_NAMED = r"^(.*?[^-_. \d])[-_. ]*\d+$"  # as in cat.12.jpg
 
 
 def read_loose(tree: Tree) -> Listing:
@@ -95,13 +99,19 @@ def _from_folders(tree: Tree, folders: Placement, tables: Sequence[Judged]) -> L
     if folders.doubt:
         raise folders.doubt
     if tree.images and not folders.labels:
+        begun = [found[1] for path in tree.images if (found := re.match(_NAMED, stem(path)))]
+        if recurs(begun):
+            raise InputError(
+                f"{tree.root}: its images are not in class folders, but their names begin with "
+                f"{some(sorted(set(begun)))}. {options.choices([f'pattern={_NAMED}'])}"
+            )
         raise InputError(
             f"{tree.root}: its {len(tree.images):,} images are not in class folders, and no table "
             "labels them. Put them in one folder per class, or add a manifest (docs/data.md)."
         )
     classes = sorted(set(folders.labels.values()))
     labels = dict(folders.labels)
-    how = "from its class folders"
+    how = "from its files' names" if options["pattern"] else "from its class folders"
     for one in tables:
         if one.role in ("rules", "completes") and (
             more := _flat_labels(one.manifest, folders, classes)
@@ -192,7 +202,7 @@ def _complete(listing: Listing, lists: list[Manifest]) -> None:
             if splits.setdefault(file.path, split) != split:
                 listing.warnings.append(
                     f"Its lists {some(one.path for one in lists)} put images in several splits, so "
-                    "they are passed over; table=A+B would choose among them."
+                    f"they are passed over; {table_choices(lists)[0]} would choose among them."
                 )
                 return
     if not HELD_OUT.intersection(splits.values()):

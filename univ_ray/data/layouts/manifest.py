@@ -1,6 +1,8 @@
 """Manifests: tables that name images, and give their labels, splits or groups."""
 
 import posixpath
+import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -9,13 +11,15 @@ from univ_ray.data.layouts import columns
 from univ_ray.data.layouts.columns import LabelColumns
 from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.labels import Labels, cell_text
-from univ_ray.data.layouts.table_files import PATH_COLUMNS, Column, read_table
+from univ_ray.data.layouts.table_files import Column, read_table
+from univ_ray.data.layouts.words import PATH_COLUMNS
 from univ_ray.data.samples import (
     UNSPLIT,
     File,
     Listing,
     Sample,
     Skipped,
+    split_named,
     split_of_file,
     stem,
 )
@@ -108,6 +112,16 @@ class Manifest:
         return best
 
 
+def table_choices(manifests: Sequence[Manifest]) -> list[str]:
+    """Word an option for each set of tables whose names differ only in the split."""
+    families = defaultdict(list)
+    for one in manifests:
+        words = re.split("([A-Z]?[a-z]+)", one.path)
+        families["".join(word for word in words if not split_named(word))].append(one.path)
+    every = [[one.path] for one in manifests] if len(families) == 1 else families.values()
+    return [f"table={'+'.join(paths)}" for paths in every][:6]
+
+
 def read_manifests(manifests: Sequence[Manifest], labelled: bool = True) -> Listing:
     samples: dict[str, Sample] = {}
     origins: dict[str, Manifest] = {}
@@ -118,15 +132,16 @@ def read_manifests(manifests: Sequence[Manifest], labelled: bool = True) -> List
         labels = manifest.labels() if labelled else unlabelled
         multi_label |= labels.several
         given = manifest.files, labels.rows, manifest.splits, manifest.groups
-        for line, image, names, split, group in zip(manifest.table.lines, *given, strict=True):
+        rows = zip(manifest.table.lines, *given, labels.each_ignored, strict=True)
+        for line, image, names, split, group, ignored in rows:
             earlier = samples.get(image.path)
             origin = origins.setdefault(image.path, manifest)
             if names is None or not (names or labels.several):
                 skipped[image.path] = Skipped(image.path, "it has no class")
             elif earlier is None:
-                samples[image.path] = Sample(image.path, image, names, split, group=group)
+                samples[image.path] = Sample(image.path, image, names, split, ignored, group=group)
             elif origin is not manifest and {*earlier.labels} != {*names}:
-                lines = manifest.options.choices(f"table={one.path}" for one in (origin, manifest))
+                lines = manifest.options.choices(table_choices(manifests))
                 raise InputError(f"{image.path}: two tables label it differently. {lines}")
             elif earlier.split != split and labelled and UNSPLIT not in (earlier.split, split):
                 raise InputError(

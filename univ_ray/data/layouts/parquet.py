@@ -64,11 +64,11 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Listing
 
 def labelled_listing(how: str, samples: list[Sample], labels: Labels) -> Listing:
     listing = Listing(how, task="multi-label" if labels.several else "single-label")
-    for sample, names in zip(samples, labels.rows, strict=True):
+    for sample, names, ignored in zip(samples, labels.rows, labels.each_ignored, strict=True):
         if names is None:
             listing.skipped.append(Skipped(sample.id, "it has no class"))
         else:
-            listing.samples.append(sample._replace(labels=names))
+            listing.samples.append(sample._replace(labels=names, ignored=ignored))
     return listing
 
 

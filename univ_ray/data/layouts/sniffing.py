@@ -5,8 +5,8 @@ import re
 
 from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.parquet_files import open_parquet
-from univ_ray.data.layouts.table_files import SUFFIX, TABLE_NAME
-from univ_ray.data.layouts.words import GUESSES, PROSE
+from univ_ray.data.layouts.table_files import TABLE_NAME
+from univ_ray.data.layouts.words import GUESSES, PROSE, SUFFIX
 from univ_ray.data.samples import split_within, stem
 
 _HEAD_BYTES, _HEAD_LINES = 2**16, 200

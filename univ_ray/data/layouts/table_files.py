@@ -1,27 +1,30 @@
 """Reading a table of images into columns, from text, JSON or Parquet."""
 
-import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from univ_ray.data.images import IMAGE_SUFFIXES, is_image_name
+from univ_ray.data.images import is_image_name
 from univ_ray.data.layouts.finder import Finder
+from univ_ray.data.layouts.json_tables import read_json_lines, read_json_table
 from univ_ray.data.layouts.parquet_files import class_names, open_parquet, with_names
+from univ_ray.data.layouts.words import PATH_COLUMNS, SUFFIX
 from univ_ray.data.samples import split_named
-from univ_ray.data.tables import Row, column_name, padded, read_rows, read_text
+from univ_ray.data.tables import (
+    Row,
+    column_name,
+    is_number,
+    padded,
+    read_lines,
+    read_rows,
+    read_text,
+)
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
 TABLE_NAME = r"[^/]*\.(csv|tsv|txt|jsonl?|ndjson|lst|parquet)"
-PATH_COLUMNS = (
-    *("path", "filepath", "imagepath", "imgpath", "filename", "file"),
-    *("image", "img", "imagename", "imagefile", "imageid", "id", "dataimage"),
-)
-SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _PATH_LABEL_LINE = re.compile(rf'([^"\t]+?(?:{SUFFIX})) +([^,;|\t ].*)', re.IGNORECASE)
 
 
@@ -42,8 +45,10 @@ def read_table(file: Location, finder: Finder) -> Table:
     suffix = file.name.lower().rpartition(".")[2]
     if suffix == "parquet":
         return _parquet(file)
-    if suffix in ("json", "jsonl", "ndjson"):
-        header, rows = _from_records(_json(file) if suffix == "json" else _json_lines(file), file)
+    if suffix == "json":
+        header, rows = read_json_table(file, finder)
+    elif suffix in ("jsonl", "ndjson"):
+        header, rows = read_json_lines(file)
     else:
         header, rows = _text_rows(file, finder)
     cells = [padded(row, len(header), file) for row in rows]
@@ -64,66 +69,11 @@ def _parquet(file: Location) -> Table:
     return Table(file, list(range(1, len(table) + 1)), columns)
 
 
-def _json(file: Location) -> dict[int, Any]:
-    """Read a list of objects, or one object that gives each image its label."""
-    try:
-        content = json.loads(read_text(file))
-    except ValueError as error:
-        raise InputError(f"{file}: not valid JSON ({error}).") from None
-    if isinstance(content, dict):
-        pairs = ((k, v if isinstance(v, dict) else {"label": v}) for k, v in content.items())
-        content = [{"path": name, **fields} for name, fields in pairs]
-    return dict(enumerate(content if isinstance(content, list) else [content], start=1))
-
-
-def _json_lines(file: Location) -> dict[int, Any]:
-    records = {}
-    for number, line in enumerate(read_text(file).split("\n"), start=1):
-        try:
-            if line.strip():
-                records[number] = json.loads(line)
-        except ValueError:
-            records[number] = None
-            break
-    return records
-
-
-def _from_records(records: dict[int, Any], file: Location) -> tuple[list[str], list[Row]]:
-    if not records:
-        raise InputError(f"{file}: the file is empty.")
-    flat = {}
-    for number, record in records.items():
-        if not isinstance(record, dict):
-            raise InputError(f"{file}, record {number}: not a JSON object. Write one an image.")
-        flat[number] = dict(_fields(record))
-    header = list(dict.fromkeys(key for record in flat.values() for key in record))
-    return header, [Row(n, [record.get(key, "") for key in header]) for n, record in flat.items()]
-
-
-def _fields(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Flatten a record. Label Studio has the image in `data`, and its choices in `annotations`."""
-    for key, value in record.items():
-        if (
-            key == "annotations"
-            and isinstance(value, list)
-            and all(isinstance(v, dict) for v in value)
-        ):
-            results = (result for one in value for result in one.get("result", []))
-            choices = sorted(
-                {c for one in results for c in one.get("value", {}).get("choices", [])}
-            )
-            yield "label", choices if len(choices) > 1 else "".join(choices)
-        elif isinstance(value, dict) and "choices" not in value:
-            yield from ((f"{key}.{inner}", cell) for inner, cell in value.items())
-        else:
-            yield key.strip(), value
-
-
 def _text_rows(file: Location, finder: Finder) -> tuple[list[str], list[Row]]:
     """Find the header (empty names if there is none) and the rows below it."""
     by_columns = finder.tree.options.values.get("image", "1") != "1"
-    as_lines = None if by_columns else _path_label_lines(file) or _path_lines(file, finder)
-    rows = as_lines or read_rows(file)
+    as_lines = None if by_columns else _path_label_lines(file, finder) or _path_lines(file, finder)
+    rows = as_lines or _id_label_lines(file, finder) or read_rows(file)
     first = len(rows)
     for is_image, among in ((is_image_name, rows), (finder.names_image, rows[:200])):
         if first == len(rows):
@@ -153,7 +103,7 @@ def _path_lines(file: Location, finder: Finder) -> list[Row] | None:
     return rows if is_bare and 2 * sum(map(finder.is_path, spaced)) > len(spaced) else None
 
 
-def _path_label_lines(file: Location) -> list[Row] | None:
+def _path_label_lines(file: Location, finder: Finder) -> list[Row] | None:
     """Read `path label [split]` lines, in which both may hold spaces. None for any other table."""
     rows: list[Row] = []
     above = Row(0, [])
@@ -168,18 +118,47 @@ def _path_label_lines(file: Location) -> list[Row] | None:
             above = Row(number, line.split())
     if not any(label for _, (_, label) in rows):
         return None
+    paths = [path for _, (path, _) in rows[:50]]
+    follow_columns = (
+        all(" " in path for path in paths)
+        and not any(map(finder.is_path, paths))
+        and any(finder.names_image(path.split()[-1]) for path in paths)
+    )
+    return None if follow_columns else _labels_cut(rows, above, file)
 
-    if len(above.cells) > 1 and column_name(above.cells[0]) in PATH_COLUMNS:
-        header = [above]
-        cuts = len(above.cells) - 2
+
+def _id_label_lines(file: Location, finder: Finder) -> list[Row] | None:
+    """Read such lines without suffixes, if the labels' words are too uneven to be columns."""
+    if re.search(f'[,;|\t"]|{SUFFIX}', read_text(file), re.IGNORECASE):
+        return None
+    lines = read_lines(file)
+    if len({len(cells) for _, cells in lines} - {1}) < 2:
+        return None
+    named = [finder.names_image(cells[0]) for _, cells in lines]
+    if 2 * sum(named) <= len(named):
+        return None
+    first = named.index(True)
+    above = lines[first - 1] if first else Row(0, [])
+    widths = {len(cells) for _, cells in lines[first:]} - {1}
+    if len(widths) < 2 or len(above.cells) == max(widths):
+        return None
+    rows = [Row(n, [name, " ".join(words)]) for n, (name, *words) in lines[first:]]
+    return _labels_cut(rows, above, file)
+
+
+def _labels_cut(rows: list[Row], above: Row, file: Location) -> list[Row]:
+    """Cut further columns off the labels' ends, as the line above or the splits' names tell."""
+    values = [label.split() for _, (_, label) in rows]
+    are_numbers = all(len(words) > 1 and all(map(is_number, words)) for words in values)
+    has_header = len(above.cells) > 1 and column_name(above.cells[0]) in PATH_COLUMNS
+    if has_header or (are_numbers and all(len(words) == len(above.cells) for words in values)):
+        header = [above if has_header else Row(above.line, ["path", *above.cells])]
+        cuts = len(header[0].cells) - 2
+    elif are_numbers:
+        raise InputError(f"{file}: several numbers a line. Add a header that names each column.")
     else:
-        endings = [split_named(label.rpartition(" ")[2]) for _, (_, label) in rows if " " in label]
-        splits = list(filter(None, endings))
+        splits = list(filter(None, (split_named(words[-1]) for words in values if words[1:])))
         header = []
         # `steam train` is a class, so one split's name alone does not make a column.
         cuts = int(len(splits) > len(rows) / 2 and len(set(splits)) > 1)
-        if all(re.fullmatch(r"\d+( +\d+)+", label) for _, (_, label) in rows):
-            raise InputError(
-                f"{file}: several numbers a line. Add a header that names each column."
-            )
     return header + [Row(n, [path, *label.rsplit(maxsplit=cuts)]) for n, (path, label) in rows]

@@ -55,7 +55,8 @@ def judged_tables(finder: Finder, folders: Placement, warnings: list[str]) -> li
                 raise
             faults.append(fault)
     found = list(_consistent(found, folders, warnings))
-    is_labelled = any(one.role in ("rules", "completes") for one in found)
+    labelling = (one.manifest for one in found if one.role in ("rules", "completes"))
+    is_labelled = any(not HELD_OUT.issuperset(one.splits) for one in labelling)
     if faults and not is_labelled and _are_storage(set(folders.labels.values())):
         raise faults[0]
     warnings += [f"A table is passed over. {fault}" for fault in faults[:3]]
@@ -136,7 +137,7 @@ def _beside_folders(manifest: Manifest, folders: Placement, is_named: bool) -> R
         return "rules"
     if len(pairs) == len(own) == len({label for _, label in pairs}):
         return "agrees"
-    are_numbered = all(re.fullmatch(r"[\da-f]{1,4}", folder) for folder in own)
+    are_numbered = all(re.fullmatch(r"[\da-f]{1,5}", folder) for folder in own)
     return "rivals" if is_named or are_numbered or folders.doubt else "differs"
 
 

@@ -1,7 +1,14 @@
-"""What the names of folders and tables tell, where their content leaves two readings."""
+"""What the names of folders, tables and columns tell, where their content leaves two readings."""
 
 import re
 
+from univ_ray.data.images import IMAGE_SUFFIXES
+
+PATH_COLUMNS = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "file"),
+    *("image", "img", "imagename", "imagefile", "imageid", "id", "dataimage"),
+)
+SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _STORAGE = (
     "batch|camera|cam|part|shard|chunk|folder|dir|disk|site|day|session|set|upload|vol|volume|roll|"
     "task|patient|study|video|images?|imgs?|jpegimages|photos|pictures|files|data|raw|rgb|originals?"
