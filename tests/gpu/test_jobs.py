@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -63,15 +64,37 @@ def colours(tmp_path_factory):
     return SimpleNamespace(root=root, photos=photos, model=small_model(root / "model"))
 
 
-def test_networks_train_at_once_and_outlive_a_lost_worker(weaves, tmp_path, capsys):
+def test_networks_train_at_once_and_outlive_a_lost_worker(weaves, tmp_path, capsys, monkeypatch):
     job = ["analyze", "--source", weaves / "source", "--target", weaves / "target", *SMALL]
     job += ["methods=[mucale]", "groupings=[original]"]
     out = tmp_path / "gpu"
 
-    def kill_a_worker():
-        until(lambda: len(list(out.glob("stages/train/*/checkpoints"))) == 2)
-        processes_named("ray::RayTrainWorker")[0].kill()
+    def held_at_a_checkpoint(work):
+        """Neither training may end before the kill, however far one is ahead."""
 
+        def wrapped(worker):
+            def checkpoint(state):
+                type(worker).checkpoint(worker, state)
+                (tmp_path / f"held-{worker.folder.name}").touch()
+                while not (tmp_path / "killed").exists():
+                    time.sleep(0.1)
+
+            worker.checkpoint = checkpoint
+            return work(worker)
+
+        return wrapped
+
+    def kill_a_worker():
+        try:
+            until(lambda: len(list(tmp_path.glob("held-*"))) == 2)
+            processes_named("ray::RayTrainWorker")[0].kill()
+        finally:
+            (tmp_path / "killed").touch()
+
+    fit = TrainingStage.fit
+    monkeypatch.setattr(
+        TrainingStage, "fit", lambda stage, plan, work: fit(stage, plan, held_at_a_checkpoint(work))
+    )
     threading.Thread(target=kill_a_worker, daemon=True).start()
     run(*job, "--out", out)
     assert "a worker was lost" in capsys.readouterr().err

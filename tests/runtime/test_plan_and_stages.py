@@ -12,6 +12,7 @@ from univ_ray.errors import InputError, StageError
 from univ_ray.runtime.cluster import usable
 from univ_ray.runtime.leases import Leases, LeaseTable
 from univ_ray.runtime.plan import TASK_CPUS, Demand, Plan, ResourceSettings, make_plan
+from univ_ray.runtime.repair import discard_damaged
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.storage import Location
@@ -98,6 +99,26 @@ def test_a_shared_need_runs_once_and_a_finished_stage_never_again(tmp_path):
     run(*graph())
     assert len(calls) == 1
     assert [stage.result["trail"] for stage in graph()] == ["ab", "ac"]
+
+
+def test_a_damaged_stage_that_another_job_is_running_again_is_left_to_it(tmp_path):
+    def work(stage):
+        (stage.folder / "file").write_bytes(b"whole")
+        begun.set()
+        time.sleep(0.3)
+
+    begun = threading.Event()
+    mine, theirs = (Step(tmp_path, "a", work=work) for _ in range(2))
+    run(mine)
+    assert mine.done
+    (mine.folder / "file").write_bytes(b"cut")
+    assert len(list(discard_damaged([theirs], set()))) == 1
+    begun.clear()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(run, theirs)
+        begun.wait()
+        assert not list(discard_damaged([mine], set()))
+    assert (mine.folder / "file").read_bytes() == b"whole"
 
 
 def test_a_changed_need_changes_the_key(tmp_path):

@@ -4,7 +4,7 @@ from mlflow import MlflowClient
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 from univ_ray.tracking.runs import Tracker, _name
-from univ_ray.tracking.store import TrackingSettings
+from univ_ray.tracking.store import Store, TrackingSettings
 
 CURVE = [{"step": step, "loss": 1 / step} for step in range(1, 5)]
 
@@ -34,6 +34,18 @@ def test_an_interrupted_job_continues_its_run_and_a_changed_one_gets_another(tmp
     with tracker("b", 2) as longer:
         assert client.get_run(longer.run_id).data.params["epochs"] == "2"
     assert longer.run_id != first.run_id
+
+
+def test_two_jobs_may_create_the_experiment_at_once(tmp_path, monkeypatch):
+    create = MlflowClient.create_experiment
+    made = []
+
+    def after_another(client, *arguments, **options):
+        made.append(create(client, *arguments, **options))
+        return create(client, *arguments, **options)
+
+    monkeypatch.setattr(MlflowClient, "create_experiment", after_another)
+    assert [Store(TrackingSettings(), Location.of(tmp_path)).experiment] == made
 
 
 def test_names_become_valid_keys_and_stay_distinct():

@@ -60,7 +60,7 @@ def _core_rate(precision: str) -> float:
     fastest = math.inf
     end = time.perf_counter() + _MEASURE_SECONDS
     with autocast(torch.device("cpu"), precision):
-        while (started := time.perf_counter()) < end:
+        while (started := time.perf_counter()) < end or math.isinf(fastest):
             tokens @ weights
             fastest = min(fastest, time.perf_counter() - started)
     torch.set_num_threads(threads)

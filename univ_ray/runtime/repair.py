@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from univ_ray.errors import some
 from univ_ray.runtime.checksums import MARKER
+from univ_ray.runtime.locks import in_turn
 from univ_ray.runtime.stages import Stage, damage_in, finished_in
 from univ_ray.runtime.training import TrainingStage
 
@@ -23,13 +24,23 @@ def discard_damaged(stages: Sequence[Stage], checked: set[str]) -> Iterator[str]
             return
         for stage in unchecked:
             checked.add(stage.key)
-            if stage.done and (files := damage_in(stage.folder)):
+            if not (stage.done and damage_in(stage.folder)):
+                continue
+            files = _discard_in_turn(stage)
+            for other in stages:
+                other.reread()
+            if files:
                 yield f"{stage.kind} {stage.label} is damaged ({some(files, 3)}), so it runs again"
-                if isinstance(stage, TrainingStage):
-                    _discard_what_follows(stage)
-                stage.discard()
-                for other in stages:
-                    other.reread()
+
+
+def _discard_in_turn(stage: Stage) -> list[str]:
+    """Discard it and list its damaged files, unless another job has run it again meanwhile."""
+    with in_turn(stage.store, stage.key, lambda: None):
+        if files := damage_in(stage.folder):
+            if isinstance(stage, TrainingStage):
+                _discard_what_follows(stage)
+            stage.discard()
+    return files
 
 
 def _discard_what_follows(training: TrainingStage) -> None:

@@ -82,15 +82,22 @@ class Store:
             if experiment.lifecycle_stage != "active":
                 raise ValueError(f"its experiment {name!r} was deleted; set tracking.experiment")
             return experiment.experiment_id
+        from mlflow.exceptions import MlflowException
+
         # A server keeps artifacts itself; a bare database would put them in ./mlruns.
         artifacts = self.out / "mlartifacts"
         own = str(artifacts) if artifacts.scheme else Path(artifacts.path).as_uri()
-        return self.client.create_experiment(
-            name,
-            None if self._uri.startswith(("http", "databricks")) else own,
-            # Without this, the UI opens the experiment on its pages for language models.
-            tags={"mlflow.experimentKind": "custom_model_development"},
-        )
+        try:
+            return self.client.create_experiment(
+                name,
+                None if self._uri.startswith(("http", "databricks")) else own,
+                # Without this, the UI opens the experiment on its pages for language models.
+                tags={"mlflow.experimentKind": "custom_model_development"},
+            )
+        except MlflowException:
+            if experiment := self.client.get_experiment_by_name(name):  # Another job was first.
+                return experiment.experiment_id
+            raise
 
 
 def reach_server(settings: TrackingSettings) -> str:
