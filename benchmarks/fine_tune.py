@@ -18,10 +18,12 @@ from univ_ray.evaluation.target import Target
 from univ_ray.models.devices import as_input, autocast
 from univ_ray.models.representation import Representation
 
-RATE, HEAD_RATE, BATCH, WARMUP = 2e-5, 1e-3, 32, 0.1
+HEAD_RATE, BATCH, WARMUP = 1e-3, 32, 0.1
 
 
-def fine_tuned_scores(start: Representation, samples: Samples, seconds: float) -> dict[str, float]:
+def fine_tuned_scores(
+    start: Representation, samples: Samples, seconds: float, rate: float
+) -> dict[str, float]:
     """Give the test score of its own head, and of our probe on its features."""
     model = copy.deepcopy(start)
     rows, (images,), _ = read_views(samples.root, samples.table, model.views)
@@ -48,8 +50,8 @@ def fine_tuned_scores(start: Representation, samples: Samples, seconds: float) -
             loss = nn.functional.binary_cross_entropy_with_logits(scores, truth[batch].float())
         loss.backward()
         share = min(done / WARMUP, (1 + math.cos(math.pi * done)) / 2)
-        for group, rate in zip(optimizer.param_groups, (RATE, HEAD_RATE), strict=True):
-            group["lr"] = rate * share
+        for group, peak in zip(optimizer.param_groups, (rate, HEAD_RATE), strict=True):
+            group["lr"] = peak * share
         optimizer.step()
         optimizer.zero_grad()
 

@@ -1,10 +1,12 @@
 """`fit` against its frozen download, and against a plain fine-tune for the same minutes.
 
-python -m benchmarks.fit [halves] [seven] [rival] [--out DIR] [--seeds 0 1 2]
+python -m benchmarks.fit [halves] [seven] [rival] [--out DIR] [--seeds 0 1 2] [--rates 4e-6]
 """
 
 import argparse
 import csv
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -52,26 +54,28 @@ def on_seven(folder: Path, seed: int) -> None:
     fit(folder / f"seven-{seed}", SEVEN_MINUTES, seed, "--target", *targets)
 
 
-def rival(folder: Path, seed: int) -> None:
+def rival(folder: Path, seed: int, rates: Sequence[float]) -> None:
     import torch
 
     torch.manual_seed(seed)
     paths = [str(cut(name, folder / "data")) for name in TARGETS]
     start = open_model(MODEL)
-    found = []
-    for name, samples in Catalogue().targets(paths, 0).items():
-        found.append(fine_tuned_scores(start, samples, 60 * SEVEN_MINUTES / len(paths)))
-        print(name, found[-1], flush=True)
-    print("mean", {kind: fmean(scores[kind] for scores in found) for kind in found[0]})
+    for rate in rates:  # Each gets the whole budget, so the search costs the rival nothing.
+        found = []
+        for name, samples in Catalogue().targets(paths, 0).items():
+            found.append(fine_tuned_scores(start, samples, 60 * SEVEN_MINUTES / len(paths), rate))
+            print(rate, name, found[-1], flush=True)
+        print(rate, "mean", {kind: fmean(scores[kind] for scores in found) for kind in found[0]})
 
 
 if __name__ == "__main__":
-    parts = {"halves": on_halves, "seven": on_seven, "rival": rival}
     parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("parts", nargs="*", default=["halves", "seven", "rival"])
     parser.add_argument("--out", type=Path, default=Path("runs/fit-benchmark"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[2e-5, 4e-6])
     arguments = parser.parse_args()
+    parts = {"halves": on_halves, "seven": on_seven, "rival": partial(rival, rates=arguments.rates)}
     for seed in arguments.seeds:
         for part in arguments.parts:
             parts[part](arguments.out.absolute(), seed)

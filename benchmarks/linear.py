@@ -5,10 +5,12 @@ from __future__ import annotations
 import resource
 import sys
 import warnings
+from statistics import median
 
 import numpy as np
 import psutil
 import pyarrow.parquet as pq
+from sklearn.base import BaseEstimator
 from sklearn.linear_model import SGDClassifier
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.preprocessing import normalize
@@ -37,6 +39,14 @@ def flowers() -> tuple[np.ndarray, np.ndarray]:
     return model.embed(images), single_labels(rows)
 
 
+def usual_seconds(estimator: BaseEstimator, features: np.ndarray, labels: np.ndarray) -> float:
+    """Take the median of as many fits as ten seconds hold: a short one alone is mostly noise."""
+    times: list[float] = []
+    while sum(times) < 10:
+        times.append(timed(estimator.fit, features, labels)[0])
+    return median(times)
+
+
 def compare(name: str, features: np.ndarray, labels: np.ndarray) -> None:
     # Unit length is what scikit-learn's defaults expect, and where liblinear is fastest.
     train, test, known, truth = train_test_split(
@@ -50,7 +60,7 @@ def compare(name: str, features: np.ndarray, labels: np.ndarray) -> None:
     for title, (ours, theirs) in pairs.items():
         ours.fit(train[::4], known[::4])  # so that neither side pays for loading its libraries
         SGDClassifier(n_jobs=2, max_iter=1).fit(train[::4], known[::4])
-        fast, slow = (timed(estimator.fit, train, known)[0] for estimator in (ours, theirs))
+        fast, slow = (usual_seconds(estimator, train, known) for estimator in (ours, theirs))
         print(
             f"  {title}: {fast:.2f} s, {ours.score(test, truth):.1%}; scikit-learn {slow:.2f} s, "
             f"{theirs.score(test, truth):.1%}; {slow / fast:.1f}x",

@@ -82,6 +82,20 @@ def test_features_that_are_always_zero_change_nothing(seed):
     np.testing.assert_allclose(found, expected, atol=0.02)
 
 
+@pytest.mark.parametrize("loss", ["squared_hinge", "logistic"])
+def test_a_choice_per_class_serves_the_rare_classes(loss):
+    def draw(rng, counts):
+        labels = np.repeat(np.arange(4), counts)
+        return 2 * np.eye(4, 60)[labels] + rng.standard_normal((len(labels), 60)), labels
+
+    gains = []
+    for rng in map(np.random.default_rng, range(4)):
+        known, balanced = draw(rng, [200, 12, 12, 12]), draw(rng, [300] * 4)
+        by_row, by_class = (LinearProbe(loss=loss, per_class=p).fit(*known) for p in (False, True))
+        gains.append(by_class.score(*balanced) - by_row.score(*balanced))
+    assert np.mean(gains) > 0.01
+
+
 def test_a_signal_in_a_faint_direction_is_found():
     rng = np.random.default_rng(0)
     labels = np.arange(2000) % 2

@@ -61,7 +61,12 @@ def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> 
     from univ_ray.linear.probe import LinearProbe, cross_validates
 
     is_logistic = settings.protocol == "logistic"
-    probe = LinearProbe(settings.lam, "logistic" if is_logistic else "squared_hinge", device)
+    probe = LinearProbe(
+        settings.lam,
+        "logistic" if is_logistic else "squared_hinge",
+        device,
+        per_class=settings.metric == "mean_per_class_accuracy",
+    )
     known = target.splits != "test"
     by_folds = cross_validates(int(known.sum()), len(target.classes))
     classifier = _fit(target, known, probe, None if by_folds else settings.metric)

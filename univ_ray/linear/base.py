@@ -122,12 +122,12 @@ def _strata(truth: np.ndarray) -> np.ndarray:
     return truth.argmax(1) if truth.ndim == 2 else truth
 
 
-def default_scorer(truth: np.ndarray) -> Scorer:
-    """Build a scorer of accuracy, or of mAP for a multi-label matrix."""
+def default_scorer(truth: np.ndarray, weights: np.ndarray | None = None) -> Scorer:
+    """Build a scorer of accuracy, by the rows' `weights`, or of mAP for a multi-label matrix."""
 
     def rate(scores: np.ndarray) -> float:
         if truth.ndim == 1:
-            return float(np.mean(scores.argmax(1) == truth))
+            return float(np.average(scores.argmax(1) == truth, weights=weights))
         precisions = [
             average_precision_score(known[known >= 0], column[known >= 0])
             for known, column in zip(truth.T, scores.T, strict=True)

@@ -51,6 +51,7 @@ class LinearProbe(LinearClassifier):
             regression per class for multi-label data.
         device: A torch device, such as `cuda`.
         random_state: Seeds the choice of validation rows, where `fit` is not told them.
+        per_class: Whether each class counts alike in the choice of `lam`, rather than each row.
 
     Attributes:
         lam_: The penalty that was used.
@@ -64,11 +65,13 @@ class LinearProbe(LinearClassifier):
         loss: Literal["squared_hinge", "logistic"] = "squared_hinge",
         device: str = "cpu",
         random_state: int | None = 0,
+        per_class: bool = False,
     ) -> None:
         self.lam = lam
         self.loss = loss
         self.device = device
         self.random_state = random_state
+        self.per_class = per_class
 
     def fit(
         self,
@@ -120,13 +123,16 @@ class LinearProbe(LinearClassifier):
             folds = stratified_folds(truth, _FOLDS, groups, self._seed())
             self.lam_ = self._cross_validate(problem, truth, folds)
         elif held.any():
-            rate = scorer or default_scorer(truth[held])
+            rate = scorer or default_scorer(truth[held], self._row_weights(truth[held]))
             self.lam_, weights = self._search(problem, int((~held).sum()), rate)
 
         weights = solve(problem, self.lam_, weights, _FINAL_TOLERANCE)
         coefficients, intercepts = design.unproject(weights)
         self.coef_, self.intercept_ = coefficients.T.cpu().numpy(), intercepts.cpu().numpy()
         self.cost_ = 1 / (self.lam_ * len(truth) * design.scale**2)
+
+    def _row_weights(self, truth: np.ndarray) -> np.ndarray | None:
+        return 1 / np.bincount(truth)[truth] if self.per_class and not self.multi_label_ else None
 
     def _cross_validate(
         self, problem: Problem, truth: np.ndarray, folds: list[np.ndarray]
@@ -138,7 +144,8 @@ class LinearProbe(LinearClassifier):
             scored[held] = self.multi_label_ or np.isin(truth[held], truth[~held])
         if not scored.any():
             return self.lam_
-        rate = default_scorer(truth[scored])
+        weights = self._row_weights(truth[scored])
+        rate = default_scorer(truth[scored], weights)
         masks = [torch.as_tensor(held, device=self.device) for held in folds]
         paths = [_path(problem.of(~mask)) for mask in masks]
         pooled = np.zeros((len(truth), len(self.classes_)), np.float32)
@@ -148,7 +155,7 @@ class LinearProbe(LinearClassifier):
             for held, mask, path in zip(folds, masks, paths, strict=True):
                 pooled[held] = (problem.rows[mask] @ next(path)).cpu().numpy()
             score = self.validation_scores_[lam] = rate(pooled[scored])
-            merit = score if self.multi_label_ else -_brier(pooled[scored], truth[scored])
+            merit = score if self.multi_label_ else -_brier(pooled[scored], truth[scored], weights)
             gains = merit > max(merits.values(), default=-np.inf)
             merits[lam] = merit
             if gains:
@@ -185,7 +192,7 @@ def _path(problem: Problem) -> Iterator[Tensor]:
         yield weights
 
 
-def _brier(scores: np.ndarray, truth: np.ndarray) -> float:
+def _brier(scores: np.ndarray, truth: np.ndarray, weights: np.ndarray | None) -> float:
     """Compute the squared error of the scores' softmax, at the temperature that suits them best.
 
     Accuracy jumps with single rows. This is smooth, and as blind to the scale of the scores.
@@ -194,4 +201,6 @@ def _brier(scores: np.ndarray, truth: np.ndarray) -> float:
     centred /= centred.std().clamp(min=1e-30)
     wanted = signs_of(torch.as_tensor(truth), scores.shape[1]).clamp_(min=0)
     errors = ((centred * sharpness).softmax(1) - wanted for sharpness in _SHARPNESSES)
-    return min(float(error.square_().sum(1).mean()) for error in errors)
+    return min(
+        float(np.average(error.square_().sum(1).numpy(), weights=weights)) for error in errors
+    )

@@ -48,7 +48,10 @@ def review(path: str, settings: ReviewSettings, model: str | None = None) -> Non
         rows = [(*finding, name) for finding in findings]
         (out / "findings.csv").replace_with(to_csv([(*Finding._fields, "data"), *rows]).encode())
         counts = Counter(finding.kind for finding in findings)
-        summary = ", ".join(f"{counts[kind]:,} {title}" for kind, title in _TITLES.items())
+        summary = ", ".join(
+            f"{counts[kind]:,} {title.removesuffix('s' * (counts[kind] == 1))}"
+            for kind, title in _TITLES.items()
+        )
         headline = f"{name}: {summary}, in {stage.vectors.data.rows():,} images"
         shown = {kind: [one for one in findings if one.kind == kind][:_SHOWN] for kind in _TITLES}
         ids = {one.id for own in shown.values() for one in own}
