@@ -5,7 +5,7 @@ python -m benchmarks.fit [halves] [seven] [rival] [--out DIR] [--seeds 0 1 2] [-
 
 import argparse
 import csv
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -75,7 +75,8 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--rates", type=float, nargs="+", default=[2e-5, 4e-6])
     arguments = parser.parse_args()
-    parts = {"halves": on_halves, "seven": on_seven, "rival": partial(rival, rates=arguments.rates)}
+    parts: dict[str, Callable[[Path, int], None]] = {"halves": on_halves, "seven": on_seven}
+    parts["rival"] = partial(rival, rates=arguments.rates)
     for seed in arguments.seeds:
         for part in arguments.parts:
             parts[part](arguments.out.absolute(), seed)

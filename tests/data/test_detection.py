@@ -91,6 +91,12 @@ SHAPES = {
         {"{s}Images.txt": ("# one\n# id list", "{c}/{k}.png")},
     ),
     "a number beside each name": ("{s}/{k}.png", {"all.csv": ("", "{k}.png,{number},{c}")}),
+    "lists with glued names": ("{c}/{k}.png", {"{s}list01.txt": ("", "{c}/{k}.png {number}")}),
+    "splits under the name category": (
+        "{k}.png",
+        {"t.csv": ("file,category,species", "{k}.png,{s},{c}")},
+    ),
+    "a class's name again below its splits": ("{c}/{s}/{c}_images/{k}.png", {}),
     "wrapped twice": ("{s}/v2/photos/{c}/{k}.png", {}),
 }
 
@@ -105,6 +111,7 @@ DOUBTS = {
     "two columns": ("{k}.png", {"t.csv": ("file,colour,bird,split", "{k}.png,s{half},{c},{s}")}, 1),
     "folders or a table": ("{s}/{c}/{k}.png", {"t.csv": ("file,class", "{k},x{half}")}, 1),
     "classes above or below the splits": ("x{half}/{s}/{c}/{k}.png", {}, 0),
+    "a camera after the label": ("{s}/{k}.png", {"t.txt": ("", "{s}/{k}.png {c} cam{half}")}, 0),
     "five-digit shards": ("0000{half}/{k}.png", {"t.lst": ("", "{k}.png,{c},{s}")}, 0),
     "a column before the path": ("{s}/{k}.png", {"{s}.txt": ("", "p{k} {k}.png {c} x{half}")}, 0),
 }
@@ -159,14 +166,59 @@ JSON_SHAPES = {
         "about": {"classes": BIRDS},
         "list": [{"img": f"{k}.png", "gt_label": BIRDS.index(c)} for k, c, _ in ITEMS],
     },
+    "numbered rows": {n: {"image_id": int(k), "label": c} for n, (k, c, _) in enumerate(ITEMS)},
+    "numbers for each class": by(1, lambda k, c, s: int(k)),
+    "a row for each name": {f"{k}.png": [c, s] for k, c, s in ITEMS},
+    "columns for each split": {
+        f"{s}_{name}": [f"{one[0]}.png" if name == "images" else one[1] for one in own]
+        for s, own in by(2, lambda *item: item).items()
+        for name in ("images", "labels")
+    },
+    "a 0 or 1 for each class": {
+        "classes": BIRDS,
+        "labels": {f"{k}.png": [int(c == bird) for bird in BIRDS] for k, c, _ in ITEMS},
+    },
     "a label for each id": {"classes": BIRDS, "labels": {k: BIRDS.index(c) for k, c, _ in ITEMS}},
 }
 
 
 @pytest.mark.parametrize("content", JSON_SHAPES.values(), ids=JSON_SHAPES)
 def test_json_of_any_shape(content, expected, tmp_path):
-    write(tmp_path / "any.json", json.dumps(content))
-    assert read(lay_out(tmp_path, "{s}/{k}.png")) == read(f"{tmp_path}/any.json") == expected
+    file = write(tmp_path / "my_labels.json", json.dumps(content))
+    assert read(lay_out(tmp_path, "{s}/{k}.png")) == read(str(file)) == expected
+
+
+STRAY = {
+    "checksums.json": {f"{c}/{n}.png": f"ab{n}" for n, c in enumerate(BIRDS * 4)},
+    "label_map.json": dict(enumerate(BIRDS)),
+    "few_shot.json": {"train": ["tit/0.png", "owl/1.png", "jay/2.png"], "val": ["tit/3.png"]},
+    "folds.json": {"train": list(range(8)), "val": list(range(8, 12))},
+}
+
+
+@pytest.mark.parametrize("name", STRAY)
+def test_stray_json_changes_nothing(name, tmp_path):
+    for number, bird in enumerate(BIRDS * 4):
+        write(tmp_path / f"{bird}/{number}.png", picture(number))
+    without = read(str(tmp_path))
+    write(tmp_path / name, json.dumps(STRAY[name]))
+    assert read(str(tmp_path)) == without
+    assert bool(read_samples(str(tmp_path)).warnings) == ('"train"' in json.dumps(STRAY[name]))
+
+
+def test_rows_without_a_header_may_end_in_several_labels(tmp_path):
+    rows = ["20.png,owl", "19.png,jay,owl", "18.png,tit,jay,owl", "17.png"]
+    write(tmp_path / "t.csv", "\n".join(rows))
+    found = labels_by_id(read_samples(lay_out(tmp_path, "{k}.png") + "/t.csv"))
+    assert list(found.values()) == [[], ["jay", "owl", "tit"], ["jay", "owl"], ["owl"]]
+
+
+def test_empty_cells_among_zeros_get_a_warning_and_may_be_unknown(tmp_path):
+    file = write(tmp_path / "t.csv", "file,a,b\n20.png,1,0\n19.png,0,1\n18.png,1,")
+    lay_out(tmp_path, "{k}.png")
+    assert "missing=empty" in read_samples(str(file)).warnings[0]
+    samples = read_samples(f"{file}:missing=empty")
+    assert truth_of(samples.table, 2, samples.task).tolist() == [[1, -1], [0, 1], [1, 0]]
 
 
 def test_json_whose_keys_have_no_plain_meaning_is_refused(tmp_path):
@@ -179,6 +231,8 @@ def test_a_class_in_the_files_name(expected, tmp_path):
     with pytest.raises(InputError, match="names begin with 'jay', 'owl', 'tit'") as refusal:
         read(lay_out(tmp_path, "{s}/{c}.{k}.png"))
     assert read(*shlex.split(str(refusal.value).splitlines()[1])) == expected
+    glued = lay_out(tmp_path / "glued", "{s}_{c}/{k}.png")
+    assert read(f"{glued}:pattern=_(.+)/") == expected
     for pattern, cause in {"(": "not a regular expression", "wren": "fits the name of no"}.items():
         with pytest.raises(InputError, match=cause):
             read(f"{tmp_path}:pattern={pattern}")

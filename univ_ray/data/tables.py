@@ -153,7 +153,7 @@ def _split(text: str, separator: str) -> Iterator[Row]:
 
 
 def _find_separator(text: str) -> str:
-    """The separator that gives the most rows one and the same width; a space if none does.
+    """The separator that gives the most rows one and the same width; else mostly a space.
 
     `csv.Sniffer` is misled by title rows and decimal commas.
     """
@@ -166,7 +166,11 @@ def _find_separator(text: str) -> str:
         share = max(widths.values()) / len(rows) if widths else 0
         if share > best_share:
             best, best_share = separator, share
-    return best
+    if best != " ":
+        return best
+    # Rows may be of any width, as when each lists its labels. Then the first mark tells.
+    marks = Counter(mark[0] for line in lines if (mark := re.search(f"[ {_SEPARATORS}]", line)))
+    return next((mark for mark in ";," if marks[mark] > 0.7 * sum(map(bool, lines))), " ")
 
 
 def _without_empty_columns(rows: list[Row]) -> list[Row]:

@@ -32,7 +32,7 @@ def find_coco(tree: Tree) -> list[str]:
 def is_coco(file: Location) -> bool:
     with file.open() as stream:
         head = stream.read(_HEAD_BYTES)
-    has_list = re.search(rb'"(images|annotations|categories)"\s*:\s*\[', head)
+    has_list = re.search(rb'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]', head)
     return bool(has_list and re.match(rb"(\xef\xbb\xbf)?\s*\{", head))
 
 
@@ -48,7 +48,8 @@ def read_coco(tree: Tree, files: list[str]) -> Listing:
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{tree.root / file}: not COCO JSON ({error!r}). It needs `images`, `categories`, "
-                "and `annotations` that refer to both by id."
+                "and `annotations` that refer to both by id. For a plain table, give its folder "
+                "with label=COLUMN."
             ) from None
     return listing
 

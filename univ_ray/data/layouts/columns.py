@@ -35,6 +35,7 @@ SPLIT_FLAGS = {
     **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("train", "test")),
     "istest": ("test", "train"),
 }
+EMPTY = "empty"
 _FEWEST_ROWS = 4  # that can show whether values recur
 
 
@@ -53,6 +54,15 @@ class LabelColumns:
         if len(self.columns) > 1:
             return f"its {len(self.columns):,} columns of 0 and 1"
         return f"the column {self.columns[0].name!r}" if self.columns[0].name else "a column"
+
+    def warnings(self, options: Options) -> list[str]:
+        """Warn of empty cells among written zeros, which may mean that nobody looked."""
+        if len(self.columns) == 1 or EMPTY in options.listed("missing"):
+            return []
+        texts = {c.name: {cell_text(cell).casefold() for cell in c.cells} for c in self.columns}
+        mixed = [name for name, own in texts.items() if "" in own and own & {"0", "false", "no"}]
+        text = f"Empty cells under {some(mixed, 3)} count as 0; missing={EMPTY} makes them unknown."
+        return [text] if mixed else []
 
     def read(self, table: Table, splits: Sequence[str], options: Options) -> Labels:
         if len(self.columns) == 1:
@@ -83,7 +93,10 @@ def label_columns(
 ) -> LabelColumns:
     """Choose among `columns`. If `classes` are known, a column that holds them is the one."""
     if options["label"]:
-        return LabelColumns([table.columns[index] for index in stated_labels(table, options)], True)
+        stated = {index: table.columns[index] for index in stated_labels(table, options)}
+        if len(stated) > 1:  # Each is a class, and needs a name.
+            stated = {i: c._replace(name=c.name or str(i + 1)) for i, c in stated.items()}
+        return LabelColumns(list(stated.values()), True)
     names = [column_name(column.name) for column in columns]
     known = [columns[names.index(name)] for name in LABEL_COLUMNS if name in names][:1]
     if known and names.count(column_name(known[0].name)) > 1:
@@ -117,6 +130,8 @@ def label_columns(
             return LabelColumns(likely, is_stated=not has_header and len(columns) == 1)
     words = [c.name or str(table.columns.index(c) + 1) for c in subjects or recurring or columns]
     lines = [*(f"label={word}" for word in words[:6]), *as_flags]
+    if not has_header and table.file.name.endswith(".txt") and columns == table.columns[1:]:
+        lines += [f"separator={NONE}"] * (not all(map(_is_numeric, columns)))  # all as one label
     remedy = options.choices(lines) if lines else "Add one that is named `label`."
     error = NoLabelColumn(f"{table.file}: cannot tell which column holds the labels. {remedy}")
     error.candidates = [column.name for column in recurring]
@@ -170,7 +185,7 @@ def split_column(table: Table, columns: Sequence[Column], options: Options) -> C
         column
         for column in columns
         if len(columns) > 1 or len(set(map(split_named, map(str, column.cells))) - {None}) > 1
-        if column_name(column.name) not in LABEL_COLUMNS
+        if column_name(column.name) not in LABEL_COLUMNS or _only_splits(column.cells)
         if 2 * sum(bool(split_named(str(cell))) for cell in column.cells) >= len(column.cells)
     ]
     if not named and any(column_name(column.name) in LABEL_COLUMNS for column in columns):
@@ -181,6 +196,11 @@ def split_column(table: Table, columns: Sequence[Column], options: Options) -> C
         ]
         named = [c for c in flags if len(flags) == 1 and f"is{column_name(c.name)}" in SPLIT_FLAGS]
     return named[-1] if named else None
+
+
+def _only_splits(cells: Sequence[Any]) -> bool:
+    splits = set(map(split_named, map(str, cells)))
+    return len(splits) > 1 and None not in splits
 
 
 def read_splits(column: Column, table: Table, options: Options) -> list[str] | None:
@@ -243,7 +263,9 @@ def _holds(cells: Sequence[Any], classes: Collection[str]) -> bool:
 
 def _mostly_flags(cells: Sequence[Any]) -> bool:
     texts = [cell_text(cell).casefold() for cell in cells]
-    marks = [text in _FLAGS for text in texts if text]  # Remarks are mostly empty too.
+    marks = [
+        text in _FLAGS or text == "-1" for text in texts if text
+    ]  # Remarks are mostly empty too.
     return not marks or 2 * sum(marks) >= len(marks)
 
 
@@ -251,15 +273,21 @@ def _flags(column: Column, table: Table, options: Options | None = None) -> list
     """Read true or false. With `options`, a cell that they name as missing is None."""
     texts = [cell_text(cell).casefold() for cell in column.cells]
     meanings: dict[str, bool | None] = dict(_FLAGS)
-    if set(texts) <= {"-1", "1"}:
+    unknown = (
+        {"" if one == EMPTY else one.casefold() for one in options.listed("missing")}
+        if options
+        else set()
+    )
+    if set(texts) - unknown <= {"-1", "1"}:
         meanings["-1"] = False
-    if options:
-        meanings |= dict.fromkeys(map(str.casefold, options.listed("missing")))
+    meanings |= dict.fromkeys(unknown)
     for line, cell, text in zip(table.lines, column.cells, texts, strict=True):
         if text not in meanings:
             remedy = "Write 0 or 1."
             if options:
-                remedy += f" Or it is unknown. {options.choices([f'missing={cell_text(cell)}'])}"
+                doubtful = [cell_text(cell), *["0"] * (set(texts) == {"-1", "0", "1"})]
+                lines = options.choices(f"missing={one}" for one in doubtful)
+                remedy += f" Or a value means unknown. {lines}"
             raise InputError(f"{table.file}, line {line}: {cell!r} under {column.name!r}. {remedy}")
     return [meanings[text] for text in texts]
 

@@ -38,7 +38,7 @@ def placed(tree: Tree) -> Placement:
         search = re.compile(pattern).search
     except re.error as error:
         raise InputError(f"{tree.options.given}: not a regular expression ({error}).") from None
-    matches = ((path, search(stem(path))) for path in found.splits)
+    matches = ((path, search(path if "/" in pattern else stem(path))) for path in found.splits)
     names = {path: "/".join(filter(None, m.groups() or [m[0]])) for path, m in matches if m}
     if not (labels := {path: name for path, name in names.items() if name}):
         raise InputError(f"{tree.options.given}: the pattern fits the name of no image.")
@@ -64,7 +64,6 @@ def _by_folders(tree: Tree) -> Placement:
     classed = {path: own for path, own in classed.items() if not UNLABELLED.fullmatch(own[0])}
 
     tops = sorted(_children(classed))
-    below = _possible_classes(set().union(*_children(classed).values()))
     if repeated := _repeated_classes(classed):
         if all(map(STORAGE.fullmatch, tops)):
             classed = {path: own[1:] for path, own in classed.items() if own[1:]}
@@ -77,7 +76,8 @@ def _by_folders(tree: Tree) -> Placement:
                 f"{tree.root}: the folders {some(tops)} all hold {some(repeated)}. They could be "
                 f"domains, the classes, or splits. {tree.options.choices(lines)}"
             )
-    elif below and any(_splits_lie_within(whole[path], own) for path, own in classed.items()):
+    elif not _is_taxonomy(classed) and _splits_lie_between(whole, classed):
+        below = _possible_classes(set().union(*_children(classed).values()))
         found.doubt = InputError(
             f"{tree.root}: the classes could be {some(tops)}, or {some(sorted(below))} within "
             f"their splits. {tree.options.choices(_readings({whole[path] for path in classed}))}"
@@ -95,9 +95,10 @@ def _by_folders(tree: Tree) -> Placement:
     return found
 
 
-def _splits_lie_within(whole: tuple[str, ...], own: tuple[str, ...]) -> bool:
-    """Say whether an image lies as CLASS/SPLIT/MORE/x.jpg, given its folders without the split."""
-    return whole[-len(own) :] != own
+def _splits_lie_between(whole: Folders, classed: Folders) -> bool:
+    """Say whether images lie as A/SPLIT/B/x.jpg, where B could be classes as well as A."""
+    has_choice = any(len(_possible_classes(own)) > 1 for own in _children(classed).values())
+    return has_choice and any(whole[path][-len(own) :] != own for path, own in classed.items())
 
 
 def _readings(folders: set[tuple[str, ...]]) -> list[str]:
@@ -221,7 +222,7 @@ def _by_split(folders: Folders, tree: Tree, found: Placement) -> dict[str, Folde
     tops = [top for top in by_top if top]
     for name in (
         renamed.keys() - map(str.casefold, tops)
-        if not tree.find(r".*\.(csv|tsv|jsonl?|parquet)")
+        if not (tree.options.values.get("split") or tree.find(r".*\.(csv|tsv|jsonl?|parquet)"))
         else ()
     ):
         raise InputError(f"{tree.root}: it has no folder {name!r}. {suggest(name, tops)}")

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -10,14 +11,14 @@ from univ_ray.data.images import is_image_name
 from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.parquet_files import with_names
 from univ_ray.data.layouts.words import PATH_COLUMNS, SUFFIX
-from univ_ray.data.samples import split_named
+from univ_ray.data.samples import SPLITS, split_named, split_within
 from univ_ray.data.tables import Row, column_name, read_text
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
 Record = dict[str | int, Any]  # by a field's name or, without one, its place
 _SAMPLE = 20
-_CLASS_LISTS = ("classes", "classnames", "categories")
+_CLASS_LISTS = ("classes", "classnames", "categories", "labelnames")
 
 
 def read_json_table(file: Location, finder: Finder) -> tuple[list[str], list[Row]]:
@@ -26,13 +27,14 @@ def read_json_table(file: Location, finder: Finder) -> tuple[list[str], list[Row
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
+        if str(error).startswith("Extra data"):
+            return read_json_lines(file)
         raise InputError(f"{file}: not valid JSON ({error}).") from None
-    has_suffixes = re.search(f'({SUFFIX})"', text, re.IGNORECASE)
-    records = _Shapes(file, is_image_name if has_suffixes else finder.names_image).records(content)
-    header, rows = _table(dict(enumerate(records, start=1)), file)
+    shapes = _Shapes(file, finder, bool(re.search(f'({SUFFIX})"', text, re.IGNORECASE)))
+    header, rows = _table(dict(enumerate(shapes.records(content, file.name), start=1)), file)
     if names := _class_names(content):
         for place in (place for place, name in enumerate(header) if "label" in name.casefold()):
-            cells = with_names([row.cells[place] for row in rows], names, file)
+            cells = _named([row.cells[place] for row in rows], names, file)
             for row, cell in zip(rows, cells, strict=True):
                 row.cells[place] = cell
     return header, rows
@@ -50,27 +52,42 @@ def read_json_lines(file: Location) -> tuple[list[str], list[Row]]:
     return _table(records, file)
 
 
+@dataclass
 class _Shapes:
-    def __init__(self, file: Location, is_image: Callable[[str], bool]) -> None:
-        self.file = file
-        self.is_image = is_image
+    file: Location
+    finder: Finder
+    has_suffixes: bool
 
-    def records(self, content: Any) -> list[Any]:
-        """List a record for each image."""
+    def records(self, content: Any, name: str) -> list[Any]:
+        """List a record for each image. `name` is the key or the file that holds the content."""
         if isinstance(content, list):
             return [_record(item) for item in content]
         if not isinstance(content, dict):
             return [content]
-        if not self._any_image(content):
-            if columns := self._columns(content):
-                return columns
-            if parts := {key: part for key, part in content.items() if self._holds_rows(part)}:
-                return self._joined(parts, content)
-        pairs = ((k, v if isinstance(v, dict) else {"label": v}) for k, v in content.items())
-        return [{"path": name, **fields} for name, fields in pairs]
+        if self.has_suffixes and self._any_image(content):
+            return _keyed(content, name)
+        if isinstance(content.get("columns"), list) and _are(list, content.get("data")):
+            header = dict(enumerate(map(str, content["columns"])))
+            return [{header.get(at, at): c for at, c in enumerate(r)} for r in content["data"]]
+        if columns := self._columns(content):
+            return columns
+        parts = {key: part for key, part in content.items() if self._holds_rows(part)}
+        # Keys such as "0" and "1" may name images too, but then far fewer than lie below them.
+        if parts and not (self._any_image(content) and len(self._below(parts)) <= len(content)):
+            return self._joined(parts, content)
+        return _keyed(content, name)
 
-    def _any_image(self, values: Any) -> bool:
-        return any(isinstance(one, str) and self.is_image(one) for one in islice(values, _SAMPLE))
+    def _is_image(self, cell: Any) -> bool:
+        if self.has_suffixes:
+            return isinstance(cell, str) and is_image_name(cell)
+        return type(cell) in (str, int) and self.finder.names_image(cell)
+
+    def _any_image(self, cells: Any) -> bool:
+        return any(map(self._is_image, islice(cells, _SAMPLE)))
+
+    def _below(self, parts: dict[str, Any]) -> set[str]:
+        lists = (part for part in parts.values() if isinstance(part, list))
+        return {str(item) for part in lists for item in part}
 
     def _holds_rows(self, part: Any) -> bool:
         if isinstance(part, dict):
@@ -80,47 +97,105 @@ class _Shapes:
 
     def _columns(self, content: dict[str, Any]) -> list[Record] | None:
         """Read an object of columns, as a data frame writes it."""
-        columns = [dict(enumerate(c)) if isinstance(c, list) else c for c in content.values()]
-        if len(columns) < 2 or not all(
-            isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns
-        ):
+        every = {k: dict(enumerate(c)) if isinstance(c, list) else c for k, c in content.items()}
+        tables = {key: cells for key, cells in every.items() if isinstance(cells, dict) and cells}
+        naming = [key for key, cells in tables.items() if self._any_image(cells.values())]
+        if not naming or any(key.isdecimal() for key in tables):
             return None
-        naming = [self._any_image(column.values()) for column in columns]
-        is_named = any(column_name(key) in PATH_COLUMNS for key in content)
-        if not any(naming) or (all(naming) and not is_named):
+        own = {k: cells for k, cells in tables.items() if cells.keys() == tables[naming[0]].keys()}
+        is_named = any(column_name(key).removesuffix("s") in PATH_COLUMNS for key in own)
+        is_mixed = len(own) > len(naming) and not any(map(split_within, own))
+        if len(own) < 2 or not own.keys() >= {*naming} or not (is_named or is_mixed):
             return None
-        return [dict(zip(content, (c[row] for c in columns), strict=True)) for row in columns[0]]
+        return [{key: cells[row] for key, cells in own.items()} for row in own[naming[0]]]
 
     def _joined(self, parts: dict[str, Any], whole: dict[str, Any]) -> list[Any]:
         """Join the members that hold images. Their keys are splits, classes, or a mere wrapper."""
-        rows = [(key, row) for key, part in parts.items() for row in self.records(part) if row]
-        if all(map(split_named, parts)):
-            return [row | {-1 if 0 in row else "split": key} for key, row in rows]
+        if all(map(split_within, parts)):
+            return [
+                row | {-1 if 0 in row else "split": split}
+                for split in SPLITS
+                for row in self._of_split(split, parts, whole)
+            ]
+        rows = [(key, row) for key, part in parts.items() for row in self.records(part, key) if row]
         if len(parts) == 1:
-            header = dict(enumerate(whole["columns"])) if type(whole.get("columns")) is list else {}
-            return [{header.get(at, at): cell for at, cell in row.items()} for _, row in rows]
-        if all(isinstance(part, list) for part in parts.values()) and all(
-            row.keys() == {"path"} for _, row in rows
-        ):
-            return [{0: row["path"], 1: key} for key, row in rows]
+            return [row for _, row in rows]
+        are_splits = sum(bool(split_within(key)) for key in parts) > 1
+        if _are(list, [*parts.values()]) and all(row.keys() == {"path"} for _, row in rows):
+            fields = ("path", "split") if are_splits else (0, 1)
+            return [dict(zip(fields, (row["path"], key), strict=True)) for key, row in rows]
         raise InputError(
             f"{self.file}: it names images under {some(parts)}, which are neither splits nor "
             "plain lists for each class. Write one object an image."
         )
 
+    def _of_split(self, split: str, parts: dict[str, Any], whole: dict[str, Any]) -> list[Record]:
+        """List one split's records. `train_images` and `train_labels` are its columns."""
+        own = {key: part for key, part in whole.items() if split_within(key) == split}
+        bare = {
+            "".join(word for word in re.split("[-_ ]", key) if not split_named(word)): part
+            for key, part in own.items()
+        }
+        if columns := self._columns(bare):
+            return columns
+        rows = [r for key in own if key in parts for r in self.records(parts[key], key) if r]
+        numbers = [row["path"] for row in rows if type(row.get("path")) is int and len(row) == 1]
+        if numbers and max(numbers) <= len(self.finder.tree.images):
+            raise InputError(
+                f"{self.file}: its numbers could name images, or count the rows of something else. "
+                "Write the images' names as text."
+            )
+        return rows
+
+
+def _keyed(content: dict[str, Any], name: str) -> list[Record]:
+    """List the records of an object whose keys name the images, or else only number its rows."""
+    values = list(content.values())
+    if _are(dict, values):
+        has_own = any(column_name(key) in PATH_COLUMNS for key in values[0])
+        if has_own and list(content) == list(map(str, range(len(content)))):
+            return values
+    elif _are(list, values) and len({*map(len, values)}) == 1 and _hold_fields(values):
+        return [dict(enumerate([key, *row])) for key, row in content.items()]
+    column = "label" if "label" in name.casefold() else "value"
+    pairs = ((k, v if isinstance(v, dict) else {column: v}) for k, v in content.items())
+    return [{"path": key, **fields} for key, fields in pairs]
+
+
+def _hold_fields(rows: list[list[Any]]) -> bool:
+    """Tell rows such as `[3, "owl"]` or `["owl", "test"]` from lists of labels."""
+    ends = {split_named(str(row[-1])) for row in rows if row}
+    is_mixed = {isinstance(cell, str) for cell in rows[0]} == {True, False}
+    return is_mixed or (len(ends) > 1 and None not in ends)
+
+
+def _are(kind: type, items: Any) -> bool:
+    return isinstance(items, list) and bool(items) and all(isinstance(one, kind) for one in items)
+
 
 def _record(item: Any) -> Record | None:
     if isinstance(item, list):
         return dict(enumerate(item))
-    return {"path": item} if isinstance(item, str) else item if isinstance(item, dict) else None
+    return {"path": item} if type(item) in (str, int) else item if isinstance(item, dict) else None
+
+
+def _named(cells: list[Any], names: list[str], file: Location) -> list[Any]:
+    """Give the classes' names for their numbers, or for a 0 or 1 in the place of each."""
+    if all(
+        isinstance(c, list) and len(c) == len(names) and c.count(0) + c.count(1) == len(c)
+        for c in cells
+    ):
+        cells = [[place for place, flag in enumerate(cell) if flag] for cell in cells]
+        if all(len(cell) == 1 for cell in cells):
+            cells = [cell[0] for cell in cells]
+    return with_names(cells, names, file)
 
 
 def _class_names(content: Any) -> list[str] | None:
     """Find a list that names the numbered labels, at the top or one level below."""
     for holder in [content, *content.values()] if isinstance(content, dict) else ():
         for key, names in holder.items() if isinstance(holder, dict) else ():
-            is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
-            if is_list and column_name(key) in _CLASS_LISTS:
+            if _are(str, names) and column_name(key) in _CLASS_LISTS:
                 return names
     return None
 

@@ -40,7 +40,8 @@ def read_loose(tree: Tree) -> Listing:
     else:
         listing = _from_folders(tree, folders, tables)
     listing.warnings += warnings
-    _complete(listing, [one.manifest for one in tables if one.role in ("lists", "agrees")])
+    lists = [one.manifest for one in tables if one.role in ("lists", "agrees")]
+    _complete(listing, lists, is_chosen=bool(tree.options["table"]))
     listed = {sample.id for sample in listing.samples} | {one.path for one in listing.skipped}
     unlisted = ((path, why) for path, why in folders.reasons.items() if path not in listed)
     listing.skipped += [Skipped(*pair) for pair in unlisted]
@@ -107,7 +108,8 @@ def _from_folders(tree: Tree, folders: Placement, tables: Sequence[Judged]) -> L
             )
         raise InputError(
             f"{tree.root}: its {len(tree.images):,} images are not in class folders, and no table "
-            "labels them. Put them in one folder per class, or add a manifest (docs/data.md)."
+            "labels them. Put them in one folder per class, or add a manifest. If their names "
+            "hold the classes, give pattern= (docs/data.md)."
         )
     classes = sorted(set(folders.labels.values()))
     labels = dict(folders.labels)
@@ -186,7 +188,7 @@ def _split_by_paths(listing: Listing, folders: Placement) -> None:
         listing.how += ", and splits from its folders"
 
 
-def _complete(listing: Listing, lists: list[Manifest]) -> None:
+def _complete(listing: Listing, lists: list[Manifest], is_chosen: bool) -> None:
     """Add the groups and, if there are none so far, the splits that other tables give."""
     grouping = (zip(one.files, one.groups, strict=True) for one in lists if any(one.groups))
     if groups := {file.path: group for pairs in grouping for file, group in pairs}:
@@ -208,10 +210,19 @@ def _complete(listing: Listing, lists: list[Manifest]) -> None:
     if not HELD_OUT.intersection(splits.values()):
         return
     rest = None if "train" in splits.values() else "train"
+    names = some((one.path for one in lists), 3)
+    if not rest and 2 * len(splits) < len(listing.samples):
+        is_meant = is_chosen or all(split_of_file(one.path) != UNSPLIT for one in lists)
+        fate = (
+            "the others are left out" if is_meant else "are passed over; table= would choose them"
+        )
+        listing.warnings.append(f"Its lists {names} name only {len(splits):,} images, and {fate}.")
+        if not is_meant:
+            return
     every, listing.samples = listing.samples, []
     for sample in every:
         if own := splits.get(sample.id, rest):
             listing.samples.append(sample._replace(split=own))
         else:
             listing.skipped.append(Skipped(sample.id, "no list of a split names it"))
-    listing.how += f", with splits from {some((one.path for one in lists), 3)}"
+    listing.how += f", with splits from {names}"

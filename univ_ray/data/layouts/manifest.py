@@ -155,6 +155,9 @@ def read_manifests(manifests: Sequence[Manifest], labelled: bool = True) -> List
     listing = Listing(
         how, list(samples.values()), [skipped[p] for p in skipped if p not in samples]
     )
+    listing.warnings += (
+        manifests[0].label_columns().warnings(manifests[0].options) if labelled else []
+    )
     repeated = [sample.id for sample in samples.values() if len(sample.labels) > 1]
     if repeated and not multi_label:
         note = f"It is multi-label, because rows give several labels to {some(repeated, 3)}."

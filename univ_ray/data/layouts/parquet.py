@@ -59,7 +59,9 @@ def read_parquet(tree: Tree, files: list[str], labelled: bool = True) -> Listing
     )
     chosen = columns.LabelColumns(table.columns, is_stated=True)
     labels = chosen.read(table, [sample.split for sample in samples], tree.options)
-    return labelled_listing(f"from Parquet, with labels from {chosen}", samples, labels)
+    listing = labelled_listing(f"from Parquet, with labels from {chosen}", samples, labels)
+    listing.warnings += chosen.warnings(tree.options)
+    return listing
 
 
 def labelled_listing(how: str, samples: list[Sample], labels: Labels) -> Listing:

@@ -6,11 +6,13 @@ import re
 from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.parquet_files import open_parquet
 from univ_ray.data.layouts.table_files import TABLE_NAME
-from univ_ray.data.layouts.words import GUESSES, PROSE, SUFFIX
-from univ_ray.data.samples import split_within, stem
+from univ_ray.data.layouts.words import GUESSES, PATH_COLUMNS, PROSE, SUFFIX
+from univ_ray.data.samples import split_named, stem
+from univ_ray.data.tables import column_name
 
 _HEAD_BYTES, _HEAD_LINES = 2**16, 200
 _MOST_TABLES = 2000
+_FEWEST_NUMBERS = 10  # A few may be settings that happen to equal an image's name.
 _TABLE_WORDS = {"manifest", "metadata", "labels", "data"}
 _UP_TO_SUFFIX = re.compile(rf".*?(?:{SUFFIX})\b", re.IGNORECASE)
 _JSON_STRING = re.compile(r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*"')
@@ -29,7 +31,7 @@ def tables_naming_images(finder: Finder) -> list[str]:
 def is_named_for_labels(path: str) -> bool:
     """Say whether a table has a manifest's usual name and place."""
     name = stem(path).casefold()
-    has_word = _TABLE_WORDS.intersection(re.findall("[a-z]+", name)) or split_within(name)
+    has_word = any(word in _TABLE_WORDS or split_named(word) for word in re.findall("[a-z]+", name))
     is_near = path.count("/") <= 1 and not path.endswith(".json")
     return is_near and bool(has_word or name == "annotations")
 
@@ -44,8 +46,12 @@ def _names_images(finder: Finder, path: str) -> bool:
         with file.open() as stream:
             text = stream.read(_HEAD_BYTES).decode(errors="ignore").replace("\0", "")
         if path.lower().endswith((".json", ".jsonl", ".ndjson")):
-            strings = map(json.loads, set(_JSON_STRING.findall(text)))
-            return sum(map(finder.names_image, strings)) > 1
+            strings = list(map(json.loads, set(_JSON_STRING.findall(text))))
+            has_ids = any(column_name(one) in PATH_COLUMNS or split_named(one) for one in strings)
+            has_ids |= "label" in stem(path).casefold()
+            numbers = set(re.findall(r"(?<![\w.])\d+(?![\w.])", text) if has_ids else ())
+            by_name, by_number = (sum(map(finder.names_image, own)) for own in (strings, numbers))
+            return by_name > 1 or by_number >= _FEWEST_NUMBERS
         lines = [line for line in text.splitlines()[:_HEAD_LINES] if line.strip()]
     named = [_named_in(line, finder, is_named_for_labels(path)) for line in lines]
     naming = sum(map(bool, named))

@@ -89,6 +89,8 @@ def _judged(
     classes = set(folders.labels.values())
     if manifest.options["label"] and not manifest.has_stated_labels:
         return Judged(manifest, "lists")
+    if not is_chosen and _is_class_map(manifest):
+        return Judged(manifest, "lists")
     try:
         columns = manifest.label_columns(classes)
     except NoLabelColumn as error:
@@ -116,6 +118,14 @@ def _judged(
     if role == "completes" and header and not (is_named or holds_classes or _are_storage(classes)):
         return Judged(manifest, "lists")  # A test table's only column need not be its labels.
     return Judged(manifest, role, columns)
+
+
+def _is_class_map(manifest: Manifest) -> bool:
+    """Say whether it names classes by their numbers, which images may happen to be called too."""
+    rows = len(manifest.names)
+    is_numbered = any(manifest.names == [str(first + n) for n in range(rows)] for first in (0, 1))
+    are_distinct = all(len({*map(str, column.cells)}) == rows for column in manifest.rest)
+    return is_numbered and are_distinct and rows != len(manifest.finder.tree.images)
 
 
 def _lies_as_usual(manifest: Manifest) -> bool:
