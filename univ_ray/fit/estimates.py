@@ -23,6 +23,7 @@ _PHASES = {"read": Ingest, "pass": WholePass, "tune": TuneTop, "top": Features, 
 _START = {"read": 3.0, "tune": 14.0}
 _IMAGE, _TRAINING_STEP, _SMALL_STAGE = 0.001, 0.01, 0.5
 _CHOICE, _PROBE = 0.5, 0.7  # for `MOST_ROWS` rows of one part
+_OF_PASS = {"tune": 1.25, "top": 1.0}  # the time of a multiply-add, against that in a pass
 _OF_LAYERS = 5  # times as long
 _DOUBT = 10  # seconds of evidence that weigh as much as the first guess
 
@@ -71,7 +72,7 @@ class Estimator:
 
     def _factor(self, name: str) -> float:
         """Say how far off the guesses were. Until a network's phase has run, the pass tells."""
-        first = self._factor("pass") if name in ("tune", "top") else 1
+        first = self._factor("pass") * _OF_PASS[name] if name in _OF_PASS else 1
         guessed, taken = self.timings.get(name, (0, 0))
         return (taken + first * _DOUBT) / (guessed + _DOUBT)
 

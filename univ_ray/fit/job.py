@@ -12,6 +12,7 @@ from univ_ray.errors import OutOfTime
 from univ_ray.fit import report
 from univ_ray.fit.builder import Builder
 from univ_ray.fit.candidates import Candidate, Member, named
+from univ_ray.fit.estimates import Phase
 from univ_ray.fit.journal import Entry
 from univ_ray.fit.preview import preview
 from univ_ray.fit.settings import FitSettings
@@ -19,8 +20,12 @@ from univ_ray.fit.state import FitState, rating_of, scoring_of
 from univ_ray.fit.strategy import Step, drawn
 from univ_ray.jobs.execution import Executor
 from univ_ray.jobs.run import Published, publish, recording
+from univ_ray.models.passes import WholePass
 from univ_ray.report.findings import Findings
+from univ_ray.runtime.cluster import is_own
+from univ_ray.runtime.groups import Shape, warm_up
 from univ_ray.runtime.plan import Demand
+from univ_ray.runtime.scheduler import lane_for
 from univ_ray.runtime.search import Runner, Trial, search
 from univ_ray.runtime.stages import Stage, with_needs
 from univ_ray.tracking.runs import Tracker
@@ -57,6 +62,7 @@ class _Run:
         self.tracker = tracker
         self.budget = 60 * state.settings.minutes
         self.on_disk: tuple[Candidate, Candidate] | None = None  # `single` and `fitted`
+        self._is_warm = False
         executor.run(with_needs([*state.downloads, state.builder.cutting]))
         executor.pending(
             with_needs(state.builder.stages([e.candidate for e in self.journal.entries]))
@@ -141,9 +147,22 @@ class _Run:
         for phase in self.state.estimator.phases(stages):
             if not all(stage.on_driver or stage.done for stage in phase.stages):
                 self.executor.start()  # That takes no part of the phase's time.
+            if phase.name == "pass" and not self._is_warm:
+                self._warm_up(phase)
             started = time.monotonic()
             self.executor.run(phase.stages, phase.lanes, deadline)
             self.state.estimator.learn(phase, time.monotonic() - started)
+
+    def _warm_up(self, phase: Phase) -> None:
+        """Start a lone worker ahead of its first pass, which tells how fast the machine is."""
+        self._is_warm = True
+        stage = next(one for one in phase.stages if isinstance(one, WholePass))
+        if self.state.hardware.wide_lanes > 1 or not all(need.done for need in stage.needs):
+            return
+        lane = lane_for(stage, self.executor.plan(Demand(1)), [])
+        if is_own() and not lane.gpu:  # The tuning's group makes the pass too, and saves a start.
+            warm_up(Shape.of(lane), stage.store, 1)
+        stage.warm_up(lane)
 
     def _enter(self, candidate: Candidate, trial: dict[str, float] | None = None) -> None:
         self.standing.add(candidate, self.state.rate(candidate))

@@ -17,7 +17,7 @@ Step = list[Candidate]  # They are made side by side.
 
 _FIRST_IMAGES = 32_768  # so that a large source gives a first result soon
 _FEWEST_IMAGES = 256  # that are worth a trainer's start
-_TUNING_SHARE = 0.75  # of the time left: a tuning that is cut short gives nothing
+_TUNING_SHARE = 0.8  # of the time left: a tuning that is cut short gives nothing
 _AMPLE_SHARE = 0.55  # for more than the fewest epochs, which gain little
 _CHEAP_SHARE = 0.05
 _MIX_STEP = 0.2
@@ -68,7 +68,7 @@ class Strategy:
             return
         epochs = [top.epochs] if top.epochs else range(top.epochs_for(most), 0, -1)
         sizes = [(most, count) for count in epochs]
-        while (fewer := sizes[-1][0] * 3 // 4) >= _FEWEST_IMAGES:
+        while (fewer := sizes[-1][0] * 7 // 8) >= _FEWEST_IMAGES:
             sizes.append((fewer, epochs[-1]))
         for images, count in sizes:
             tuning = Tuning(images, count, top.learning_rate)

@@ -161,6 +161,11 @@ class Features(FeatureStage):
                 plan.check_time()
         return Extracted(precision)
 
+    def warm_up(self, plan: Plan) -> None:
+        """Have the lane's worker load its libraries and the network, ahead of `run`."""
+        model = Setup(self.network.folder, self.network.digest, plan.device, self.precision, None)
+        run_remotely(plan, _load, model, self.work()[1].readout)
+
     def _in_int8(self, plan: Plan, earlier: Earlier | None) -> str:
         """Put the network's int8 graph into the folder, if that passes. Return the precision."""
         file = self.folder / INT8_FILE
@@ -224,6 +229,10 @@ def _extractor(setup: Setup, readout: ReadOut | None = None) -> Extractor:
     given = model.get() if isinstance(model, Shared) else model
     content = graph.read_bytes() if isinstance(graph, Location) else graph.get() if graph else None
     return Extractor(given, device, precision, readout, content)
+
+
+def _load(setup: Setup, readout: ReadOut | None) -> None:
+    _extractor(setup, readout)
 
 
 def extract_shards(
