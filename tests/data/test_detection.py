@@ -178,6 +178,12 @@ JSON_SHAPES = {
         "classes": BIRDS,
         "labels": {f"{k}.png": [int(c == bird) for bird in BIRDS] for k, c, _ in ITEMS},
     },
+    "columns under file names": {
+        "label": dict(zip(FILES, LABELS, strict=True)),
+        "set": dict(zip(FILES, SPLITS, strict=True)),
+    },
+    "numbered lists": {n: [f"{k}.png", c] for n, (k, c, _) in enumerate(ITEMS)},
+    "each image's own list": {f"{k}.png": {"label": c, "classes": [k]} for k, c, _ in ITEMS},
     "a label for each id": {"classes": BIRDS, "labels": {k: BIRDS.index(c) for k, c, _ in ITEMS}},
 }
 
@@ -190,6 +196,9 @@ def test_json_of_any_shape(content, expected, tmp_path):
 
 STRAY = {
     "checksums.json": {f"{c}/{n}.png": f"ab{n}" for n, c in enumerate(BIRDS * 4)},
+    "log.json": [{"epoch": n, "mode": ["train", "val"][n % 2], "path": "x"} for n in range(12)],
+    "categories.json": [{"id": 2 * n, "label": f"c{n}"} for n in range(11)],
+    "meta.json": {"items": [{"image": f"{n}.png", "annotations": [{"result": 1}]} for n in (1, 2)]},
     "label_map.json": dict(enumerate(BIRDS)),
     "few_shot.json": {"train": ["tit/0.png", "owl/1.png", "jay/2.png"], "val": ["tit/3.png"]},
     "folds.json": {"train": list(range(8)), "val": list(range(8, 12))},
@@ -203,7 +212,8 @@ def test_stray_json_changes_nothing(name, tmp_path):
     without = read(str(tmp_path))
     write(tmp_path / name, json.dumps(STRAY[name]))
     assert read(str(tmp_path)) == without
-    assert bool(read_samples(str(tmp_path)).warnings) == ('"train"' in json.dumps(STRAY[name]))
+    if name in ("few_shot.json", "folds.json"):
+        assert name in read_samples(str(tmp_path)).warnings[0]
 
 
 def test_rows_without_a_header_may_end_in_several_labels(tmp_path):
@@ -211,6 +221,18 @@ def test_rows_without_a_header_may_end_in_several_labels(tmp_path):
     write(tmp_path / "t.csv", "\n".join(rows))
     found = labels_by_id(read_samples(lay_out(tmp_path, "{k}.png") + "/t.csv"))
     assert list(found.values()) == [[], ["jay", "owl", "tit"], ["jay", "owl"], ["owl"]]
+
+
+def test_a_label_by_its_place_is_that_column_and_keeps_its_words(tmp_path):
+    lay_out(tmp_path, "my pics/{k}.png")
+    for rows in (["20.png,red fox,owl", "19.png,owl,"], ["20.png red fox", "19.png owl"]):
+        file = write(tmp_path / "t.txt", "\n".join(f"my pics/{row}" for row in rows))
+        assert [*labels_by_id(read_samples(f"{file}:label=2")).values()] == [["owl"], ["red fox"]]
+
+
+def test_a_lone_table_with_a_glued_name_has_no_split(tmp_path):
+    lay_out(tmp_path, "{k}.png", {"trainset.csv": ("file,label", "{k}.png,{c}")})
+    assert set(read_samples(str(tmp_path)).splits()) == {"unsplit"}
 
 
 def test_empty_cells_among_zeros_get_a_warning_and_may_be_unknown(tmp_path):

@@ -26,7 +26,6 @@ SPLIT_COLUMNS = ("split", "set", "subset", "partition")
 _LISTED = ("id", "split", "labels", "ignored", "file", "stamp", "part")
 _KEYED = ("id", "split", "labels", "ignored", "content", "group")
 _GROUP_COLUMN = re.compile("(group|patient|subject|camera|video)(id)?")
-_GLUED = re.compile("(list|set|data|images|files)$")  # as in trainlist01.txt
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -218,7 +217,7 @@ def parse_split(cell: object, where: str) -> str:
 def split_within(name: str) -> str | None:
     """Find the split in a name such as `seg_train`, `instances_val2017` or `test-00000.parquet`."""
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    found = list(filter(None, (split_named(_GLUED.sub("", word)) for word in words)))
+    found = list(filter(None, map(split_named, words)))
     return "train" if found == ["train", "val"] else next(reversed(found), None)
 
 

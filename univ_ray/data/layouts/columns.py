@@ -107,7 +107,7 @@ def label_columns(
         for c in columns
         if (_may_label(c) if has_header else len(columns) == 1 or not counts_rows(c.cells))
     ]
-    rest = [column for column in rest if not _numbers_another(column, rest)]
+    rest = rest if has_header or len(rest) < 2 else _without_numberings(rest)
     flags = [column for column in rest if has_header and _mostly_flags(column.cells)]
     are_flags = len(flags) > 1 and all(
         _is_remark(c) and c not in known for c in rest if c not in flags
@@ -151,15 +151,17 @@ def _may_label(column: Column) -> bool:
     return not (is_numbering or NO_LABEL.fullmatch(name))
 
 
-def _numbers_another(column: Column, others: Sequence[Column]) -> bool:
-    """Say whether a nameless column only gives a number to each of the classes in another."""
-    if column.name or not _is_numeric(column):
-        return False
-    numbers = list(map(cell_text, column.cells))
-    names = (list(map(cell_text, other.cells)) for other in others if not _is_numeric(other))
-    return any(
-        len({*zip(numbers, own, strict=True)}) == len({*numbers}) == len({*own}) for own in names
-    )
+def _without_numberings(columns: list[Column]) -> list[Column]:
+    """Leave out the nameless columns that only give a number to each class of another."""
+    worded = [column for column in columns if not _is_numeric(column)]
+    names = [list(map(cell_text, column.cells)) for column in worded]
+
+    def is_numbering(column: Column) -> bool:
+        numbers = list(map(cell_text, column.cells))
+        pairs = ((len({*zip(numbers, own, strict=True)}), len({*own})) for own in names)
+        return any(joint == count == len({*numbers}) for joint, count in pairs)
+
+    return [column for column in columns if column in worded or not is_numbering(column)]
 
 
 def _is_numeric(column: Column) -> bool:

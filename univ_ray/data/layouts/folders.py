@@ -36,7 +36,7 @@ def placed(tree: Tree) -> Placement:
         return found
     try:
         search = re.compile(pattern).search
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise InputError(f"{tree.options.given}: not a regular expression ({error}).") from None
     matches = ((path, search(path if "/" in pattern else stem(path))) for path in found.splits)
     names = {path: "/".join(filter(None, m.groups() or [m[0]])) for path, m in matches if m}
@@ -76,7 +76,7 @@ def _by_folders(tree: Tree) -> Placement:
                 f"{tree.root}: the folders {some(tops)} all hold {some(repeated)}. They could be "
                 f"domains, the classes, or splits. {tree.options.choices(lines)}"
             )
-    elif not _is_taxonomy(classed) and _splits_lie_between(whole, classed):
+    elif not _is_taxonomy(classed) and _splits_lie_between(whole, classed, found.splits):
         below = _possible_classes(set().union(*_children(classed).values()))
         found.doubt = InputError(
             f"{tree.root}: the classes could be {some(tops)}, or {some(sorted(below))} within "
@@ -95,10 +95,13 @@ def _by_folders(tree: Tree) -> Placement:
     return found
 
 
-def _splits_lie_between(whole: Folders, classed: Folders) -> bool:
+def _splits_lie_between(whole: Folders, classed: Folders, splits: dict[str, str]) -> bool:
     """Say whether images lie as A/SPLIT/B/x.jpg, where B could be classes as well as A."""
     has_choice = any(len(_possible_classes(own)) > 1 for own in _children(classed).values())
-    return has_choice and any(whole[path][-len(own) :] != own for path, own in classed.items())
+    if not has_choice or all(whole[path][-len(own) :] == own for path, own in classed.items()):
+        return False
+    inner = {(splits[path], own[:2]) for path, own in classed.items() if own[1:]}
+    return len({names for _, names in inner}) < len(inner)  # A class is in several splits.
 
 
 def _readings(folders: set[tuple[str, ...]]) -> list[str]:

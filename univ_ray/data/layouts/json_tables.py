@@ -33,7 +33,7 @@ def read_json_table(file: Location, finder: Finder) -> tuple[list[str], list[Row
     shapes = _Shapes(file, finder, bool(re.search(f'({SUFFIX})"', text, re.IGNORECASE)))
     header, rows = _table(dict(enumerate(shapes.records(content, file.name), start=1)), file)
     if names := _class_names(content):
-        for place in (place for place, name in enumerate(header) if "label" in name.casefold()):
+        for place in (place for place, name in enumerate(header) if _may_number(name, place)):
             cells = _named([row.cells[place] for row in rows], names, file)
             for row, cell in zip(rows, cells, strict=True):
                 row.cells[place] = cell
@@ -67,8 +67,14 @@ class _Shapes:
         if self.has_suffixes and self._any_image(content):
             return _keyed(content, name)
         if isinstance(content.get("columns"), list) and _are(list, content.get("data")):
-            header = dict(enumerate(map(str, content["columns"])))
-            return [{header.get(at, at): c for at, c in enumerate(r)} for r in content["data"]]
+            header: dict[int, str | int] = dict(enumerate(map(str, content["columns"])))
+            rows: list[Record] = [
+                {header.get(at, at): c for at, c in enumerate(r)} for r in content["data"]
+            ]
+            index = content.get("index", [])
+            if _are(str, index) and len(index) == len(rows) and self._any_image(index):
+                return [{"path": name} | row for name, row in zip(index, rows, strict=True)]
+            return rows
         if columns := self._columns(content):
             return columns
         parts = {key: part for key, part in content.items() if self._holds_rows(part)}
@@ -100,10 +106,15 @@ class _Shapes:
         every = {k: dict(enumerate(c)) if isinstance(c, list) else c for k, c in content.items()}
         tables = {key: cells for key, cells in every.items() if isinstance(cells, dict) and cells}
         naming = [key for key, cells in tables.items() if self._any_image(cells.values())]
+        if not naming and _are(dict, [*content.values()]) and not any(map(split_within, content)):
+            first, *others = content.values()  # The frame's index may name the images.
+            if others and self._any_image(first) and all(first.keys() == c.keys() for c in others):
+                return [{"path": row} | {k: c[row] for k, c in content.items()} for row in first]
         if not naming or any(key.isdecimal() for key in tables):
             return None
         own = {k: cells for k, cells in tables.items() if cells.keys() == tables[naming[0]].keys()}
         is_named = any(column_name(key).removesuffix("s") in PATH_COLUMNS for key in own)
+        is_named &= not (self.has_suffixes and len(own) == len(naming))
         is_mixed = len(own) > len(naming) and not any(map(split_within, own))
         if len(own) < 2 or not own.keys() >= {*naming} or not (is_named or is_mixed):
             return None
@@ -118,11 +129,17 @@ class _Shapes:
                 for row in self._of_split(split, parts, whole)
             ]
         rows = [(key, row) for key, part in parts.items() for row in self.records(part, key) if row]
-        if len(parts) == 1:
+        are_names = all(row.keys() == {"path"} for _, row in rows)
+        if len(parts) == 1 and not (are_names and [] in whole.values()):
             return [row for _, row in rows]
-        are_splits = sum(bool(split_within(key)) for key in parts) > 1
-        if _are(list, [*parts.values()]) and all(row.keys() == {"path"} for _, row in rows):
-            fields = ("path", "split") if are_splits else (0, 1)
+        if _are(list, [*parts.values()]) and are_names:
+            if 3 * sum(self._is_image(row["path"]) for _, row in rows) < 2 * len(rows):
+                return [dict(enumerate(part)) for part in parts.values()]  # Each list is a row.
+            fields: tuple[str | int, ...] = (0, 1)
+            if 2 * sum(bool(split_within(key)) for key in parts) >= len(parts):
+                fields = ("path", "split")
+            elif all("fold" in key.casefold() for key in parts):
+                fields = ("path", "fold")
             return [dict(zip(fields, (row["path"], key), strict=True)) for key, row in rows]
         raise InputError(
             f"{self.file}: it names images under {some(parts)}, which are neither splits nor "
@@ -179,6 +196,12 @@ def _record(item: Any) -> Record | None:
     return {"path": item} if type(item) in (str, int) else item if isinstance(item, dict) else None
 
 
+def _may_number(header: str, place: int) -> bool:
+    """Say whether a column's numbers could stand for classes."""
+    is_named = re.search("(label|class|category|target)(s|id|idx|index)?$", column_name(header))
+    return bool(is_named) or (place == 1 and not header)
+
+
 def _named(cells: list[Any], names: list[str], file: Location) -> list[Any]:
     """Give the classes' names for their numbers, or for a 0 or 1 in the place of each."""
     if all(
@@ -193,22 +216,23 @@ def _named(cells: list[Any], names: list[str], file: Location) -> list[Any]:
 
 def _class_names(content: Any) -> list[str] | None:
     """Find a list that names the numbered labels, at the top or one level below."""
-    for holder in [content, *content.values()] if isinstance(content, dict) else ():
-        for key, names in holder.items() if isinstance(holder, dict) else ():
-            if _are(str, names) and column_name(key) in _CLASS_LISTS:
-                return names
-    return None
+    holders = [content, *content.values()] if isinstance(content, dict) else []
+    members = (member for one in holders if isinstance(one, dict) for member in one.items())
+    lists = [
+        names for key, names in members if _are(str, names) and column_name(key) in _CLASS_LISTS
+    ]
+    return lists[0] if len(lists) == 1 else None  # Several are each image's own.
 
 
 def _table(records: dict[int, Any], file: Location) -> tuple[list[str], list[Row]]:
-    if not records:
-        raise InputError(f"{file}: the file is empty.")
     flat = {}
     for number, record in records.items():
         if not isinstance(record, dict):
             raise InputError(f"{file}, record {number}: not a JSON object. Write one an image.")
         flat[number] = dict(_fields(record))
     keys = list(dict.fromkeys(key for record in flat.values() for key in record))
+    if not keys:
+        raise InputError(f"{file}: the file is empty.")
     rows = [Row(n, [record.get(key, "") for key in keys]) for n, record in flat.items()]
     return [key if isinstance(key, str) else "" for key in keys], rows
 
@@ -221,10 +245,11 @@ def _fields(record: Record) -> Iterator[tuple[str | int, Any]]:
             and isinstance(value, list)
             and all(isinstance(v, dict) for v in value)
         ):
-            results = (result for one in value for result in one.get("result", []))
-            choices = sorted(
-                {c for one in results for c in one.get("value", {}).get("choices", [])}
+            results = (r for one in value if _are(dict, one.get("result")) for r in one["result"])
+            chosen = (
+                r["value"].get("choices") for r in results if isinstance(r.get("value"), dict)
             )
+            choices = sorted({name for names in chosen if _are(str, names) for name in names})
             yield "label", choices if len(choices) > 1 else "".join(choices)
         elif isinstance(value, dict) and "choices" not in value:
             yield from ((f"{key}.{inner}", cell) for inner, cell in value.items())

@@ -12,7 +12,7 @@ from univ_ray.data.layouts.columns import LabelColumns
 from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.labels import Labels, cell_text
 from univ_ray.data.layouts.table_files import Column, read_table
-from univ_ray.data.layouts.words import PATH_COLUMNS
+from univ_ray.data.layouts.words import COUNTER, PATH_COLUMNS
 from univ_ray.data.samples import (
     UNSPLIT,
     File,
@@ -31,7 +31,7 @@ _FOLDER_COLUMNS = ("folder", "dir", "directory", "subfolder")
 
 
 class Manifest:
-    def __init__(self, finder: Finder, path: str) -> None:
+    def __init__(self, finder: Finder, path: str, named_for: str | None = None) -> None:
         self.finder = finder
         self.path = path
         self.options = options = finder.tree.options
@@ -58,7 +58,7 @@ class Manifest:
         group = columns.groups_column(table, rest, options)
         self.rest = [column for column in rest if column is not group]
         own = columns.read_splits(split, table, options) if split else None
-        self.splits = own or [split_of_file(path)] * len(self.names)
+        self.splits = own or [named_for or split_of_file(path)] * len(self.names)
         self.groups = list(map(cell_text, group.cells)) if group else [""] * len(self.names)
 
     @property
@@ -101,6 +101,8 @@ class Manifest:
             return PATH_COLUMNS.index(name) if name in PATH_COLUMNS else len(PATH_COLUMNS)
 
         def found(column: Column) -> int:
+            if COUNTER.fullmatch(column_name(column.name)):
+                return 0
             sample = set(map(str, column.cells[:: max(1, len(column.cells) // _SAMPLE)]))
             return sum(map(self.finder.names_image, sample))
 

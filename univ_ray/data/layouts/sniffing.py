@@ -47,7 +47,8 @@ def _names_images(finder: Finder, path: str) -> bool:
             text = stream.read(_HEAD_BYTES).decode(errors="ignore").replace("\0", "")
         if path.lower().endswith((".json", ".jsonl", ".ndjson")):
             strings = list(map(json.loads, set(_JSON_STRING.findall(text))))
-            has_ids = any(column_name(one) in PATH_COLUMNS or split_named(one) for one in strings)
+            has_ids = any(column_name(one) in PATH_COLUMNS for one in strings)
+            has_ids |= any(map(split_named, re.findall(r'"(\w+)"\s*:\s*\[', text)))
             has_ids |= "label" in stem(path).casefold()
             numbers = set(re.findall(r"(?<![\w.])\d+(?![\w.])", text) if has_ids else ())
             by_name, by_number = (sum(map(finder.names_image, own)) for own in (strings, numbers))

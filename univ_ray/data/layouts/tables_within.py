@@ -1,12 +1,13 @@
 """What each of a folder's manifests says, beside what its folders do."""
 
 import re
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from univ_ray.data.images import is_image_name
 from univ_ray.data.layouts.columns import (
+    LABEL_COLUMNS,
     LabelColumns,
     NoLabelColumn,
     counts_rows,
@@ -21,13 +22,15 @@ from univ_ray.data.layouts.sniffing import is_named_for_labels, tables_naming_im
 from univ_ray.data.layouts.table_files import TABLE_NAME
 from univ_ray.data.layouts.words import STORAGE
 from univ_ray.data.options import NONE
-from univ_ray.data.samples import split_within, stem
+from univ_ray.data.samples import UNSPLIT, split_within, stem
+from univ_ray.data.tables import column_name
 from univ_ray.errors import InputError
 
 # It rules over the folders; labels images that have no class folder; repeats the folders; may or
 # may not overrule them; tells of something else; or lists images without labels.
 Role = Literal["rules", "completes", "agrees", "rivals", "differs", "lists"]
 HELD_OUT = frozenset({"val", "test"})
+_GLUED = re.compile("(train|val|test)(list|set|data|images|files)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,17 @@ def judged_tables(finder: Finder, folders: Placement, warnings: list[str]) -> li
         return []
     found = []
     faults = []
-    for path in chosen or tables_naming_images(finder):
+    paths = chosen or tables_naming_images(finder)
+    glued = _glued_splits(paths)
+    for path in paths:
         tree.explained.add(path)
         try:
-            found.append(_judged(Manifest(finder, path), folders, bool(chosen)))
+            found.append(_judged(Manifest(finder, path, glued.get(path)), folders, bool(chosen)))
         except InputError as fault:
             if chosen or (is_named_for_labels(path) and not isinstance(fault, NoLabelColumn)):
                 raise
             faults.append(fault)
+    found = found if chosen else _without_asides(found)
     found = list(_consistent(found, folders, warnings))
     labelling = (one.manifest for one in found if one.role in ("rules", "completes"))
     is_labelled = any(not HELD_OUT.issuperset(one.splits) for one in labelling)
@@ -61,6 +67,17 @@ def judged_tables(finder: Finder, folders: Placement, warnings: list[str]) -> li
         raise faults[0]
     warnings += [f"A table is passed over. {fault}" for fault in faults[:3]]
     return found
+
+
+def _without_asides(tables: list[Judged]) -> list[Judged]:
+    """Let JSON that only pairs images with something give way to a table that labels them."""
+
+    def is_aside(one: Judged) -> bool:
+        is_nameless = one.columns and one.columns.columns[0].name in ("", "value")
+        return one.manifest.path.endswith(".json") and bool(is_nameless) and one.role != "agrees"
+
+    has_labels = any(one.role in ("rules", "completes") and not is_aside(one) for one in tables)
+    return [replace(one, role="differs") if has_labels and is_aside(one) else one for one in tables]
 
 
 def _consistent(tables: list[Judged], folders: Placement, warnings: list[str]) -> Iterator[Judged]:
@@ -89,7 +106,10 @@ def _judged(
     classes = set(folders.labels.values())
     if manifest.options["label"] and not manifest.has_stated_labels:
         return Judged(manifest, "lists")
-    if not is_chosen and _is_class_map(manifest):
+    has_splits = UNSPLIT not in manifest.splits
+    if has_splits and not is_named_for_labels(manifest.path):
+        _ = manifest.files  # If they are missing, that is a fault of this table, and not of all.
+    if not (is_chosen or has_splits) and _is_class_map(manifest):
         return Judged(manifest, "lists")
     try:
         columns = manifest.label_columns(classes)
@@ -123,9 +143,21 @@ def _judged(
 def _is_class_map(manifest: Manifest) -> bool:
     """Say whether it names classes by their numbers, which images may happen to be called too."""
     rows = len(manifest.names)
-    is_numbered = any(manifest.names == [str(first + n) for n in range(rows)] for first in (0, 1))
-    are_distinct = all(len({*map(str, column.cells)}) == rows for column in manifest.rest)
-    return is_numbered and are_distinct and rows != len(manifest.finder.tree.images)
+    if not all(map(str.isdecimal, manifest.names)) or rows == len(manifest.finder.tree.images):
+        return False
+    distinct = {c.name: len({*map(str, c.cells)}) == rows for c in manifest.rest}
+    labelling = [
+        name for name in distinct if is_subject(name) or column_name(name) in LABEL_COLUMNS
+    ]
+    naming = labelling or [name for name in distinct if column_name(name) == "name"] or distinct
+    return bool(naming) and all(distinct[name] for name in naming)
+
+
+def _glued_splits(paths: Sequence[str]) -> dict[str, str]:
+    """Give the splits of tables such as `trainlist01.txt`, where another one names its opposite."""
+    named = ((path, _GLUED.match(stem(path))) for path in paths)
+    splits = {path: found[1].lower() for path, found in named if found}
+    return splits if "train" in splits.values() and len({*splits.values()}) > 1 else {}
 
 
 def _lies_as_usual(manifest: Manifest) -> bool:

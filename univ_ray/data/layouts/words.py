@@ -36,3 +36,4 @@ NO_LABEL = _whole(
     r"remarks?|notes?|comments?|description|caption|unlabell?ed"
 )
 PROSE = _whole("(read[-_ ]?me|licen[cs]e|notice|citation|changelog).*")
+COUNTER = _whole("epochs?|(global)?steps?|iter(ation)?s?|trials?|seed")  # in a log, never an image
