@@ -221,6 +221,9 @@ def test_rows_without_a_header_may_end_in_several_labels(tmp_path):
     write(tmp_path / "t.csv", "\n".join(rows))
     found = labels_by_id(read_samples(lay_out(tmp_path, "{k}.png") + "/t.csv"))
     assert list(found.values()) == [[], ["jay", "owl", "tit"], ["jay", "owl"], ["owl"]]
+    rows = ["20.png,owl", "19.png,jay,wren", "18.png,jay", "17.png,owl"]
+    write(tmp_path / "t.csv", "\n".join(["16.png,owl,wren", *rows]))
+    assert "further cells" in read_samples(f"{tmp_path}/t.csv").warnings[0]
 
 
 def test_a_label_by_its_place_is_that_column_and_keeps_its_words(tmp_path):

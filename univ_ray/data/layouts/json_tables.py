@@ -67,7 +67,7 @@ class _Shapes:
         if self.has_suffixes and self._any_image(content):
             return _keyed(content, name)
         if isinstance(content.get("columns"), list) and _are(list, content.get("data")):
-            header: dict[int, str | int] = dict(enumerate(map(str, content["columns"])))
+            header = dict(enumerate(map(str, content["columns"])))
             rows: list[Record] = [
                 {header.get(at, at): c for at, c in enumerate(r)} for r in content["data"]
             ]
@@ -109,7 +109,7 @@ class _Shapes:
         if not naming and _are(dict, [*content.values()]) and not any(map(split_within, content)):
             first, *others = content.values()  # The frame's index may name the images.
             if others and self._any_image(first) and all(first.keys() == c.keys() for c in others):
-                return [{"path": row} | {k: c[row] for k, c in content.items()} for row in first]
+                return [{"path": row, **{k: c[row] for k, c in content.items()}} for row in first]
         if not naming or any(key.isdecimal() for key in tables):
             return None
         own = {k: cells for k, cells in tables.items() if cells.keys() == tables[naming[0]].keys()}

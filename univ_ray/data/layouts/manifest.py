@@ -90,6 +90,18 @@ class Manifest:
     def labels(self, classes: Collection[str] = ()) -> Labels:
         return self.label_columns(classes).read(self.table, self.splits, self.options)
 
+    def warnings(self) -> list[str]:
+        """Say what its labels may lack."""
+        chosen = self.label_columns()
+        found = chosen.warnings(self.options)
+        unread = [c for c in self.rest if not (c.name or chosen.is_stated or c in chosen.columns)]
+        if any("" in column.cells and any(column.cells) for column in unread):
+            found.append(
+                f"Some rows of {self.path!r} have further cells, which are not read. "
+                "If they are labels, join each row's with semicolons."
+            )
+        return found
+
     def _image_column(self) -> Column:
         """Choose by content: the column with suffixes or else that names the most images."""
         every = self.table.columns
@@ -157,9 +169,7 @@ def read_manifests(manifests: Sequence[Manifest], labelled: bool = True) -> List
     listing = Listing(
         how, list(samples.values()), [skipped[p] for p in skipped if p not in samples]
     )
-    listing.warnings += (
-        manifests[0].label_columns().warnings(manifests[0].options) if labelled else []
-    )
+    listing.warnings += manifests[0].warnings() if labelled else []
     repeated = [sample.id for sample in samples.values() if len(sample.labels) > 1]
     if repeated and not multi_label:
         note = f"It is multi-label, because rows give several labels to {some(repeated, 3)}."
