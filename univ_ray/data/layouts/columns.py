@@ -265,9 +265,8 @@ def _holds(cells: Sequence[Any], classes: Collection[str]) -> bool:
 
 def _mostly_flags(cells: Sequence[Any]) -> bool:
     texts = [cell_text(cell).casefold() for cell in cells]
-    marks = [
-        text in _FLAGS or text == "-1" for text in texts if text
-    ]  # Remarks are mostly empty too.
+    # Remarks are mostly empty too.
+    marks = [text in _FLAGS or text == "-1" for text in texts if text]
     return not marks or 2 * sum(marks) >= len(marks)
 
 

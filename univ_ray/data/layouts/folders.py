@@ -63,8 +63,8 @@ def _by_folders(tree: Tree) -> Placement:
         found.splits |= dict.fromkeys(images, split)
     classed = {path: own for path, own in classed.items() if not UNLABELLED.fullmatch(own[0])}
 
-    tops = sorted(_children(classed))
     if repeated := _repeated_classes(classed):
+        tops = sorted(_children(classed))
         if all(map(STORAGE.fullmatch, tops)):
             classed = {path: own[1:] for path, own in classed.items() if own[1:]}
         else:
@@ -76,13 +76,15 @@ def _by_folders(tree: Tree) -> Placement:
                 f"{tree.root}: the folders {some(tops)} all hold {some(repeated)}. They could be "
                 f"domains, the classes, or splits. {tree.options.choices(lines)}"
             )
-    elif not _is_taxonomy(classed) and _splits_lie_between(whole, classed, found.splits):
-        below = _possible_classes(set().union(*_children(classed).values()))
+    nested = _is_taxonomy(classed)
+    if not (repeated or nested) and _splits_lie_between(whole, classed, found.splits):
+        children = _children(classed)
+        tops = sorted(children)
+        below = _possible_classes(set().union(*children.values()))
         found.doubt = InputError(
             f"{tree.root}: the classes could be {some(tops)}, or {some(sorted(below))} within "
             f"their splits. {tree.options.choices(_readings({whole[path] for path in classed}))}"
         )
-    nested = _is_taxonomy(classed)
     found.labels = {path: "/".join(own if nested else own[:1]) for path, own in classed.items()}
     if nested:
         example = min(found.labels.values())

@@ -90,9 +90,8 @@ class Manifest:
     def labels(self, classes: Collection[str] = ()) -> Labels:
         return self.label_columns(classes).read(self.table, self.splits, self.options)
 
-    def warnings(self) -> list[str]:
-        """Say what its labels may lack."""
-        chosen = self.label_columns()
+    def warnings(self, chosen: LabelColumns) -> list[str]:
+        """Say what the labels in these of its columns may lack."""
         found = chosen.warnings(self.options)
         unread = [c for c in self.rest if not (c.name or chosen.is_stated or c in chosen.columns)]
         if any("" in column.cells and any(column.cells) for column in unread):
@@ -165,11 +164,13 @@ def read_manifests(manifests: Sequence[Manifest], labelled: bool = True) -> List
             else:
                 samples[image.path] = earlier._replace(labels=sorted({*earlier.labels, *names}))
     how = f"from {some((one.path for one in manifests), 3)}"
-    how += f", with labels from {manifests[0].label_columns()}" if labelled else ""
     listing = Listing(
         how, list(samples.values()), [skipped[p] for p in skipped if p not in samples]
     )
-    listing.warnings += manifests[0].warnings() if labelled else []
+    if labelled:
+        chosen = manifests[0].label_columns()
+        listing.how += f", with labels from {chosen}"
+        listing.warnings += manifests[0].warnings(chosen)
     repeated = [sample.id for sample in samples.values() if len(sample.labels) > 1]
     if repeated and not multi_label:
         note = f"It is multi-label, because rows give several labels to {some(repeated, 3)}."

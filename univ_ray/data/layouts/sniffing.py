@@ -7,7 +7,7 @@ from univ_ray.data.layouts.finder import Finder
 from univ_ray.data.layouts.parquet_files import open_parquet
 from univ_ray.data.layouts.table_files import TABLE_NAME
 from univ_ray.data.layouts.words import GUESSES, PATH_COLUMNS, PROSE, SUFFIX
-from univ_ray.data.samples import split_named, stem
+from univ_ray.data.samples import split_named, split_within, stem
 from univ_ray.data.tables import column_name
 
 _HEAD_BYTES, _HEAD_LINES = 2**16, 200
@@ -31,7 +31,7 @@ def tables_naming_images(finder: Finder) -> list[str]:
 def is_named_for_labels(path: str) -> bool:
     """Say whether a table has a manifest's usual name and place."""
     name = stem(path).casefold()
-    has_word = any(word in _TABLE_WORDS or split_named(word) for word in re.findall("[a-z]+", name))
+    has_word = _TABLE_WORDS.intersection(re.findall("[a-z]+", name)) or split_within(name)
     is_near = path.count("/") <= 1 and not path.endswith(".json")
     return is_near and bool(has_word or name == "annotations")
 
