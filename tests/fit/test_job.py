@@ -180,7 +180,7 @@ def test_without_a_source_it_tunes_a_transformer_on_multi_label_targets_too(
     )
     curves = [top["result"]["curve"] for top in stages(out, "top").values()]
     assert len(curves) == 2
-    assert max(curve[-1]["loss"] for curve in curves) < max(curve[0]["loss"] for curve in curves)
+    assert max(curve[-1]["loss"] for curve in curves) < min(curve[0]["loss"] for curve in curves)
     assert "training splits are the sources" in (out / "report.html").read_text("utf-8")
 
 
