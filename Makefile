@@ -20,7 +20,7 @@ test: install
 	$(BIN)/python -m pytest -m "not slow and not gpu"
 
 test-fast: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m "not ray and not slow and not gpu"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m "not ray and not integration and not slow and not gpu"
 
 test-cluster: install
 	$(BIN)/python -m pytest -m slow

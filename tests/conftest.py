@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -18,14 +19,22 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 
 
+# These run whole commands or jobs, load pretrained models, or start servers.
+_INTEGRATION = (
+    *("api/", "audit_labels/", "cli/", "fit/", "names/", "report/", "sgd/", "stored/", "tracking/"),
+    *("transfer/", "tuning/", "data/test_buckets", "evaluation/test_head_stages"),
+    *("models/test_checkpoints", "models/test_pretrained", "models/test_representation"),
+    *("models/test_text_tower", "muldip/test_recipes", "outputs/test_commands", "outputs/test_ind"),
+    *("runtime/test_locks", "semantic/test_job", "zeroshot/test_job", "test_device", "test_pinned"),
+)
+
+
 @pytest.fixture(scope="session")
 def ray_session():
     """One real Ray with two CPUs, shared by the tests that run in this process."""
-    from univ_ray.runtime import idle
     from univ_ray.runtime.plan import ResourceSettings
     from univ_ray.runtime.session import session
 
-    idle.SECONDS = 120  # Worker groups serve one test after another.
     with session(ResourceSettings(cpus=2, gpu=False)):
         yield
 
@@ -58,8 +67,20 @@ def here(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.fixture
+def no_ray(monkeypatch):
+    """Jobs behave as if no Ray were up, though other tests' may be, and must not start one."""
+    if ray := sys.modules.get("ray"):
+        monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(
+        "univ_ray.jobs.execution.session", lambda *_: pytest.fail("Ray was started")
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "ray_session" in item.fixturenames:
             item.add_marker("ray")
+        if item.nodeid.removeprefix("tests/").startswith(_INTEGRATION):
+            item.add_marker("integration")

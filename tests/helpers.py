@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from univ_ray.config import gather, validated
+from univ_ray.config import gather, validate_settings
 from univ_ray.data.images import decode
 from univ_ray.data.reading import read_images
 
@@ -207,4 +207,4 @@ def download(folder):
 
 
 def load_settings(kind, config=None, flags=None, overrides=()):
-    return validated(kind, gather(config, flags, overrides))
+    return validate_settings(kind, gather(config, flags, overrides))

@@ -6,6 +6,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from univ_ray.settings import SENTENCE_ENCODER as ENCODER
 
 RESNET, DINO = "timm/resnet18.a1_in1k", "facebook/dinov2-small"
+SIGLIP = "google/siglip2-base-patch16-224"  # 1.4 GB, so it is used only where it is cached
 FILES = {
     RESNET: ["config.json", "model.safetensors"],
     DINO: ["config.json", "preprocessor_config.json", "model.safetensors"],

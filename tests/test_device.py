@@ -11,19 +11,18 @@ import torch
 from PIL import Image
 
 from benchmarks.device import Classifying, stored_images
-from univ_ray.models.devices import as_input, standardized, uploaded
+from univ_ray.models.devices import as_input, standardize, upload_batches
 from univ_ray.training.augment import augment, crop_one_by_one, resized_crop
 
 DEVICES = [torch.device(name) for name in ("cpu", *["cuda"] * torch.cuda.is_available())]
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)
-@pytest.mark.parametrize("has_decoder", [True, False])
-def test_files_arrive_decoded_and_in_order(device, has_decoder, monkeypatch):
-    if not has_decoder:
-        monkeypatch.delattr("torchvision.io.decode_jpeg", raising=False)
+def test_files_arrive_decoded_and_in_order(device):
     files, labels = stored_images(12, 32)
-    batches = list(uploaded(zip(files.reshape(3, 4), labels.reshape(3, 4), strict=True), device))
+    batches = list(
+        upload_batches(zip(files.reshape(3, 4), labels.reshape(3, 4), strict=True), device)
+    )
     images, found = (torch.cat(parts).cpu().numpy() for parts in zip(*batches, strict=True))
     expected = np.stack([Image.open(io.BytesIO(file)) for file in files])
     assert np.abs(images.astype(int) - expected).mean() < 8  # nvJPEG enlarges colour otherwise.
@@ -53,7 +52,7 @@ def test_the_cpus_crops_are_the_gpus():
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_standardizing_equals_the_plain_formula(layout):
     images, (mean, std) = torch.rand(2, 3, 4, 5).to(memory_format=layout), torch.rand(2, 3, 1, 1)
-    found = standardized(images, mean, std)
+    found = standardize(images, mean, std)
     assert torch.equal(found, (images - mean) / std)
     assert found.is_contiguous(memory_format=layout)
 

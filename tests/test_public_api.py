@@ -1,6 +1,8 @@
 """A program written against a release keeps working: names may be added here, and none removed."""
 
 import inspect
+import subprocess
+import sys
 
 import pytest
 
@@ -9,7 +11,10 @@ from univ_ray import linear, zeroshot
 
 PROMISED = {
     univ_ray.load: "model",
-    univ_ray.load_classifier: "model target",
+    univ_ray.fit: "data labels groups minutes out models settings",
+    univ_ray.embed: "images model device precision settings",
+    univ_ray.review: "data labels groups model out settings",
+    univ_ray.load_classifier: "model target device",
     univ_ray.run: "job settings",
     linear.LinearProbe: "lam loss device random_state",
     linear.SGDLinear: "objective lam rho step decay average "
@@ -28,3 +33,8 @@ def test_arguments_keep_their_names_and_order(public):
 def test_run_refuses_as_the_command_does(tmp_path):
     with pytest.raises(univ_ray.InputError, match="nowhere: no such file"):
         univ_ray.run("muldip", source=tmp_path / "nowhere", targets=tmp_path)
+
+
+def test_importing_the_package_imports_no_library():
+    code = "import sys, univ_ray; print(*{'numpy', 'pyarrow', 'pydantic'} & set(sys.modules))"
+    assert not subprocess.check_output([sys.executable, "-c", code]).strip()

@@ -11,7 +11,7 @@ from tests.helpers import COLOURS, class_folders, read_csv, scores
 from tests.pretrained import DINO, needs
 from univ_ray.cli import build_parser, main
 from univ_ray.cli.flags import split_settings
-from univ_ray.fit import hardware
+from univ_ray.portfolio import ladder
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,7 +30,7 @@ def commands(page, program="univ-ray"):
 def test_the_readmes_commands_and_the_python_page_run(ray_session, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # A faster machine would choose a model that is not in the cache.
-    monkeypatch.setattr(hardware, "DEFAULT_MODELS", dict([*hardware.DEFAULT_MODELS.items()][:1]))
+    monkeypatch.setattr(ladder, "LADDER", ladder.LADDER[:1])
     for folder, count in {"my/photos": 6, "my/birds": 3, "my/shops": 2, "new/photos": 3}.items():
         class_folders(tmp_path / folder, list(COLOURS)[:count], 12)
     for words in commands(ROOT / "README.md"):

@@ -1,14 +1,14 @@
-import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import load_settings, write
-from univ_ray.cli import job_named
+from univ_ray.cli import job_named, main, manual
 from univ_ray.cli.commands import COMMANDS
-from univ_ray.config import gather, setting_names
+from univ_ray.config import gather, list_settings
 from univ_ray.errors import InputError
-from univ_ray.fit.settings import FitSettings
 from univ_ray.muldip.settings import MethodRecipe, MuldipSettings
 from univ_ray.tuning.job import job_for
 from univ_ray.tuning.spaces import TuneSettings
@@ -56,14 +56,28 @@ def test_shipped_configs_load(config, monkeypatch):
     assert all(path.startswith(("/data/", "demo:", "torchvision:")) for path in settings.targets)
 
 
-def test_the_manual_lists_exactly_the_settings():
+def test_every_setting_is_described_and_the_manual_is_current():
     page = (ROOT / "docs/configuration.md").read_text("utf-8")
-    listed = set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE))
-    assert listed == {
-        n
-        for kind in (*(job.settings for job in JOBS), FitSettings, TuneSettings, MethodRecipe)
-        for n in setting_names(kind)
-    }
+    for kind in filter(None, [*map(manual.settings_of, COMMANDS), MethodRecipe]):
+        for setting in list_settings(kind):
+            assert setting.description, f"{kind.__name__}: {setting.name} needs a docstring"
+            assert f"| `{setting.name}` |" in page
+    remedy = "run: python -m univ_ray.cli.manual docs/configuration.md"
+    assert manual.update_page(page) == page, remedy
+
+
+def test_a_commands_help_lists_its_settings_with_their_defaults(capsys):
+    with pytest.raises(SystemExit):
+        main(["linear", "--help"])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "out=runs/linear The folder for results (--out)" in printed
+    assert "targets (required)" in printed and "probe.average=true" in printed
+    assert "](" not in printed
+
+
+def test_the_plain_help_imports_no_settings():
+    code = "import sys, univ_ray.cli as c; c.build_parser().format_help(); print(*sys.modules)"
+    assert "pydantic" not in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
 def test_every_job_has_the_same_script():

@@ -1,11 +1,13 @@
 """How a config file, flags and KEY=VALUE pairs combine into settings."""
 
 import copy
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -14,6 +16,7 @@ from univ_ray.errors import InputError, suggest
 from univ_ray.settings import Section
 
 SettingsT = TypeVar("SettingsT", bound=Section)
+_FLAGGED = ("source", "targets", "models", "out")  # the required settings that have a flag
 
 
 def gather(
@@ -23,7 +26,9 @@ def gather(
 ) -> dict[str, Any]:
     """Merge the config file, the flags that were given, and KEY=VALUE. The later one wins."""
     values = read_config(config) if config else {}
-    values = changed(values, {k: value for k, value in (flags or {}).items() if value is not None})
+    values = apply_changes(
+        values, {k: value for k, value in (flags or {}).items() if value is not None}
+    )
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -32,7 +37,7 @@ def gather(
     return values
 
 
-def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def apply_changes(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Copy nested values, and apply `changes` by dotted name."""
     result = copy.deepcopy(dict(values))
     for key, value in changes.items():
@@ -40,7 +45,10 @@ def changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     return result
 
 
-def validated(kind: type[SettingsT], values: Mapping[str, Any], origin: str = "") -> SettingsT:
+def validate_settings(
+    kind: type[SettingsT], values: Mapping[str, Any], origin: str = ""
+) -> SettingsT:
+    """Build settings from values, or raise an `InputError` whose lines start with `origin`."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -61,13 +69,13 @@ PresetT = TypeVar("PresetT", bound=Preset)
 def variant(
     text: str, presets: Mapping[str, PresetT], base: SettingsT
 ) -> tuple[PresetT, SettingsT]:
-    """Parse `NAME:KEY=VALUE:...` into its preset, and `base` as both of them change it."""
+    """Parse `NAME:KEY=VALUE:...`. Return NAME's preset, and `base` with it and the options set."""
     name, *options = re.split(r":(?=[a-z_]+=)", text)
     if name not in presets:
         remedy = "Write options as NAME:KEY=VALUE." if ":" in name else suggest(name, presets)
         raise InputError(f"There is no method {name!r}. {remedy}")
     values = {**base.model_dump(), **presets[name].options, **gather(overrides=options)}
-    return presets[name], validated(type(base), values, f"{text}: ")
+    return presets[name], validate_settings(type(base), values, f"{text}: ")
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -80,7 +88,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """A loader that refuses a repeated key, which YAML would silently settle for the last.
+    """A YAML loader that refuses a repeated key. The usual one silently keeps the last.
 
     Values stay text until a setting's type is known: `out=1.10` is not the number 1.1.
     """
@@ -133,17 +141,38 @@ def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
     values[last] = value
 
 
+class Setting(NamedTuple):
+    name: str  # dotted, as in `train.epochs`
+    default: Any
+    is_required: bool
+    description: str
+
+
+def list_settings(kind: type[BaseModel]) -> list[Setting]:
+    """List a class's settings: its own, then those that it inherits, then those of its sections."""
+    classes = [base for base in kind.__mro__ if issubclass(base, Section)]
+    declared = (name for base in classes for name in inspect.get_annotations(base))
+    settings, nested = [], []
+    for name in dict.fromkeys(name for name in declared if name in kind.model_fields):
+        info = kind.model_fields[name]
+        if isinstance(info.default, Section):
+            for inner in list_settings(type(info.default)):
+                default = attrgetter(inner.name)(info.default)
+                nested.append(inner._replace(name=f"{name}.{inner.name}", default=default))
+            continue
+        # A field that only changes its default keeps the docstring of its base class.
+        versions = (base.model_fields[name] for base in classes if name in base.model_fields)
+        text = next((version.description for version in versions if version.description), "")
+        settings.append(Setting(name, info.default, info.is_required(), " ".join(text.split())))
+    return settings + nested
+
+
 def setting_names(kind: type[BaseModel]) -> list[str]:
-    names = []
-    for name, setting in kind.model_fields.items():
-        if isinstance(setting.default, Section):
-            names += [f"{name}.{inner}" for inner in setting_names(type(setting.default))]
-        else:
-            names.append(name)
-    return names
+    return [setting.name for setting in list_settings(kind)]
 
 
 def _explain(kind: type[Section], error: Mapping[str, Any]) -> str:
+    """Word one of pydantic's errors for the user."""
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "extra_forbidden":
         key = next(iter(flatten({key: error["input"]})), key)
@@ -153,7 +182,7 @@ def _explain(kind: type[Section], error: Mapping[str, Any]) -> str:
             known = [f"{key.rpartition('.')[0]}.{name}" for name in inner.model_fields]
         return f"unknown setting {key!r}. {suggest(key, known)}"
     if error["type"] == "missing":
-        how = kind.model_fields[key].description or f"--{key.removesuffix('s')}"
+        how = f"--{key.removesuffix('s')}" if key in _FLAGGED else f"{key}=..."
         return f"{key!r} is not set. Give {how}, or set it in a config file."
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}.".removeprefix(": ")

@@ -7,16 +7,16 @@ from typing import Any
 from pydantic import BaseModel
 
 
-def keyed(value: Any, only: Container[str] | None = None) -> Any:
+def key_values(value: Any, only: Container[str] | None = None) -> Any:
     """Turn settings into JSON values, without the fields that are at their defaults.
 
-    So a new option's default must mean what the code did before it. Version 0.1.0 hashed its
-    defaults too: a class of that time lists those fields in `always_keyed`, which never changes.
+    So a new option's default must mean what the code did before it. A class names the exceptions:
+    `always_keyed` fields count even at their defaults, and `never_keyed` ones do not count at all.
     """
     if isinstance(value, Mapping):
-        return {name: keyed(inner) for name, inner in value.items()}
+        return {name: key_values(inner) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [keyed(inner) for inner in value]
+        return [key_values(inner) for inner in value]
     if isinstance(value, BaseModel):
         fields = type(value).model_fields.items()
         defaults = {n: f.get_default(call_default_factory=True) for n, f in fields}
@@ -28,8 +28,10 @@ def keyed(value: Any, only: Container[str] | None = None) -> Any:
     else:
         return value
     always = getattr(value, "always_keyed", "").split()
+    never = getattr(value, "never_keyed", "").split()
     return {
-        name: keyed(getattr(value, name))
+        name: key_values(getattr(value, name))
         for name, default in defaults.items()
         if (name in always or getattr(value, name) != default) and (only is None or name in only)
+        if name not in never
     }

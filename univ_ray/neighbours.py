@@ -36,14 +36,14 @@ def _in_own_process(function: Callable[P, T]) -> Callable[P, T]:
 
 
 @_in_own_process
-def cosine_search(known: np.ndarray, asked: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """Find each asked row's `count` most similar known rows: their cosines and their indices."""
+def cosine_search(database: np.ndarray, queries: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """Find each query's `count` most similar database rows: their cosines and their indices."""
     import faiss
 
-    known, asked = _rows(known), _rows(asked)
-    faiss.normalize_L2(known)
-    faiss.normalize_L2(asked)
-    return faiss.knn(asked, known, min(count, len(known)), faiss.METRIC_INNER_PRODUCT)
+    database, queries = _rows(database), _rows(queries)
+    faiss.normalize_L2(database)
+    faiss.normalize_L2(queries)
+    return faiss.knn(queries, database, min(count, len(database)), faiss.METRIC_INNER_PRODUCT)
 
 
 @_in_own_process
@@ -60,7 +60,7 @@ def nearest_others(
     rows, width = points.shape
     count = min(count, rows - 1)
     if rows <= exact_up_to:
-        found = faiss.knn(points, points, count + 1, faiss.METRIC_INNER_PRODUCT)[1]
+        indices = faiss.knn(points, points, count + 1, faiss.METRIC_INNER_PRODUCT)[1]
     else:
         lists = int(2 * rows**0.5)
         sample = points[np.random.default_rng(0).permutation(rows)[: 40 * lists]]
@@ -74,14 +74,14 @@ def nearest_others(
         index.nprobe = 6
         # Neighbours in turn, so that the lists they read stay in the processor's cache.
         order = np.argsort(centres.assign(reduced, 1)[:, 0])
-        found = index.search(reduced[order], 2 * count + 1)[1][np.argsort(order)]
-    cosines = np.empty(found.shape, np.float32)
+        indices = index.search(reduced[order], 2 * count + 1)[1][np.argsort(order)]
+    cosines = np.empty(indices.shape, np.float32)
     for start in range(0, rows, 1024):
-        own = slice(start, start + 1024)
-        cosines[own] = np.einsum("id,ikd->ik", points[own], points[found[own]])
-    cosines[(found < 0) | (found == np.arange(rows)[:, None])] = -1
+        batch = slice(start, start + 1024)
+        cosines[batch] = np.einsum("id,ikd->ik", points[batch], points[indices[batch]])
+    cosines[(indices < 0) | (indices == np.arange(rows)[:, None])] = -1
     best = np.argsort(-cosines, axis=1, kind="stable")[:, :count]
-    return np.take_along_axis(cosines, best, 1), np.take_along_axis(found, best, 1)
+    return np.take_along_axis(cosines, best, 1), np.take_along_axis(indices, best, 1)
 
 
 @_in_own_process
@@ -113,7 +113,7 @@ def train_codebooks(points: np.ndarray, runs: int, iterations: int, seed: int) -
 
 @_in_own_process
 def quantize(points: np.ndarray, centroids: np.ndarray) -> np.ndarray:
-    """Give the number of the nearest centroid for each run of each point."""
+    """Return the number of the nearest centroid for each run of each point."""
     import faiss
 
     quantizer = faiss.ProductQuantizer(points.shape[1], len(centroids), 8)

@@ -1,4 +1,4 @@
-"""The base class and the field types of all settings. docs/configuration.md explains each."""
+"""The base class and the field types of all settings."""
 
 import os
 import re
@@ -38,5 +38,9 @@ SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-    always_keyed: ClassVar[str] = ""  # see `keys.keyed`
+    """A group of settings. The docstring under each field goes into `--help` and the manual."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+    always_keyed: ClassVar[str] = ""  # see `keys.key_values`

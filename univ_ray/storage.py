@@ -14,16 +14,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
 from univ_ray.errors import InputError
-from univ_ray.s3 import read_object
 from univ_ray.threads import IN_FLIGHT, ahead
 
 REQUEST_BYTES = 2**24
 _FEW_FILES = 50
+_READ_ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Location:
     @classmethod
     def of(cls, where: str | os.PathLike[str]) -> Location:
         text = os.fspath(where)
+        if text.startswith("file://"):
+            text = url2pathname(urlsplit(text).path)
         if "://" not in text:
             # Not resolve(): a data set behind a link keeps the link's name.
             path = os.path.normpath(Path(text).expanduser().absolute())
@@ -77,7 +81,7 @@ class Location:
         return self.fs.get_file_info(self.path)
 
     def infos(self, paths: list[str]) -> list[arrow_fs.FileInfo]:
-        """Look up many paths, from this folder, at once."""
+        """Look up many paths, relative to this folder, with few requests."""
         whole = [(self / path).path for path in paths]
         if not self.scheme:
             return self.fs.get_file_info(whole)
@@ -88,11 +92,12 @@ class Location:
         scattered = len(folders) > len(whole) / _FEW_FILES
         if recursive := scattered and bool(above := posixpath.commonpath(folders)):
             folders = {above}
-        asked = (arrow_fs.FileSelector(folder, True, recursive) for folder in folders)
-        listings = ahead(self.fs.get_file_info, asked, IN_FLIGHT)
-        found = {info.path: info for listing in listings for info in listing}
+        selectors = (arrow_fs.FileSelector(folder, True, recursive) for folder in folders)
+        listings = ahead(self.fs.get_file_info, selectors, IN_FLIGHT)
+        by_path = {info.path: info for listing in listings for info in listing}
         return [
-            found.get(path) or arrow_fs.FileInfo(path, arrow_fs.FileType.NotFound) for path in whole
+            by_path.get(path) or arrow_fs.FileInfo(path, arrow_fs.FileType.NotFound)
+            for path in whole
         ]
 
     def exists(self) -> bool:
@@ -107,18 +112,18 @@ class Location:
         return self
 
     def entries(self) -> list[arrow_fs.FileInfo]:
-        """List what the folder itself holds, by name. A missing one holds nothing."""
-        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True))
-        return sorted(found, key=lambda info: info.base_name)
+        """List the folder's files and subfolders, sorted by name. A missing folder has none."""
+        infos = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True))
+        return sorted(infos, key=lambda info: info.base_name)
 
     def children(self) -> list[Location]:
         return [self / info.base_name for info in self.entries()]
 
     def walk(self) -> list[arrow_fs.FileInfo]:
         """List every file below this folder."""
-        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, recursive=True))
+        infos = self.fs.get_file_info(arrow_fs.FileSelector(self.path, recursive=True))
         try:
-            return [info for info in found if info.is_file and info.path]
+            return [info for info in infos if info.is_file and info.path]
         except UnicodeDecodeError as error:
             message = f"{error.object!r}: the file's name is not UTF-8. Rename it."
             raise InputError(message) from None
@@ -131,14 +136,16 @@ class Location:
         return io.BufferedReader(self.open(), REQUEST_BYTES) if self.scheme else self.open()
 
     def read_bytes(self) -> bytes:
-        """Read all of the file in one request, so that another job cannot replace it halfway."""
+        """Read one whole version of the file, even if another job replaces it meanwhile."""
         if not self.scheme:
             return Path(self.path).read_bytes()
-        is_s3 = isinstance(self.fs, arrow_fs.S3FileSystem)
-        if is_s3 and (content := read_object(self.fs, self.path)) is not None:
-            return content
-        with self.fs.open_input_stream(self.path, compression=None) as stream:
-            return stream.read()
+        # pyarrow asks for the size and then for that many bytes, which cuts a file that has grown.
+        for _ in range(_READ_ATTEMPTS):
+            with self.open() as file:
+                content = file.read()
+            if len(content) == self.info().size:
+                return content
+        raise OSError(f"{self}: it kept changing while it was read")
 
     def write_bytes(self, content: bytes) -> None:
         with self.fs.open_output_stream(self.path, compression=None) as file:
@@ -190,35 +197,36 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def stamps(name: str) -> list[tuple[str, int, int]]:
-    """List a model folder's files with sizes and times, to detect a change. A hub name has none."""
-    where = Location.of(name)
-    return sorted((i.path, i.size, i.mtime_ns) for i in where.walk()) if where.is_dir() else []
-
-
 def user_cache() -> Path:
     """Return the folder where generated and downloaded data sets are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "univ-ray"
 
 
 @contextlib.contextmanager
-def replacing(where: str | Path) -> Iterator[Path]:
-    """Yield a path to write to. It replaces `where` only on success, so a failure loses nothing."""
-    if (remote := Location.of(where)).scheme:
-        with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder) / remote.name
-            Location.of(folder).copy_to(remote.parent)
-        return
-    file = Path(where)
-    if file.is_dir():
-        raise InputError(f"{file}: this is a folder. Name a file to write.")
+def scratch_folder(folder: Location) -> Iterator[Path]:
+    """Yield a temporary local folder for files bound for `folder`: inside it, if it is local."""
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=file.parent)
+        if not folder.scheme:
+            Path(folder.path).mkdir(parents=True, exist_ok=True)
+        parent = None if folder.scheme else folder.path
+        scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=parent)
     except OSError as error:
-        raise InputError(f"{file}: cannot be written ({error.strerror}). Choose another.") from None
-    with scratch as folder:
-        yield Path(folder) / file.name
-        # Also what was written beside it, such as a large ONNX model's weights.
-        for written in Path(folder).iterdir():
-            written.replace(file.parent / written.name)
+        message = f"{folder}: cannot be written ({error.strerror}). Choose another."
+        raise InputError(message) from None
+    with scratch as path:
+        yield Path(path)
+
+
+@contextlib.contextmanager
+def replacing(where: str | Path) -> Iterator[Path]:
+    """Yield a local path to write to. It replaces `where` only if the block succeeds.
+
+    This is for our own caches. A file that the user names goes through `jobs.outputs`.
+    """
+    file = Location.of(where)
+    with scratch_folder(file.parent) as scratch:
+        yield (written := scratch / file.name)
+        if file.scheme:
+            Location.of(written).copy_to(file)
+        else:
+            written.replace(file.path)

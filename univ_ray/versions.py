@@ -1,6 +1,6 @@
 """The versions of the software that a result depends on."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 MISSING = "missing"
 _LIBRARIES = ("torch", "torchvision", "timm", "ray", "mlflow", "pyarrow", "scikit-learn", "pillow")
 

@@ -59,8 +59,8 @@ TUNE = ["tune", *JOB[1:]]
         ([*JOB[:-1], "s3://key:se/cret@bucket/a"], "s3://***@bucket/a: a secret in a path"),
         (["semantic", "--target", "data", "--source", "data"], "Give --model and --source"),
         (["semantic", "--target", "data", "methods=dcl"], "Set hierarchy.is_a"),
-        (["namrank", "--target", "data"], "Give captions=FILE"),
-        (["search", "--image", "data/red/0.png"], "--index with --image"),
+        (["namrank", "--target", "data"], "'captions' is not set. Give captions="),
+        (["search", "--image", "data/red/0.png"], "with --collection or --index"),
     ],
 )
 def test_bad_input_is_refused_before_ray_starts(here, capsys, arguments, cause):

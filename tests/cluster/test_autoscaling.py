@@ -102,10 +102,10 @@ def workers():
     return sum("/raylet/raylet " in one and OWN_RAY_LABEL not in one for one in commands) - 1
 
 
-def planned(address, lanes):
+def planned(address, slots):
     code = (
         "from univ_ray.runtime.session import *\n"
-        f"with session(ResourceSettings(), Demand({lanes}, 8)) as plan: print('plan:', plan)"
+        f"with session(ResourceSettings(), Demand({slots}, 8)) as plan: print('plan:', plan)"
     )
     return submit(address, "python", "-c", code)[1]
 

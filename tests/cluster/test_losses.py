@@ -12,8 +12,7 @@ from ray.cluster_utils import Cluster
 
 import univ_ray
 from tests.helpers import Server, free_port, processes_named, stop, until
-from univ_ray.runtime.locks import sole_use
-from univ_ray.runtime.worker import last_checkpoint
+from univ_ray.runtime.locks import lock_output
 from univ_ray.storage import Location
 
 pytestmark = pytest.mark.slow
@@ -37,7 +36,7 @@ def start(cluster, bucket):
 
     def start(out, *settings):
         data = ["--source", f"{bucket}/data/source", "--target", f"{bucket}/data/target"]
-        small = ["image_size=16", "train.epochs=2", "train.width=16", "methods=[ensemble]"]
+        small = ["image_size=16", "train.epochs=40", "train.width=16", "methods=[ensemble]"]
         job = subprocess.Popen(
             [sys.executable, "-m", "univ_ray", "muldip", *data, *small, f"out={out}", *settings],
             env=os.environ | {"RAY_ADDRESS": cluster.address},
@@ -73,12 +72,15 @@ def out(bucket, undisturbed, request):
 
 
 def start_training(start, out, *settings):
-    """Returns once both networks have a checkpoint, which is in their first epoch."""
+    """Returns once both networks have a checkpoint, with most of their epochs still to come."""
     job = start(out, "resources.checkpoint_minutes=0", *settings)
 
     def checkpointed():
         assert job.poll() is None, job.stdout.read()
-        return sum(bool(last_checkpoint(one)) for one in (out / "stages/train").children()) == 2
+        # Its files come first: Ray Train resumes from a checkpoint only once it has listed it.
+        runs = (out / "stages/.checkpoints").children()
+        listed = [(run / "checkpoint_manager_snapshot.json").read_json() or {} for run in runs]
+        return sum(bool(snapshot.get("latest_checkpoint_result")) for snapshot in listed) == 2
 
     until(checkpointed)
     return job
@@ -130,18 +132,20 @@ def test_a_lost_worker_and_a_tracking_outage(start, out, undisturbed, tmp_path):
     assert text.count("a worker was lost") == 1  # The other network went on.
     assert "The job goes on" in text
     assert_same_result(out, undisturbed, lost_at)
-    steps = int(trainings(undisturbed)[0]["curve"][-1]["step"])
-    assert sorted(point.step for point in curve) == list(range(1, steps + 1))
+    steps = [point["step"] for point in trainings(undisturbed)[0]["curve"]]
+    assert sorted(point.step for point in curve) == steps
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     assert "target/accuracy" in runs["ensemble"].data.metrics
 
 
+def node_of(worker, cluster):
+    raylets = {node.all_processes["raylet"][0].process.pid: node for node in cluster.worker_nodes}
+    return raylets[worker.ppid()]
+
+
 def test_a_lost_node(start, out, undisturbed, cluster):
     job = start_training(start, out)
-    raylet = processes_named("ray::RayTrainWorker")[0].ppid()
-    (node,) = (
-        n for n in cluster.worker_nodes if n.all_processes["raylet"][0].process.pid == raylet
-    )
+    node = node_of(processes_named("ray::RayTrainWorker")[0], cluster)
     cluster.remove_node(node, allow_graceful=False)
     lost_at = time.time()
     cluster.add_node(num_cpus=1, **NODE)
@@ -176,7 +180,7 @@ def test_data_that_only_the_driver_has_by_name_is_copied_for_the_workers(cluster
 
 
 def test_a_second_job_on_one_output_is_refused(start, bucket):
-    with sole_use(bucket / "busy"):
+    with lock_output(bucket / "busy"):
         assert "another job is writing" in output(start(bucket / "busy"), status=2)
     assert not (bucket / "busy").walk()
 

@@ -10,7 +10,6 @@ import pytest
 
 from benchmarks.mock_bucket import mock_bucket
 from tests.helpers import encoded, free_port, picture, write
-from univ_ray import s3
 from univ_ray.data import shards
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.images import View
@@ -82,7 +81,8 @@ def test_requests_do_not_grow_with_the_images(layout, bucket, tmp_path, monkeypa
         assert reading["requests"] < COUNT / 4
         assert reading["bytes"] < 1.4 * file.stat().st_size
     else:
-        assert reading["requests"] == COUNT
+        assert reading["GET"] == COUNT
+        assert reading["requests"] <= 2 * COUNT
 
     local = ingested(file, tmp_path / "local")
     local.execute(ON_THE_DRIVER)
@@ -94,17 +94,24 @@ def test_requests_do_not_grow_with_the_images(layout, bucket, tmp_path, monkeypa
 def test_a_file_comes_from_its_own_server_whatever_the_environment_names(bucket, monkeypatch):
     (file := bucket.root / "a b+é.gz").write_bytes(b"content")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
-    s3._client.cache_clear()
-    with bucket.counting() as made:
-        assert file.read_bytes() == b"content"
-    assert made["requests"] == 1
+    assert file.read_bytes() == b"content"
     with pytest.raises(FileNotFoundError):
         (bucket.root / "gone").read_bytes()
 
 
-def test_a_record_is_read_in_one_request_so_that_no_writer_comes_between(bucket):
-    (file := bucket.root / "record.json").write_json([1])
+@pytest.mark.parametrize("new", [[1], list(range(50_000))])
+def test_a_file_that_is_replaced_while_it_is_read_comes_whole(bucket, monkeypatch, new):
+    (file := bucket.root / "record.json").write_json([1, 2, 3])
+    open_file = Location.open
+
+    def open_then_replace(self):
+        opened = open_file(self)  # This has asked for the size.
+        monkeypatch.setattr(Location, "open", open_file)
+        self.write_json(new)
+        return opened
+
+    monkeypatch.setattr(Location, "open", open_then_replace)
     with bucket.counting() as made:
-        assert file.read_json() == [1]
-    assert made["requests"] == 1
+        assert file.read_json() == new
+    assert made["GET"] <= 2
     assert (bucket.root / "gone.json").read_json() is None

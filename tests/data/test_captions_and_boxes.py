@@ -6,7 +6,7 @@ from tests.helpers import write
 from univ_ray.data.boxes import read_boxes
 from univ_ray.data.captions import with_captions
 from univ_ray.data.layouts import read_samples
-from univ_ray.data.references import finder
+from univ_ray.data.references import make_image_lookup
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
@@ -88,7 +88,7 @@ def test_with_only_a_test_list_the_other_images_train(read, tmp_path):
 
 
 def test_a_name_must_fit_one_image():
-    find = finder(["a/1.jpg", "b/1.jpg", "a/2.jpg", "3"], Location.of("table"))
+    find = make_image_lookup(["a/1.jpg", "b/1.jpg", "a/2.jpg", "3"], Location.of("table"))
     names = ["x\\b\\1.jpg", "2", "3.jpg", "b/2.jpg", "2.png"]
     assert list(map(find, names)) == ["b/1.jpg", "a/2.jpg", "3", None, None]
     with pytest.raises(InputError, match="could be any of"):

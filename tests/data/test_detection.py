@@ -6,6 +6,7 @@ import shlex
 import unicodedata
 import zipfile
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -90,7 +91,6 @@ SHAPES = {
         "all/{c}/{k}.png",
         {"{s}Images.txt": ("# one\n# id list", "{c}/{k}.png")},
     ),
-    "a number beside each name": ("{s}/{k}.png", {"all.csv": ("", "{k}.png,{number},{c}")}),
     "lists with glued names": ("{c}/{k}.png", {"{s}list01.txt": ("", "{c}/{k}.png {number}")}),
     "splits under the name category": (
         "{k}.png",
@@ -112,6 +112,7 @@ DOUBTS = {
     "folders or a table": ("{s}/{c}/{k}.png", {"t.csv": ("file,class", "{k},x{half}")}, 1),
     "classes above or below the splits": ("x{half}/{s}/{c}/{k}.png", {}, 0),
     "a camera after the label": ("{s}/{k}.png", {"t.txt": ("", "{s}/{k}.png {c} cam{half}")}, 0),
+    "a number beside each name": ("{s}/{k}.png", {"all.csv": ("", "{k}.png,{number},{c}")}, 1),
     "five-digit shards": ("0000{half}/{k}.png", {"t.lst": ("", "{k}.png,{c},{s}")}, 0),
     "a column before the path": ("{s}/{k}.png", {"{s}.txt": ("", "p{k} {k}.png {c} x{half}")}, 0),
 }
@@ -159,7 +160,7 @@ JSON_SHAPES = {
     "columns": COLUMNS,
     "numbered columns": {name: dict(enumerate(cells)) for name, cells in COLUMNS.items()},
     "a header and rows": {"columns": [*COLUMNS], "data": [*zip(*COLUMNS.values(), strict=True)]},
-    "rows for each split": by(2, lambda k, c, s: [f"{k}.png", BIRDS.index(c), c]),
+    "rows for each split": by(2, lambda k, c, s: [f"{k}.png", c]),
     "objects for each split": by(2, lambda k, c, s: {"id": k, "class": c}),
     "names for each class": by(1, lambda k, c, s: f"{s}/{k}.png"),
     "numbers and their names": {
@@ -168,21 +169,10 @@ JSON_SHAPES = {
     },
     "numbered rows": {n: {"image_id": int(k), "label": c} for n, (k, c, _) in enumerate(ITEMS)},
     "numbers for each class": by(1, lambda k, c, s: int(k)),
-    "a row for each name": {f"{k}.png": [c, s] for k, c, s in ITEMS},
-    "columns for each split": {
-        f"{s}_{name}": [f"{one[0]}.png" if name == "images" else one[1] for one in own]
-        for s, own in by(2, lambda *item: item).items()
-        for name in ("images", "labels")
-    },
-    "a 0 or 1 for each class": {
-        "classes": BIRDS,
-        "labels": {f"{k}.png": [int(c == bird) for bird in BIRDS] for k, c, _ in ITEMS},
-    },
     "columns under file names": {
         "label": dict(zip(FILES, LABELS, strict=True)),
         "set": dict(zip(FILES, SPLITS, strict=True)),
     },
-    "numbered lists": {n: [f"{k}.png", c] for n, (k, c, _) in enumerate(ITEMS)},
     "each image's own list": {f"{k}.png": {"label": c, "classes": [k]} for k, c, _ in ITEMS},
     "a label for each id": {"classes": BIRDS, "labels": {k: BIRDS.index(c) for k, c, _ in ITEMS}},
 }
@@ -246,10 +236,50 @@ def test_empty_cells_among_zeros_get_a_warning_and_may_be_unknown(tmp_path):
     assert truth_of(samples.table, 2, samples.task).tolist() == [[1, -1], [0, 1], [1, 0]]
 
 
-def test_json_whose_keys_have_no_plain_meaning_is_refused(tmp_path):
-    write(tmp_path / "any.json", json.dumps(by(1, lambda k, c, s: {"file": f"{k}.png"})))
-    with pytest.raises(InputError, match="neither splits nor"):
-        read(lay_out(tmp_path, "{k}.png"))
+UNCLEAR_JSON = {
+    "a row for each name": {f"{k}.png": [c, s] for k, c, s in ITEMS},
+    "columns for each split": {
+        f"{s}_{name}": [f"{one[0]}.png" if name == "images" else one[1] for one in own]
+        for s, own in by(2, lambda *item: item).items()
+        for name in ("images", "labels")
+    },
+    "a 0 or 1 for each class": {
+        "classes": BIRDS,
+        "labels": {f"{k}.png": [int(c == bird) for bird in BIRDS] for k, c, _ in ITEMS},
+    },
+    "numbered lists": {n: [f"{k}.png", c] for n, (k, c, _) in enumerate(ITEMS)},
+    "rows of two shapes": {"columns": ["file", "label"], "data": [FILES[:2], 7]},
+    "objects for each class": by(1, lambda k, c, s: {"file": f"{k}.png"}),
+}
+
+
+@pytest.mark.parametrize("content", UNCLEAR_JSON.values(), ids=UNCLEAR_JSON)
+def test_json_of_no_plain_shape_is_refused_until_it_has_objects(content, expected, tmp_path):
+    file = write(tmp_path / "my_labels.json", json.dumps(content))
+    with pytest.raises(InputError, match=r"one object an image|List the classes|named `label`"):
+        read(lay_out(tmp_path, "{s}/{k}.png") + "/my_labels.json")
+    with pytest.raises(InputError):
+        read(str(tmp_path))
+    write(file, json.dumps([{"file": f"{k}.png", "label": c} for k, c, _ in ITEMS]))
+    assert read(str(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table"])
+@pytest.mark.parametrize("index", [None, "file"])
+def test_json_as_pandas_writes_it(orient, index, expected, tmp_path):
+    frame = pd.DataFrame(COLUMNS)
+    frame = frame.set_index(index) if index and orient != "records" else frame
+    frame.to_json(tmp_path / "frame.json", orient=orient)
+    assert read(lay_out(tmp_path, "{k}.png")) == expected
+
+
+def test_label_studios_full_export(expected, tmp_path):
+    tasks = [
+        {"data": {"image": f"{k}.png"}, "annotations": [{"result": [{"value": {"choices": [c]}}]}]}
+        for k, c, _ in ITEMS
+    ]
+    write(tmp_path / "project.json", json.dumps(tasks))
+    assert read(lay_out(tmp_path, "{s}/{k}.png")) == expected
 
 
 def test_a_class_in_the_files_name(expected, tmp_path):
@@ -283,8 +313,11 @@ def test_signs_under_a_header_that_leaves_the_path_out(tmp_path):
     lay_out(tmp_path, "{k}.png")
     samples = read_samples(str(write(tmp_path / "t.txt", "\n".join(["3", "hat beard", *rows]))))
     assert list(labels_by_id(samples).values()) == [["beard", "hat"], ["beard"], ["hat"]]
-    with pytest.raises(InputError, match="several numbers"):
+    with pytest.raises(InputError, match="label=3"):
         read_samples(str(write(tmp_path / "t.txt", "\n".join(rows))))
+    assert [*labels_by_id(read_samples(f"{tmp_path}/t.txt:label=3")).values()] == [
+        *(["1"], ["1"], ["-1"])
+    ]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
@@ -368,6 +401,8 @@ def test_a_missing_image_is_never_taken_from_another_folder(tmp_path):
         ([-1, 1, -1, 1], ("-1", "1")),
         ([0.0, 1.0, float("nan"), 1.0], ("0", "1")),
         (["Mild", "None", "Severe", "None"], ("Mild", "None", "Severe")),
+        (["dent", "None", "chip", "dent"], ("None", "chip", "dent")),
+        (["0", "None", "1", "1"], ("0", "1")),
         (["a;b", "a", "b", "N/A"], ("a", "b")),
         (["é", unicodedata.normalize("NFD", "é"), "ka", "na"], ("ka", "na", "é")),
         ([-1, 0, 1, 1], None),

@@ -12,6 +12,7 @@ from scipy.io import savemat
 
 from tests.helpers import class_folders, contents, encoded, labels_by_id, picture, write
 from univ_ray.data import samples as samples_module
+from univ_ray.data.contents import scan_files
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import short_names
 from univ_ray.errors import InputError
@@ -317,11 +318,14 @@ def test_the_class_limit(tmp_path, monkeypatch):
 
 
 def test_the_fingerprint_follows_the_files_not_the_folder(tmp_path):
-    before = read_samples(str(class_folders(tmp_path / "a", CLASSES, 2))).fingerprint
+    def fingerprint(folder):
+        return scan_files(read_samples(str(folder))).fingerprint
+
+    before = fingerprint(class_folders(tmp_path / "a", CLASSES, 2))
     moved = (tmp_path / "a").rename(tmp_path / "b")
-    assert read_samples(str(moved)).fingerprint == before
+    assert fingerprint(moved) == before
     write(moved / "red/0.png", picture("another", side=21))
-    assert read_samples(str(moved)).fingerprint != before
+    assert fingerprint(moved) != before
 
 
 def test_names_gain_a_parent_only_where_they_collide():

@@ -3,26 +3,30 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
 from tests.helpers import encoded, feature_file, write
 from univ_ray.cli import main
-from univ_ray.data import contents
+from univ_ray.data import contents, leaks
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.data.copies import copy_sets
+from univ_ray.data.copies import compact_hashes, copy_sets, matches
 from univ_ray.data.draws import stratified_choice
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.settings import DataSettings
+from univ_ray.data.splits import for_joint_tuning
 from univ_ray.errors import InputError
+from univ_ray.migrate import EarlierStore
 from univ_ray.storage import Location
 
 
 def scene(number):
     blotches = np.random.default_rng(number).integers(256, size=(6, 6, 3), dtype=np.uint8)
-    return Image.fromarray(blotches).resize((48, 48), Image.Resampling.BICUBIC)
+    return Image.fromarray(blotches).resize((40, 40), Image.Resampling.BICUBIC)
 
 
 def scenes(root, numbers):
@@ -165,7 +169,7 @@ def test_the_store_holds_a_split_in_tiny_classes_and_when_a_near_copy_comes(tmp_
 def test_a_second_run_keeps_the_splits_where_test_images_have_copies_in_train(tmp_path):
     data, store = tmp_path / "data", tmp_path / "store"
     scenes(data / "train", range(60))
-    scenes(data / "test", range(30))
+    scenes(data / "test", range(30, 70))
     first = target(data, store)
     assert target(data, store).fingerprint == first.fingerprint
 
@@ -180,13 +184,70 @@ def test_the_key_follows_the_content_and_an_unchanged_set_is_not_read_again(tmp_
     copy = shutil.copytree(tmp_path / "one", tmp_path / "copy", copy_function=shutil.copy)
     assert target(copy).fingerprint == key
 
-    read, look = [], contents._look
-    monkeypatch.setattr(contents, "_look", lambda content: read.append(1) or look(content))
+    read, look = [], contents._scan_image
+    monkeypatch.setattr(contents, "_scan_image", lambda *given: read.append(1) or look(*given))
     write(copy / "a/0.bmp", encoded(scene(7000), "BMP"))
     assert target(copy).fingerprint != key
     assert len(read) == 1
 
 
 def test_real_pictures_are_rarely_taken_for_copies(real_data):
-    samples = contents.scanned(read_samples(str(real_data / "eurosat")))
-    assert len(set(copy_sets(samples.table))) > 0.99 * len(samples)
+    samples = read_samples(str(real_data / "eurosat"))
+    samples = contents.scan_files(replace(samples, table=samples.table.take(np.arange(0, 3000, 5))))
+    assert len(set(copy_sets(samples))) > 0.99 * len(samples)
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_compact_hashes_know_an_image_again(how, tmp_path):
+    hashes = compact_hashes(target(scenes(tmp_path / "trained", range(40))).table)
+    assert hashes.nbytes == 28 * 40
+    for number in range(30, 70):
+        write(tmp_path / "new" / "ab"[number % 2] / f"{number}.jpg", COPIES[how](scene(number)))
+    table = target(tmp_path / "new").table
+    known = table["id"].filter(matches(table, hashes)).to_pylist()
+    assert sorted(int(name[2:-4]) for name in known) == list(range(30, 40))
+    assert not matches(table, hashes[:0]).any()
+
+
+def patients(root, numbers):
+    """Write a manifest in which the last digit of a scene's number is its frame."""
+    rows = (f"{'ab'[n % 2]}/{n}.png,{'ab'[n % 2]},p{n // 10}\n" for n in numbers)
+    return str(write(scenes(root, numbers) / "m.csv", f"path,label,patient\n{''.join(rows)}"))
+
+
+def test_a_source_leaves_out_other_images_of_a_targets_held_out_patients(tmp_path):
+    scored = patients(tmp_path / "target", [n for n in range(200) if n % 10 < 2])
+    source = patients(tmp_path / "source", [n for n in range(200) if n % 10 > 7])
+    table = target(scored).table.to_pydict()
+    pairs = zip(table["group_name"], table["split"], strict=True)
+    kept = Catalogue().examples(source, 0, [scored]).table["group_name"].to_pylist()
+    assert set(kept) == {name for name, split in pairs if split == "train"}
+
+
+def test_one_image_that_was_trained_on_takes_its_whole_group_out_of_the_scores(tmp_path):
+    table = target(patients(tmp_path / "target", [n for n in range(200) if n % 10 < 2])).table
+    row = table["split"].to_pylist().index("test")
+    ungrouped = (
+        table.slice(row, 1).select(["content", "picture"]).rename_columns(["content", "group"])
+    )
+    leaked = leaks.leaked(leaks.with_trained_on(table, [ungrouped]))
+    assert table["group_name"].filter(leaked).to_pylist() == [table["group_name"][row].as_py()] * 2
+
+
+def test_no_target_is_tuned_on_what_another_is_tested_on(tmp_path):
+    for split, first, second in (("train", range(8), range(8, 16)), ("val", [20, 21], [22, 23])):
+        scenes(tmp_path / "first" / split, first)
+        scenes(tmp_path / "second" / split, second)
+    scenes(tmp_path / "first/test", [30, 31])
+    scenes(tmp_path / "second/test", [0, 1])
+    targets = {name: target(tmp_path / name) for name in ("first", "second")}
+    tuned = for_joint_tuning(targets)
+    moved = {"train/a/0.png": "val", "train/b/1.png": "val"}
+    assert splits(tuned["first"]) == splits(targets["first"]) | moved
+    assert tuned["second"] is targets["second"]
+
+
+def test_a_file_that_has_gone_since_the_first_release_is_a_change(tmp_path):
+    today = pa.table({"id": ["a.png"], "content": [1], "stamp": [""]})
+    store = EarlierStore(Location.of(tmp_path), {}, set())
+    assert not store._same_images("key", today.select(["id"]), today)

@@ -4,9 +4,11 @@ from tests.helpers import labels_by_id, picture, write
 from univ_ray.data import tables
 from univ_ray.data.layouts import read_samples
 from univ_ray.errors import InputError
+from univ_ray.storage import Location
 
 A, B, C = "img/a 1.png", "img/b.png", "img/c.png"
 CLEAN = f"path,label,split\n{A},tabby cat,train\n{B},dog,train\n{C},dog,test\n"
+CELLS = [line.split(",") for line in CLEAN.splitlines()]
 SINGLE = {A: ["tabby cat"], B: ["dog"], C: ["dog"]}
 MULTI = {A: ["cat", "dog"], B: ["dog"], C: ["cat"]}
 
@@ -39,6 +41,11 @@ SAVED_FORMS = {
     "other columns": f"set,size,label,img\ntrain,1,tabby cat,{A}\ntrain,2,dog,{B}\ntest,3,dog,{C}",
     "lines": CLEAN.partition("\n")[2].replace(",", " "),
     "lines with a header": CLEAN.replace(",", " "),
+    "a footer": CLEAN + "Total,3,\nChecked in May",
+    "aligned": "".join(f"{a:14}{b:12}{c}\n" for a, b, c in CELLS),
+    "aligned without a header": "".join(f"{a:11} {b:9} {c}\n" for a, b, c in CELLS[1:]),
+    "aligned to the right": "".join(f"{a:>13}{b:>11}{c:>7}\n" for a, b, c in CELLS),
+    "aligned below a title": "Our pets\n" + "".join(f"{a:14}{b:12}{c}\n" for a, b, c in CELLS),
     "class columns": f"path;dog;tabby cat;split\n{A};0;1,0;train\n{B};1;;train\n{C};TRUE;0;test",
 }
 
@@ -103,6 +110,7 @@ def test_a_folders_manifest_wins_over_its_subfolders(read, tmp_path):
 
 def test_numbers_are_one_class_however_they_are_written(read):
     assert read(f"path;label\n{A};1\n{B};1,0\n{C};2.0").classes == ("1", "2")
+    assert read(f"{A},1.000e+00\n{B},1\n{C},1.200e+01").classes == ("1", "12")
 
 
 def test_a_row_without_a_label_is_listed(read):
@@ -124,7 +132,7 @@ def test_absolute_paths(read, tmp_path):
         (f"path,labels\n{A},red car\n{B},blue car\n{C},red bus\n{C},blue bus", "or several"),
         (f"path,cat,tag\n{A},1,0\n{B},0,1", "could be the label"),
         (f'path,label\n{A},"[0, 1]"\n{B},"[1, 0]"', "vectors of 0 and 1"),
-        (f"{A} 0 1\n{B} 1 0", "Add a header"),
+        (f"{A} 0 1\n{B} 1 0", "label=2"),
         (f"{A} cat train\n{B} dog test\n{C} dog tset", "'tset' is not a split"),
         (f"path,label,fold\n{A},cat,train\n{B},dog,eval", "'eval' is not a split"),
         (CLEAN.replace("test", "tset"), "line 4: 'tset' is not a split"),
@@ -139,6 +147,34 @@ def test_absolute_paths(read, tmp_path):
 def test_an_ambiguous_manifest_is_refused_with_the_cause(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read(text)
+
+
+@pytest.mark.parametrize("start", ["file://", "file:", "FILE://localhost"])
+def test_file_addresses(start, tmp_path):
+    images = [write(tmp_path / "my photos" / name, b"") for name in ("bär #1.png", "100%.png")]
+    rows = (f"{image.as_uri().replace('file://', start)},c{n}" for n, image in enumerate(images))
+    file = write(tmp_path / "tables/t.csv", "\n".join(["image,label", *rows]))
+    samples = read_samples(str(file))
+    assert labels_by_id(samples) == {str(images[0]): ["c0"], str(images[1]): ["c1"]}
+    assert all(samples.table["stamp"].to_pylist())
+
+
+@pytest.mark.parametrize("row", ["{:8}{:10}{}", "{} {:7} {}", "{} {} {}"])
+def test_two_columns_of_words_are_not_read_as_one_label(row, tmp_path):
+    flaws = ["dent", "scratch", "chip"] * 4
+    lines = [row.format(f"{n:02}.png", flaws[n], ("matt", "glazed")[n % 2]) for n in range(12)]
+    for number in range(12):
+        write(tmp_path / f"{number:02}.png", b"")
+    file = write(tmp_path / "t.txt", "\n".join(lines))
+    with pytest.raises(InputError, match="label=2"):
+        read_samples(str(file))
+    assert [name for (name,) in labels_by_id(read_samples(f"{file}:label=2")).values()] == flaws
+
+
+def test_the_shared_reader_keeps_aligned_cells_whole(tmp_path):
+    rows = [["method", "top one", "note"], ["wide net", "", "late"], ["net", "81.5", "on time"]]
+    file = write(tmp_path / "t.txt", "".join(f"{a:10}{b:9}{c}\n" for a, b, c in rows))
+    assert [row.cells for row in tables.read_rows(Location.of(file))] == rows
 
 
 def test_the_size_limit(read, monkeypatch):

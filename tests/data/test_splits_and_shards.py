@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ from univ_ray.data.shards import (
     Shards,
     VectorCodec,
     mixed_batches,
-    shuffled,
+    shuffle_samples,
     write_shards,
 )
 from univ_ray.data.splits import as_examples, as_source, as_target
@@ -34,7 +35,14 @@ def listing(**splits):
         for name, count in counts.items()
         for i in range(count)
     ]
-    return collect(Location.of("data"), Listing("", rows))
+    return as_if_scanned(collect(Location.of("data"), Listing("", rows)))
+
+
+def as_if_scanned(samples):
+    table = samples.table.append_column("sketch", pa.nulls(len(samples), pa.binary()))
+    for name in ("content", "picture", "group"):
+        table = table.append_column(name, pa.array(range(len(samples)), pa.uint64()))
+    return replace(samples, table=table)
 
 
 def counts(samples):
@@ -44,10 +52,12 @@ def counts(samples):
 
 
 def test_a_target_without_splits_gets_a_seeded_stratified_one():
-    samples = listing(unsplit={"a": 100, "b": 10, "c": 1})
+    samples = listing(unsplit={"a": 5000, "b": 3, "c": 1})
     assert counts(as_target(samples, 0)) == {
-        **{("train", 0): 56, ("val", 0): 14, ("test", 0): 30},
-        **{("train", 1): 6, ("val", 1): 1, ("test", 1): 3},
+        ("train", 0): pytest.approx(2800, abs=100),  # three standard deviations
+        ("val", 0): pytest.approx(700, abs=75),
+        ("test", 0): pytest.approx(1500, abs=100),
+        **{("train", 1): 1, ("val", 1): 1, ("test", 1): 1},
         ("train", 2): 1,
     }
     assert as_target(samples, 0).table == as_target(samples, 0).table
@@ -59,7 +69,7 @@ def test_given_held_out_images_are_the_test_split_and_nothing_else(held):
     target = as_target(listing(train={"a": 10, "b": 10}, **{held: {"a": 3, "b": 3}}), 0)
     for row in target.table.to_pylist():
         assert (row["split"] == "test") == row["id"].startswith(held)
-    assert counts(target)["val", 0] == 2
+    assert 0 < counts(target)["val", 0] < 5
 
 
 def test_detectors_learn_from_the_training_split_alone():
@@ -90,11 +100,13 @@ def test_a_test_split_with_its_labels_withheld_is_refused():
     rows = [Sample(str(i), File("", ""), ["a", "b"], "train") for i in range(9)]
     rows.append(Sample("x", File("", ""), [], "test"))
     with pytest.raises(InputError, match="no test image has a label"):
-        as_target(collect(Location.of("data"), Listing("", rows, task="multi-label")), 0)
+        as_target(
+            as_if_scanned(collect(Location.of("data"), Listing("", rows, task="multi-label"))), 0
+        )
 
 
 def test_files_sorted_by_class_give_mixed_batches_in_a_new_order_each_epoch():
-    labels = single_labels(shuffled(listing(train={"a": 400, "b": 400}), seed=0))
+    labels = single_labels(shuffle_samples(listing(train={"a": 400, "b": 400}), seed=0))
     chunks = [(np.arange(start, start + 50), labels[start:][:50]) for start in range(0, 800, 50)]
     first, second = (
         list(mixed_batches(chunks, 32, window=100, rng=np.random.default_rng(epoch)))
@@ -178,7 +190,7 @@ def test_without_test_data_the_rows_that_choose_are_not_those_that_score(tmp_pat
 
 
 def test_detectors_never_learn_from_what_a_target_holds_out(tmp_path):
-    samples = read_samples(str(class_folders(tmp_path, ["red", "blue"], 10)))
+    samples = Catalogue().read(read_samples(str(class_folders(tmp_path, ["red", "blue"], 10))))
     target = as_target(samples, 0)
     trained = target.table.filter(target.splits() == "train")["id"]
     assert as_examples(samples, [target]).table["id"].to_pylist() == trained.to_pylist()

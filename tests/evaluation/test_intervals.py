@@ -4,7 +4,7 @@ from scipy import stats
 from scipy.stats import binomtest
 
 from univ_ray.evaluation.intervals import Evidence
-from univ_ray.evaluation.metrics import Answers, Grouping, measure, weighted_mean
+from univ_ray.evaluation.metrics import Grouping, Predictions, measure, weighted_mean
 from univ_ray.evaluation.universality import ScoreTable
 
 
@@ -12,7 +12,7 @@ def evidence(right):
     """`right` is seeds x methods x images, on one target."""
     truth = np.zeros(right.shape[2], int)
     found = [
-        [Answers(truth, 1 - own, 2, "single-label").measured("accuracy") for own in methods]
+        [Predictions(truth, 1 - own, 2, "single-label").measured("accuracy") for own in methods]
         for methods in right.astype(int)
     ]
     scores = np.array([[[one.scores["accuracy"]] for one in row] for row in found])
@@ -57,10 +57,15 @@ def test_repeating_each_image_in_a_group_does_not_narrow_the_interval():
     right = np.random.default_rng(0).random(100) < 0.7
     thrice, groups = np.repeat(right, 3), np.repeat(np.arange(100), 3)
     alone = measure(lambda counts: {"": weighted_mean(right, counts)}, 100)
-    grouping = Grouping(groups, leaked=groups < 50)
-    grouped = measure(lambda counts: {"": weighted_mean(thrice, counts)}, 300, grouping)
+    grouped = measure(lambda counts: {"": weighted_mean(thrice, counts)}, 300, Grouping(groups))
     assert grouped.resamples == alone.resamples
-    assert grouped.without_leaks == pytest.approx(100 * right[50:].mean())
+
+
+def test_leaked_rows_count_neither_in_the_score_nor_in_its_interval():
+    right = np.random.default_rng(0).random(100) < 0.7
+    clean = measure(lambda counts: {"": weighted_mean(right[50:], counts)}, 50)
+    grouping = Grouping(np.arange(100), leaked=np.arange(100) < 50)
+    assert measure(lambda counts: {"": weighted_mean(right, counts)}, 100, grouping) == clean
 
 
 def test_a_perfect_score_on_few_images_has_a_margin():

@@ -89,5 +89,5 @@ def test_a_class_without_training_rows_keeps_the_others_in_place(tmp_path):
     data = target(noise=0.1)
     data = replace(data, splits=np.where(data.truth == 1, "test", data.splits))
     evaluate(data, ProbeSettings(), 0).classifier.save(Location.of(tmp_path / "probe"))
-    predicted = Classifier.load(Location.of(tmp_path / "probe")).scores(data.features).argmax(1)
+    predicted = Classifier.load(Location.of(tmp_path / "probe")).margins(data.features).argmax(1)
     assert np.array_equal(predicted == data.truth, data.truth != 1)

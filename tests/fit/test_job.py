@@ -1,4 +1,4 @@
-"""`fit` on real Ray. Budgets are far too small or far too large, so no test depends on speed."""
+"""`fit`, end to end. Budgets are tiny, huge or on a fake clock, so no test depends on speed."""
 
 import json
 import shutil
@@ -24,18 +24,17 @@ from tests.helpers import (
 )
 from univ_ray.cli import main
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.errors import OutOfTime
-from univ_ray.fit.data import FitData
-from univ_ray.fit.settings import FitSettings
-from univ_ray.fit.strategy import Strategy
-from univ_ray.runtime.training import TrainingStage
-from univ_ray.training.top import TuneTop
+from univ_ray.portfolio.data import FitData
+from univ_ray.portfolio.settings import FitSettings
+from univ_ray.portfolio.strategy import Strategy
+from univ_ray.runtime import clock
+from univ_ray.training.trainer import Trainer
 
 TOP = "top={share: 0.95, epochs: 12, learning_rate: 0.002}"
 
 
 def fit(*words):
-    return main(["fit", *map(str, words)])
+    return main(["fit", *map(str, words), "resources.threads=1"])  # These networks are tiny.
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +44,24 @@ def data(tmp_path_factory):
         root=root,
         model=download(root / "start"),
         source=weave_folders(root / "source", WEAVES, 40),
-        target=weave_folders(root / "weaves", ["rows", "columns", "plain"], 50),
+        target=with_test_split(weave_folders(root / "weaves", ["rows", "columns", "plain"], 50)),
     )
 
 
-@pytest.fixture
-def briefly(ray_session, monkeypatch):
-    monkeypatch.setattr(TrainingStage, "fit", TrainingStage.fit_briefly)
+def with_test_split(root):
+    for file in sorted(root.glob("*/*.png")):
+        split = "test" if int(file.stem) < 15 else "train"
+        write(root / split / file.relative_to(root), file.read_bytes())
+        file.unlink()
+    for folder in root.iterdir():
+        if folder.name not in ("train", "test"):
+            folder.rmdir()
+    return root
+
+
+def journal_of(out):
+    (file,) = out.glob("journal/*.json")
+    return json.loads(file.read_text())
 
 
 def accuracy_of(model, target, capsys):
@@ -61,12 +71,10 @@ def accuracy_of(model, target, capsys):
     labels = {row["id"]: row["label"] for row in read_csv(capsys.readouterr().out)}
     (samples,) = Catalogue().targets([str(target)], 0).values()
     tested = samples.table["id"].filter(samples.splits() == "test").to_pylist()
-    return 100 * np.mean([name.startswith(f"{labels[name]}/") for name in tested])
+    return 100 * np.mean([f"/{labels[name]}/" in name for name in tested])
 
 
-def test_it_leaves_the_best_so_far_and_goes_on_with_more_minutes(
-    ray_session, data, monkeypatch, capsys
-):
+def test_it_leaves_the_best_so_far_and_goes_on_with_more_minutes(no_ray, data, monkeypatch, capsys):
     out = data.root / "out"
     job = ["--model", data.model, "--source", data.source, "--target", data.target, "--out", out]
     job += [TOP, "trials=0", "precision=fp32"]  # the same arithmetic on every CPU
@@ -76,13 +84,15 @@ def test_it_leaves_the_best_so_far_and_goes_on_with_more_minutes(
     assert not stages(out, "top")
 
     def interrupt_after_a_tuning(self, left):
-        if self.standing.best_tuned and "its top tuned" in (out / "report.html").read_text("utf-8"):
+        if self.leaderboard.best_fine_tuned and "blocks fine-tuned" in (
+            out / "report.html"
+        ).read_text("utf-8"):
             raise KeyboardInterrupt
         return original(self, left)
 
     original = Strategy.next_step
     with monkeypatch.context() as patch:
-        patch.setattr("univ_ray.fit.job._CLOSING_SECONDS", -1000)  # No step counts as short.
+        patch.setattr("univ_ray.portfolio.job._CLOSING_SECONDS", -1000)  # No step counts as short.
         patch.setattr(Strategy, "next_step", interrupt_after_a_tuning)
         assert fit(*job, "--minutes", 600) == 130
     so_far = scores(out)
@@ -107,7 +117,10 @@ def test_it_leaves_the_best_so_far_and_goes_on_with_more_minutes(
     start, single, fitted = read_csv(out / "universality.csv")
     assert all(start[cost] == single[cost] for cost in ("width", "multiply_adds"))
     model, preprocess = univ_ray.load(out / "models/fitted")
-    assert model(preprocess(data.target / "rows/0.png")[None]).shape == (1, int(fitted["width"]))
+    assert model(preprocess(data.target / "test/rows/0.png")[None]).shape == (
+        1,
+        int(fitted["width"]),
+    )
     page = (out / "report.html").read_text("utf-8")
     assert "points over the frozen start" in page
     assert "so the targets measure transfer" in page
@@ -118,8 +131,8 @@ def test_it_leaves_the_best_so_far_and_goes_on_with_more_minutes(
     assert {row["candidate"] for row in read_csv(out / "candidates.csv")} < logged
 
 
-def test_test_labels_change_no_choice_and_a_useless_source_gives_the_download_back(
-    briefly, data, tmp_path
+def test_test_labels_change_no_choice_and_a_useless_source_gives_the_baseline_back(
+    no_ray, data, tmp_path
 ):
     noise = tmp_path / "noise"
     for index, file in enumerate(sorted(data.source.glob("*/*.png"))):
@@ -137,15 +150,13 @@ def test_test_labels_change_no_choice_and_a_useless_source_gives_the_download_ba
         tables.append([{**row, "minutes": ""} for row in read_csv(out / "candidates.csv")])
         weights = [out / f"models/{name}/network-0.safetensors" for name in ("start", "single")]
         assert weights[0].read_bytes() == weights[1].read_bytes()
-        assert "the download itself" in (out / "report.html").read_text("utf-8")
+        assert "the pretrained model itself" in (out / "report.html").read_text("utf-8")
     assert tables[0] == tables[1]
     assert any("tuned" in row["candidate"] for row in tables[0])
     assert scores(out)["start", "colours"] < 50
 
 
-def test_without_a_source_it_tunes_a_transformer_on_multi_label_targets_too(
-    briefly, data, tmp_path
-):
+def test_without_a_source_it_tunes_a_transformer_on_multi_label_targets_too(no_ray, data, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = transformers.Dinov2Config(**sizes, image_size=24, patch_size=4)
@@ -164,30 +175,36 @@ def test_without_a_source_it_tunes_a_transformer_on_multi_label_targets_too(
     found = univ_ray.run(
         "fit",
         models=[f"{tmp_path / 'vit'}@16", data.model],
-        targets=[data.target, channels],
+        targets=[weave_folders(tmp_path / "weaves", ["rows", "columns", "plain"], 50), channels],
         out=out,
         minutes=600,
         trials=0,
         seeds=[0, 1],
+        resources={"threads": 1},
         top={"share": 0.95, "epochs": 12, "learning_rate": 0.002},
     )
     reference, *others = found
     assert others == ["start", "single", "fitted"]
     assert found["fitted"]["weaves"] > found[reference]["weaves"] + 10
     assert found["fitted"]["channels"] > 90
-    assert any(
-        "vit@24, every layer, mirrored" in r["candidate"] for r in read_csv(out / "candidates.csv")
-    )
+    candidates = " ".join(row["candidate"] for row in read_csv(out / "candidates.csv"))
+    assert "mirrored" in candidates
+    summary = json.loads((out / "summary.json").read_text())["targets"]
+    assert (summary["weaves"]["labels"], summary["channels"]["labels"]) == (150, 120)
     curves = [top["result"]["curve"] for top in stages(out, "top").values()]
     assert len(curves) == 2
     assert max(curve[-1]["loss"] for curve in curves) < min(curve[0]["loss"] for curve in curves)
-    assert "training splits are the sources" in (out / "report.html").read_text("utf-8")
+    page = (out / "report.html").read_text("utf-8")
+    assert "training splits are the sources" in page and "mNRG" in page
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "where", ["no_ray", pytest.param("ray_session", marks=[pytest.mark.slow, pytest.mark.ray])]
+)
 def test_a_long_budget_tries_clusters_against_a_control_and_then_searches(
-    ray_session, data, tmp_path
+    request, where, data, tmp_path
 ):
+    request.getfixturevalue(where)
     many = tmp_path / "many"
     shutil.copytree(data.source, many)
     class_folders(many, COLOURS, 10)
@@ -197,23 +214,72 @@ def test_a_long_budget_tries_clusters_against_a_control_and_then_searches(
     rows = read_csv(out / "candidates.csv")
     assert any("on 2 clusters" in row["candidate"] for row in rows)
     assert any("control" in row["note"] for row in rows)
-    (journal,) = (json.loads(file.read_text()) for file in out.glob("journal/*.json"))
-    trials = [entry["trial"] for entry in journal["entries"] if entry["trial"]]
+    trials = [entry["trial"] for entry in journal_of(out)["entries"] if entry["trial"]]
     assert [sorted(trial) for trial in trials] == [["clusters", "learning_rate", "mix"]] * 2
 
 
-def test_a_step_that_runs_out_of_time_is_taken_up_again(briefly, data, tmp_path, monkeypatch):
+def test_a_deadline_keeps_the_best_so_far_and_a_later_run_resumes_from_the_checkpoint(
+    no_ray, data, tmp_path, monkeypatch, capsys
+):
+    """On this clock a training step takes a minute, and nothing else takes any time."""
+    steps = []
+    train_step = Trainer.train_step
+
+    def timed_step(trainer, batch):
+        steps.append(trainer.step)
+        return train_step(trainer, batch)
+
+    monkeypatch.setattr(Trainer, "train_step", timed_step)
+    monkeypatch.setattr(clock, "now", lambda: 1e9 + 60 * len(steps))
+    monkeypatch.setattr("univ_ray.runtime.worker.CHECKPOINT_GAP_SECONDS", 0)
     job = ["--model", data.model, "--source", data.source, "--target", data.target]
-    job += ["--out", tmp_path, TOP, "trials=0", "trunk_gb=0.0001"]
+    job += [TOP, "trials=0", "precision=fp32", "--out"]
+    out, undisturbed = tmp_path / "out", tmp_path / "undisturbed"
 
-    def too_late(self, plan, work):
-        raise OutOfTime("the time is up")
+    assert fit(*job, out, "--minutes", 22) == 0
+    assert "the time is up" in capsys.readouterr().err
+    assert steps == list(range(23))  # of 12 epochs of 5 steps
+    assert not stages(out, "top")
+    so_far = scores(out)
+    assert so_far["single", "weaves"] == so_far["start", "weaves"]
+    assert so_far["fitted", "weaves"] > so_far["start", "weaves"] + 10
+    assert accuracy_of(out / "models/fitted", data.target, capsys) == pytest.approx(
+        so_far["fitted", "weaves"], abs=1e-3
+    )
 
-    with monkeypatch.context() as patch:
-        patch.setattr(TuneTop, "fit", too_late, raising=False)
-        assert fit(*job, "--minutes", 600) == 0
-    assert scores(tmp_path)["single", "weaves"] == scores(tmp_path)["start", "weaves"]
-    assert fit(*job, "--minutes", 700) == 0
+    assert fit(*job, out, "--minutes", 22) == 0  # The budget is spent.
+    assert len(steps) == 23
+
+    assert fit(*job, out, "--minutes", 600) == 0
+    assert steps[23:] == list(range(20, 60))
+    assert journal_of(out)["seconds"] == 60 * 63
+    assert scores(out)["single", "weaves"] > so_far["single", "weaves"] + 10
+
+    assert fit(*job, undisturbed, "--minutes", 600) == 0
+    weights = [folder / "models/single/network-0.safetensors" for folder in (out, undisturbed)]
+    assert weights[0].read_bytes() == weights[1].read_bytes()
+
+
+def test_a_journal_outlives_the_loss_of_its_cheap_stages(no_ray, data, tmp_path):
+    """With no time left to choose anything anew, its candidates are still all there."""
+    job = ["--model", data.model, "--source", data.source, "--target", data.target]
+    job += ["--out", tmp_path, TOP, "trials=0"]
+    assert fit(*job, "--minutes", 600) == 0
+    before = scores(tmp_path), journal_of(tmp_path)["entries"], stages(tmp_path, "top")
+    for kind in {marker["kind"] for marker in stages(tmp_path).values()}:
+        if kind not in ("import", "ingest", "cut", "pass", "top"):
+            shutil.rmtree(tmp_path / "stages" / kind)
+    assert fit(*job, "--minutes", 0.001) == 0
+    assert (scores(tmp_path), journal_of(tmp_path)["entries"], stages(tmp_path, "top")) == before
+
+    shutil.rmtree(tmp_path / "stages/top")
+    assert fit(*job, "--minutes", 0.001) == 0
+    assert journal_of(tmp_path)["entries"] == before[1][:2]  # the baseline, and its every layer
+
+
+def test_with_little_room_for_activations_it_samples_the_source(no_ray, data, tmp_path):
+    job = ["--model", data.model, "--source", data.source, "--target", data.target]
+    assert fit(*job, "--out", tmp_path, TOP, "trials=0", "trunk_gb=0.0001", "--minutes", 600) == 0
     (tuned, *_) = (
         r["candidate"] for r in read_csv(tmp_path / "candidates.csv") if "tuned" in r["candidate"]
     )
@@ -224,7 +290,7 @@ def test_a_step_that_runs_out_of_time_is_taken_up_again(briefly, data, tmp_path,
 def test_a_dry_run_estimates_and_writes_nothing(here, data, capsys):
     job = ["--model", data.model, "--source", data.source, "--target", data.target, "--out", "out"]
     assert fit(*job, "--minutes", 60, "--dry-run") == 0
-    assert "its top tuned (160 images" in capsys.readouterr().out
+    assert "top blocks fine-tuned (160 images" in capsys.readouterr().out
     assert fit(*job, "--minutes", 0.1, "--dry-run") == 0
     assert "over the budget" in capsys.readouterr().out
     assert not (here / "out").exists()

@@ -9,9 +9,8 @@ import torch
 
 from tests.helpers import WEAVES, Server, free_port, pretend_gpus, weave_folders
 from univ_ray.runtime import idle
-from univ_ray.runtime.groups import close_groups
 from univ_ray.runtime.plan import ResourceSettings
-from univ_ray.runtime.session import connected
+from univ_ray.runtime.session import connect
 
 
 @pytest.fixture(scope="package")
@@ -28,12 +27,12 @@ def two_gpus():
         patch.setattr(idle, "SECONDS", 600)  # from one test to the next
         environment = os.environ | ({} if torch.cuda.device_count() > 1 else pretend_gpus())
         patch.setenv("RAY_ADDRESS", f"127.0.0.1:{port}")
-        with Server(command.split(), port, env=environment), connected(ResourceSettings()):
+        with Server(command.split(), port, env=environment), connect(ResourceSettings()):
             import ray
 
             assert ray.cluster_resources().get("GPU") == 2, "another test's Ray is still up"
             yield
-            close_groups()
+            idle.release()
 
 
 @pytest.fixture(scope="package")

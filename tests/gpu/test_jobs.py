@@ -25,6 +25,7 @@ from tests.helpers import (
 from univ_ray.cli import main
 from univ_ray.runtime import remote
 from univ_ray.runtime.training import TrainingStage
+from univ_ray.training.stage import Train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("two_gpus")]
 SMALL = ["image_size=16", "train.width=24", "train.epochs=10"]
@@ -38,8 +39,8 @@ def on_cpus(out, *words):
     """In this process and on the GPU run's shards, which saves the starts."""
     shutil.copytree(out.with_name("gpu") / "stages/ingest", out / "stages/ingest")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TrainingStage, "fit", TrainingStage.fit_briefly)
-        patch.setattr(remote, "_in_a_task", lambda _, call: call())
+        patch.setattr(TrainingStage, "needs_trainer", lambda *_: False)
+        patch.setattr(remote, "_call_in_task", lambda _, call: call())
         run(*words, "--out", out, "resources={gpu: false, concurrent: 1}")
     return scores(out)
 
@@ -73,8 +74,13 @@ def test_networks_train_at_once_and_outlive_a_lost_worker(weaves, tmp_path, caps
         """Neither training may end before the kill, however far one is ahead."""
 
         def wrapped(worker):
+            import ray.train
+
             def checkpoint(state):
                 type(worker).checkpoint(worker, state)
+                if (tmp_path / "killed").exists():
+                    return
+                ray.train.get_all_reported_checkpoints()  # It waits until Ray Train has them.
                 (tmp_path / f"held-{worker.folder.name}").touch()
                 while not (tmp_path / "killed").exists():
                     time.sleep(0.1)
@@ -91,10 +97,8 @@ def test_networks_train_at_once_and_outlive_a_lost_worker(weaves, tmp_path, caps
         finally:
             (tmp_path / "killed").touch()
 
-    fit = TrainingStage.fit
-    monkeypatch.setattr(
-        TrainingStage, "fit", lambda stage, plan, work: fit(stage, plan, held_at_a_checkpoint(work))
-    )
+    work = Train.work
+    monkeypatch.setattr(Train, "work", lambda stage, plan: held_at_a_checkpoint(work(stage, plan)))
     threading.Thread(target=kill_a_worker, daemon=True).start()
     run(*job, "--out", out)
     assert "a worker was lost" in capsys.readouterr().err
@@ -151,8 +155,7 @@ def test_zeroshot(tmp_path, like_on_cpus):
     like_on_cpus("zeroshot", "--target", file, *settings, above=40, within=8)
 
 
-def test_namrank(tmp_path, like_on_cpus, monkeypatch):
-    monkeypatch.setattr(TrainingStage, "fit", TrainingStage.fit_briefly)
+def test_namrank(tmp_path, like_on_cpus):
     file = feature_file(tmp_path / "rows.parquet", 360, classes=12, noise=0.2)
     lines = (f"row {row},word{row % 12}\n" for row in range(360))
     captions = write(tmp_path / "captions.csv", "image,caption\n" + "".join(lines))

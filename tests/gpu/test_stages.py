@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.helpers import load_settings, small_model
+from tests.helpers import download, load_settings, small_model
 from univ_ray.cli import job_named
 from univ_ray.data import shards
 from univ_ray.data.catalogue import Catalogue
@@ -20,7 +20,7 @@ from univ_ray.muldip.settings import MuldipSettings
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.scheduler import run_stages
-from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.storage import Location
 from univ_ray.training.stage import Train
 
@@ -39,7 +39,7 @@ def networks(weaves, out, *settings):
 
 
 def run(stages, plan):
-    for _ in run_stages(with_needs(stages), plan):
+    for _ in run_stages(in_dependency_order(stages), plan):
         pass
 
 
@@ -48,7 +48,8 @@ def test_two_gpus_end_with_the_same_network_and_share_its_extraction(weaves, tmp
 
     def keeping_every_rank(work):
         def wrapped(worker):
-            from univ_ray.training.trainer import ImageTrainer, Trainer
+            from univ_ray.training.image_trainer import ImageTrainer
+            from univ_ray.training.trainer import Trainer
 
             def and_save(trainer, *arguments):
                 Trainer.fit(trainer, *arguments)
@@ -60,8 +61,8 @@ def test_two_gpus_end_with_the_same_network_and_share_its_extraction(weaves, tmp
 
         return wrapped
 
-    fit = Train.fit
-    monkeypatch.setattr(Train, "fit", lambda s, plan, work: fit(s, plan, keeping_every_rank(work)))
+    work = Train.work
+    monkeypatch.setattr(Train, "work", lambda stage, plan: keeping_every_rank(work(stage, plan)))
     (network,) = networks(weaves, tmp_path, "resources.workers=2", "train.batch_size=8")
     (target,) = Catalogue().targets([str(weaves / "target")], 0).values()
     monkeypatch.setattr(shards, "_SHARD_BYTES", 20 * 3 * 16 * 16)
@@ -78,15 +79,32 @@ def test_two_gpus_end_with_the_same_network_and_share_its_extraction(weaves, tmp
 
 
 def test_every_kind_of_training_learns_on_the_device(weaves, tmp_path, monkeypatch):
-    monkeypatch.setattr(Train, "fit", Train.fit_briefly)
+    monkeypatch.setattr(Train, "is_brief", True)
     methods = "methods=[frozen,growbrain-deeper,multi-label,distilled,turned,zoomed]"
     varied = [f"recipes.{name}.problems={name}" for name in ("turned", "zoomed")]
     wanted = networks(weaves, tmp_path, methods, *varied, "groupings=[random]")
     run(wanted, ONE_GPU)
-    trained = [stage for stage in with_needs(wanted) if isinstance(stage, Train)]
+    trained = [stage for stage in in_dependency_order(wanted) if isinstance(stage, Train)]
     assert len(trained) == 8
     assert np.median([stage.result.curve[-1]["val_top1"] for stage in trained]) > 90
     assert all(s.result.curve[-1]["loss"] < s.result.curve[0]["loss"] for s in trained)
+
+
+def test_top_blocks_learn_and_run_from_cached_activations_on_the_device(
+    weaves, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Train, "is_brief", True)
+    start = f"train.backbone={download(tmp_path / 'start')}", "train.pretrained=true"
+    top = "top={share: 0.95, epochs: 4, learning_rate: 0.002}", "methods=[top]", "precision=fp32"
+    *_, interpolated = networks(weaves, tmp_path / "out", *start, *top)
+    (training,) = interpolated.tuned
+    cached = training.sets[0].data
+    both = cached.continue_with(interpolated), Features(interpolated, cached.data, "fp32")
+    run(both, ONE_GPU)
+    assert training.result.curve[-1]["loss"] < training.result.curve[0]["loss"]
+    before, from_activations, from_pixels = (s.shards.read_all()[1] for s in (cached, *both))
+    error = np.linalg.norm(from_activations - from_pixels)
+    assert error < 0.05 * np.linalg.norm(from_pixels - before)
 
 
 @pretend_only
@@ -116,9 +134,9 @@ def test_a_gpu_without_bf16_trains_in_fp16_and_outlives_an_overflow(optimizer):
 
         from univ_ray.models.network import Network
         from univ_ray.models.spec import NetworkSpec, default_view
+        from univ_ray.training.image_trainer import ImageTrainer
         from univ_ray.training.losses import Task
         from univ_ray.training.settings import TrainSettings
-        from univ_ray.training.trainer import ImageTrainer
 
         def trainer():
             network = Network(NetworkSpec(backbone="small", view=default_view(8), neck=8))

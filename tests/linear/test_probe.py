@@ -2,10 +2,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+from univ_ray.evaluation.calibration import calibration_error, reliability
 from univ_ray.linear import LinearProbe
 
 
@@ -107,7 +109,57 @@ def test_a_signal_in_a_faint_direction_is_found():
     )
 
 
-@parametrize_with_checks([LinearProbe()])
+@pytest.mark.parametrize("loss", ["squared_hinge", "logistic"])
+@pytest.mark.parametrize("block", [2**21, 1500], ids=["whole", "in blocks"])
+def test_sample_weights_are_scikit_learns(loss, block, monkeypatch):
+    monkeypatch.setattr("univ_ray.linear.solver._BLOCK", block)
+    features, labels = blobs()
+    weights = np.random.default_rng(0).integers(0, 4, len(labels)) * (1 + 5 * (labels == 0))
+    probe = LinearProbe(1e-3, loss).fit(features, labels, sample_weight=weights)
+    logistic = LogisticRegression(C=probe.cost_, tol=1e-9, max_iter=10_000)
+    other = logistic if loss == "logistic" else exact_svc(probe.cost_)
+    repeated = other.fit(features.repeat(weights, 0), labels.repeat(weights))
+    weighted = clone(other).fit(features, labels, sample_weight=weights)
+    method = "predict_proba" if loss == "logistic" else "decision_function"
+    ours, *theirs = (getattr(model, method)(features) for model in (probe, repeated, weighted))
+    assert np.abs(ours - np.array(theirs)).max() < 0.02
+
+
+@pytest.mark.parametrize("rows", [300, 2400], ids=["folds", "split"])
+def test_rows_without_weight_affect_neither_the_penalty_nor_the_calibration(rows):
+    features, labels = blobs(rows + 3000)
+    is_noise = np.random.default_rng(0).random(rows) < 0.5
+    noisy = np.where(is_noise, np.roll(labels[:rows], 1), labels[:rows])
+    probe = LinearProbe().fit(features[:rows], noisy, sample_weight=~is_noise)
+    clean = LinearProbe().fit(features[:rows][~is_noise], noisy[~is_noise])
+    test = features[rows:], labels[rows:]
+    assert probe.score(*test) == pytest.approx(clean.score(*test), abs=0.03)
+    assert probe.predict_proba(test[0]).max(1).mean() == pytest.approx(probe.score(*test), abs=0.06)
+
+
+@pytest.mark.parametrize("loss", ["squared_hinge", "logistic"])
+@pytest.mark.parametrize("rows", [300, 2400], ids=["folds", "split"])
+def test_probabilities_are_calibrated(loss, rows):
+    features, labels = blobs(rows + 3000)
+    probe = LinearProbe(loss=loss).fit(features[:rows], labels[:rows])
+    probabilities = probe.predict_proba(features[rows:])
+    bins = reliability(probabilities.max(1), probe.predict(features[rows:]) == labels[rows:])
+    assert calibration_error(bins) < 0.05
+
+
+def test_a_few_separable_rows_do_not_prove_certainty():
+    labels = np.arange(30) % 3
+    features = np.eye(3)[labels] + 0.05 * np.random.default_rng(0).normal(size=(30, 3))
+    assert 0.9 < LinearProbe().fit(features, labels).predict_proba(features).max(1).mean() < 0.99
+
+
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": "Repeated rows fall into different folds, so "
+    "they choose another penalty and temperature than weighted rows do."
+}
+
+
+@parametrize_with_checks([LinearProbe()], expected_failed_checks=lambda _: EXPECTED_FAILURES)
 def test_scikit_learns_conventions(estimator, check):
     check(estimator)
 

@@ -9,7 +9,7 @@ from sklearn.metrics import top_k_accuracy_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from univ_ray.linear import SGDLinear
-from univ_ray.linear.descent import DEFAULT_STEPS, Descent, Moments, Rules
+from univ_ray.linear.descent import DEFAULT_STEPS, Moments, SGDRun, SGDSettings
 from univ_ray.linear.objectives import RANKING_RULES, signs_of
 from univ_ray.linear.quantizer import ProductQuantizer
 
@@ -17,17 +17,17 @@ OBJECTIVES = list(DEFAULT_STEPS)
 DIGITS, DIGIT = load_digits(return_X_y=True)
 
 
-def literal_pulls(objective, scores, label, rng=None, rho=None, shares=None):
-    classes, pulls = len(scores), np.zeros(len(scores))
+def literal_updates(objective, scores, label, rng=None, rho=None, shares=None):
+    classes, updates = len(scores), np.zeros(len(scores))
     wrong = [c for c in range(classes) if c != label]
     if objective.endswith("ovr"):
         for c in range(classes):
             sign = 1 if c == label else -1
             if 1 - sign * scores[c] > 0:
-                pulls[c] = sign
+                updates[c] = sign
             if objective == "w-ovr":
-                pulls[c] *= rho / shares[c] if c == label else (1 - rho) / (1 - shares[c])
-        return pulls
+                updates[c] *= rho / shares[c] if c == label else (1 - rho) / (1 - shares[c])
+        return updates
 
     def violates(c):
         return 1 - scores[label] + scores[c] > 0
@@ -44,8 +44,8 @@ def literal_pulls(objective, scores, label, rng=None, rho=None, shares=None):
             if violates(rival):
                 break
     if violates(rival):
-        pulls[label], pulls[rival] = weight, -weight
-    return pulls
+        updates[label], updates[rival] = weight, -weight
+    return updates
 
 
 @pytest.mark.parametrize("objective", ["u-ovr", "w-ovr", "mul"])
@@ -64,10 +64,10 @@ def test_batches_of_one_follow_the_literal_update(objective, lam, decay, average
     for t, (x, label) in enumerate(zip(rows, labels, strict=True)):
         step = 1 / (lam * (t + 1 / (lam * 0.37))) if decay else 0.37
         shares = np.bincount(labels) / 150
-        pulls = literal_pulls(objective, weights @ x + biases, label, rho=0.3, shares=shares)
+        updates = literal_updates(objective, weights @ x + biases, label, rho=0.3, shares=shares)
         weights, biases = (
-            (1 - step * lam) * weights + step * np.outer(pulls, x),
-            biases + step * pulls,
+            (1 - step * lam) * weights + step * np.outer(updates, x),
+            biases + step * updates,
         )
         history.append(rows @ weights.T + biases)
     t = np.arange(1, 151)
@@ -75,7 +75,7 @@ def test_batches_of_one_follow_the_literal_update(objective, lam, decay, average
 
     features, truth = torch.tensor(raw).float(), torch.tensor(labels)
     moments = Moments.of(zip(features.split(64), truth.split(64), strict=True), 4)
-    descent = Descent(Rules(objective, lam, 0.3, decay, average), 0.37, moments)
+    descent = SGDRun(SGDSettings(objective, lam, 0.3, decay, average), 0.37, moments)
     for x, label in zip(features.split(1), truth.split(1), strict=True):
         descent.update((x - moments.mean) / moments.scale, signs_of(label, 4))
     found = descent.classifier()
@@ -87,13 +87,13 @@ def test_batches_of_one_follow_the_literal_update(objective, lam, decay, average
 def test_the_drawn_updates_have_the_literal_distribution(objective, own):
     scores, count = np.array([0.8, -0.5, own, 0.1, -1.2, 0.3, -0.9]), 8000
     rng = np.random.default_rng(0)
-    literal = np.array([literal_pulls(objective, scores, 2, rng) for _ in range(count)])
+    literal = np.array([literal_updates(objective, scores, 2, rng) for _ in range(count)])
     signs = signs_of(torch.full((count,), 2), 7)
     generator = torch.Generator().manual_seed(0)
     fast = RANKING_RULES[objective](torch.tensor(scores).float().repeat(count, 1), signs, generator)
 
-    def shares(pulls):
-        kinds, counts = np.unique(np.round(pulls.astype(float), 3), axis=0, return_counts=True)
+    def shares(updates):
+        kinds, counts = np.unique(np.round(updates.astype(float), 3), axis=0, return_counts=True)
         return dict(zip(map(tuple, kinds), counts / count, strict=True))
 
     assert shares(fast.numpy()) == pytest.approx(shares(literal), abs=0.02)
@@ -104,15 +104,15 @@ def test_a_block_adds_up_its_rows_updates(objective):
     rng = np.random.default_rng(0)
     rows, labels, start = rng.normal(size=(9, 5)), np.arange(9) % 3, rng.normal(size=(3, 5))
     moments = Moments.of([(torch.tensor(rows), torch.tensor(labels))], 3)
-    descent = Descent(Rules(objective, average=False), 0.5, moments)
+    descent = SGDRun(SGDSettings(objective, average=False), 0.5, moments)
     descent.weights.copy_(torch.tensor(start))
     descent.biases.zero_()
     descent.update(torch.tensor(rows).float(), signs_of(torch.tensor(labels), 3))
-    pulls = np.array(
-        [literal_pulls(objective, start @ x, y) for x, y in zip(rows, labels, strict=True)]
+    updates = np.array(
+        [literal_updates(objective, start @ x, y) for x, y in zip(rows, labels, strict=True)]
     )
-    assert np.allclose(descent.weights, start + 0.5 * pulls.T @ rows, atol=1e-5)
-    assert np.allclose(descent.biases, 0.5 * pulls.mean(0), atol=1e-6)
+    assert np.allclose(descent.weights, start + 0.5 * updates.T @ rows, atol=1e-5)
+    assert np.allclose(descent.biases, 0.5 * updates.mean(0), atol=1e-6)
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

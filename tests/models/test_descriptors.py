@@ -10,7 +10,7 @@ from univ_ray.data.layouts import read_samples
 from univ_ray.errors import InputError
 from univ_ray.models.descriptors import local
 from univ_ray.models.descriptors.encoding import Descriptor, Vocabulary
-from univ_ray.models.descriptors.options import descriptor_named
+from univ_ray.models.descriptors.options import parse_descriptor
 from univ_ray.models.representation import open_model
 
 IMAGE = torch.rand(1, 3, 24, 24, generator=torch.Generator().manual_seed(0))
@@ -71,7 +71,7 @@ def test_a_descriptor_has_its_stated_width_and_copes_with_a_blank_image(kind, tm
     model = open_model(name, read_samples(str(tmp_path), labelled=False))
     assert isinstance(model.networks[0].backbone, Descriptor)
     features = model(torch.stack([torch.zeros(3, 32, 32), model.preprocess(picture(9))]))
-    assert features.shape == (2, descriptor_named(name).width)
+    assert features.shape == (2, parse_descriptor(name).width)
     assert features.norm(dim=1).tolist() == pytest.approx([1, 1])
 
 

@@ -15,13 +15,12 @@ from univ_ray.data.images import View
 from univ_ray.errors import InputError
 from univ_ray.models import huggingface
 from univ_ray.models.devices import as_input
-from univ_ray.models.layers import tapped
+from univ_ray.models.layers import record_layers
 from univ_ray.models.names import NamedNetwork
 from univ_ray.models.network import Network
 from univ_ray.models.pretrained import describe, fetch
-from univ_ray.models.spec import NetworkSpec, may_be_misread
+from univ_ray.models.spec import NetworkSpec, ReadOut
 from univ_ray.models.stages import Import
-from univ_ray.runtime.plan import ON_THE_DRIVER
 from univ_ray.storage import Location
 
 IMAGE = picture("photo", side=6, noise=120).resize((192, 128))
@@ -126,11 +125,10 @@ def test_an_unusual_model_gives_its_own_features(make, read, tmp_path):
     inputs = processor(IMAGE, return_tensors="pt").pixel_values
 
     network = fetch(name)
-    with tapped(network.backbone, ["encoder"]) as seen:
+    with record_layers(network.backbone, ["encoder"]) as seen:
         found = network(pixels(network))
     assert_close(found, read(model.eval()(inputs)))
     assert describe(name) == network.spec
-    assert not may_be_misread(network.spec)
     if make is mae:  # Read-outs take its patches for a map.
         assert seen["encoder"].ids_restore.tolist() == [list(range(16))]
 
@@ -138,15 +136,6 @@ def test_an_unusual_model_gives_its_own_features(make, read, tmp_path):
     loaded = Network.load(Location.of(tmp_path))
     torch.testing.assert_close(loaded.state_dict(), network.state_dict(), rtol=0, atol=0)
     assert (loaded(pixels(network)) - found).norm() < 1e-4 * found.norm()
-
-
-@pytest.mark.parametrize(
-    "make", [mae, ijepa, segformer, mobilevit, efficientnet, levit, poolformer, vit, convnext]
-)
-def test_uncorrected_specs_are_recognised(make):
-    config = make()[0].config.to_dict()
-    spec = NetworkSpec(backbone="transformers/x", view=View(32, 32, squash=True), config=config)
-    assert may_be_misread(spec) == (make not in (vit, convnext))
 
 
 def test_a_stored_ijepa_keeps_the_features_that_its_probes_were_fitted_on():
@@ -178,12 +167,9 @@ def test_a_usual_model_is_described_by_its_settings_and_headers(make, view, tmp_
     assert describe(name) == expected
 
 
-def test_a_missing_pooler_is_found_without_the_header_too(tmp_path, monkeypatch):
+def test_a_classifiers_missing_pooler_is_not_made_up(tmp_path):
     name = saved(tmp_path, hf.ViTForImageClassification(hf.ViTConfig(**VIT)), vit()[1])
-    spec = describe(name)
-    assert spec.config["univ_ray_pooler"] is False
-    monkeypatch.setattr("huggingface_hub.get_local_safetensors_metadata", None)
-    assert describe(name) == spec
+    assert describe(name).config["univ_ray_pooler"] is False
 
 
 def test_a_size_in_the_name_keeps_the_correction(tmp_path):
@@ -260,11 +246,10 @@ def test_a_timm_model_that_borrows_its_settings_is_described_by_them():
 def test_a_letterboxed_or_oblong_timm_model_is_refused(name):
     with pytest.raises(InputError, match=f"{name}: its own preprocessing"):
         describe(name)
-    assert may_be_misread(NetworkSpec(backbone=name, view=View(224, 224)))
 
 
 @pytest.mark.parametrize("size", ["", "@32"])
-def test_a_folders_key_follows_its_weights_also_where_the_release_imported_it(size, tmp_path):
+def test_a_folders_key_follows_its_weights(size, tmp_path):
     def saved():
         for part in vit():
             part.save_pretrained(tmp_path / "vit")
@@ -276,9 +261,29 @@ def test_a_folders_key_follows_its_weights_also_where_the_release_imported_it(si
     key = imported().key
     (tmp_path / "vit/model.safetensors").touch()
     assert imported().key == key
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(NamedNetwork, "identity", NamedNetwork.released_identity)
-        (old := imported()).execute(ON_THE_DRIVER)
-    assert imported().key == old.key
     saved()
-    assert imported().key not in (key, old.key)
+    assert imported().key != key
+
+
+@pytest.mark.parametrize("name", ["vit_base_patch16_siglip_224", "vit_pe_core_tiny_patch16_384"])
+def test_a_model_with_attention_pooling_is_counted_and_stays_trainable(name):
+    config = {"model_args": {"depth": 1, "embed_dim": 48}}
+    network = Network(NetworkSpec(backbone=f"timm/{name}", view=View(32, 32), config=config))
+    first, *others = network.parameters()
+    first.requires_grad_(False)
+    assert network.size().multiply_adds > 4 * 16 * 16 * 3 * 48  # the patches' embedding
+    assert not first.requires_grad
+    assert all(weight.requires_grad for weight in others)
+
+
+@pytest.mark.parametrize("name", ["swin_tiny_patch4_window7_224", "swinv2_tiny_window8_256"])
+def test_a_swin_models_stages_are_read_out_as_timm_gives_them(name):
+    config = {"model_args": {"depths": [1] * 4, "embed_dim": 24}}
+    network = Network(NetworkSpec(backbone=f"timm/{name}", view=View(128, 128), config=config))
+    network.eval().read_out(ReadOut(layers=4, grid=2, flip=False))
+    images = pixels(network)
+    standardized = (images - network.mean) / network.std
+    maps = network.backbone.forward_intermediates(standardized, intermediates_only=True)
+    expected = [torch.nn.functional.adaptive_avg_pool2d(stage, 2).flatten(1) for stage in maps]
+    assert len(expected) == 4
+    torch.testing.assert_close(network.raw_parts(images)[1:], expected, atol=1e-4, rtol=1e-4)

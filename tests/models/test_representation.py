@@ -64,8 +64,8 @@ def test_a_newer_or_damaged_model_is_refused(tmp_path):
     (tmp_path / "m/network-0.safetensors").write_bytes(b"\x80\x04a pickle, say")
     with pytest.raises(InputError, match=r"network-0\.safetensors: damaged"):
         univ_ray.load(tmp_path / "m")
-    (tmp_path / "m/model.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(InputError, match="format version is 3"):
+    (tmp_path / "m/model.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(InputError, match="format version is 4"):
         univ_ray.load(tmp_path / "m")
 
 
@@ -143,4 +143,7 @@ def test_onnx_export_agrees_with_torch(tmp_path):
     inputs = {f"images_{index}": view[None].numpy() for index, view in enumerate(views)}
     (found,) = onnxruntime.InferenceSession(tmp_path / "out/m.onnx").run(["features"], inputs)
     assert np.allclose(found, features(name), atol=1e-4)
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["m.onnx"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "m.onnx",
+        ".m.onnx.univ-ray.json",
+    }

@@ -34,6 +34,8 @@ from tests.helpers import (
 )
 from tests.pretrained import RESNET, needs
 from univ_ray.cli import main
+from univ_ray.runtime.checkpoints import last_checkpoint
+from univ_ray.storage import Location
 
 ODD_TARGET, ODD_CLASS = "=cat, tabby@1 <b>$x$", "=<i>red"
 METHODS = ["reference", "ensemble", "muldip"]
@@ -187,7 +189,7 @@ def test_changing_one_target_computes_only_that_target(job, tmp_path):
     targets = ["--target", str(changed), str(job.manifest)]
     assert main([*job.common, *targets, "--out", str(tmp_path / "out"), "methods=[muldip]"]) == 0
     new = [s["kind"] for path, s in stages(tmp_path / "out").items() if before.get(path) != s]
-    assert sorted(new) == ["answers"] * 2 + ["features"] * 3 + ["ingest"] + ["probe"] * 2
+    assert sorted(new) == ["features"] * 3 + ["ingest"] + ["probe"] * 2
 
 
 @pytest.mark.slow
@@ -198,8 +200,10 @@ def test_a_killed_job_resumes_from_its_checkpoint_and_ends_the_same(job, tmp_pat
     arguments += ["methods=[reference]", "resources.threads=1"]
     process = subprocess.Popen([sys.executable, "-m", "univ_ray", *arguments, "resources.cpus=1"])
     try:
-        deadline = time.monotonic() + 240
-        while not any(s.stat().st_size for s in tmp_path.glob("stages/train/*/*/*/progress.json")):
+        store, deadline = Location.of(tmp_path / "stages"), time.monotonic() + 240
+        while not any(
+            last_checkpoint(store, folder.name) for folder in (store / "train").children()
+        ):
             assert process.poll() is None
             assert time.monotonic() < deadline
             time.sleep(0.02)
@@ -303,5 +307,6 @@ def test_predict_names_the_classes_of_new_images(job, tmp_path, capsys):
     right = {"red": f"'{ODD_CLASS}", "pink": "pink", "yellow": "yellow"}
     assert sum(row["label"] == right[row["id"].split("/")[0]] for row in rows[::2]) >= 11
     assert all(
-        float(a["score"]) > float(b["score"]) for a, b in zip(rows[::2], rows[1::2], strict=True)
+        float(a["probability"]) > float(b["probability"])
+        for a, b in zip(rows[::2], rows[1::2], strict=True)
     )

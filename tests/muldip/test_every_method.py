@@ -21,7 +21,6 @@ from tests.helpers import (
 )
 from univ_ray.cli import main
 from univ_ray.muldip.recipes import built_in_recipes
-from univ_ray.runtime.training import TrainingStage
 from univ_ray.training.stage import Train
 
 # `names` needs a sentence encoder; the other two differ from `categorical` only in their table.
@@ -47,7 +46,7 @@ def job(ray_session, tmp_path_factory):
     arguments = [str(argument) for argument in arguments]
     with pytest.MonkeyPatch.context() as patch:
         # Starting a trainer takes far longer than these networks train.
-        patch.setattr(Train, "fit", Train.fit_briefly)
+        patch.setattr(Train, "is_brief", True)
         assert main(["muldip", *arguments, f"methods=[{','.join(METHODS)}]"]) == 0
         every = scores(root / "out"), read_csv(root / "out/universality.csv")
         models = {m: univ_ray.load(root / "out/models" / m)[0] for m in METHODS}
@@ -72,7 +71,7 @@ def test_every_method_transfers_and_its_model_is_as_wide_as_reported(job):
 
 
 def test_tuned_tops_stand_beside_their_download_at_its_cost(job, monkeypatch):
-    monkeypatch.setattr(TrainingStage, "fit", TrainingStage.fit_briefly)
+    monkeypatch.setattr(Train, "is_brief", True)
     root = job.out.parent
     settings = {"source": root / "source", "targets": root / "target", "out": root / "tops"}
     train = {"backbone": download(root / "download"), "pretrained": True, "epochs": 1}

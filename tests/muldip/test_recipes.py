@@ -7,7 +7,7 @@ from univ_ray.cli import job_named
 from univ_ray.cli.commands import COMMANDS
 from univ_ray.data.layouts import read_samples
 from univ_ray.muldip.settings import MuldipSettings
-from univ_ray.runtime.stages import with_needs
+from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.training.stage import Train
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -24,7 +24,7 @@ def networks(method, *overrides):
 
 
 def epochs(stages):
-    return sum(stage.epochs for stage in with_needs(stages) if isinstance(stage, Train))
+    return sum(stage.epochs for stage in in_dependency_order(stages) if isinstance(stage, Train))
 
 
 @pytest.mark.parametrize(
@@ -60,12 +60,12 @@ def test_a_control_is_the_smallest_ensemble_that_costs_as_much(method):
     assert epochs(own) <= epochs(control)
     assert method == "distilled" or epochs(control) < epochs(own) + 10
     assert {type(network) for network in control} == {type(network) for network in own}
-    trained = [stage for stage in with_needs(control) if isinstance(stage, Train)]
+    trained = [stage for stage in in_dependency_order(control) if isinstance(stage, Train)]
     assert all(s.problems[0].label == "original" and not s.recipe.variation for s in trained)
 
 
 def test_the_limits_of_fsft():
-    rates = {name: networks(name)[0].recipe.kept_rate for name in ("frozen", "fsft", "sft")}
+    rates = {name: networks(name)[0].recipe.lr_multiplier for name in ("frozen", "fsft", "sft")}
     assert rates == {"frozen": 0, "fsft": 0.1, "sft": 1}
     assert networks("fsft:alpha=1")[0].key == networks("sft")[0].key
 
@@ -85,7 +85,7 @@ def test_each_of_several_seeds_is_the_job_with_that_seed():
 
 def test_the_demo_says_what_is_generated():
     original, categorical = planned(config=COMMANDS["muldip"].demo)["muldip"].models[0].networks
-    assert original.source.samples.notes[0].startswith("Generated")
+    assert original.sets[0].samples.notes[0].startswith("Generated")
     assert categorical.problems[0].label == "categorical"
     assert len(read_samples("demo:digits")) == 1797
 
@@ -106,5 +106,5 @@ def test_two_halves_of_the_classes_cost_one_network(here):
 )
 def test_a_batch_is_not_spread_thin_however_many_gpus_there_are(settings, most):
     (network,) = networks("reference", *settings)
-    network.source.size = 500
+    network.sets[0].data.size = 500
     assert network.max_workers == most

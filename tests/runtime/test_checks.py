@@ -7,6 +7,7 @@ import torch
 from tests.helpers import class_folders, free_port, small_model, write
 from univ_ray.cli import main
 from univ_ray.runtime import autoscaler, cluster, diagnoses
+from univ_ray.runtime.plan import Plan
 from univ_ray.storage import Location
 from univ_ray.versions import versions
 
@@ -40,8 +41,8 @@ def test_versions_are_compared_with_the_drivers(drivers, state):
 def test_a_folder_that_a_node_cannot_see_or_write_fails(tmp_path):
     here, file = Location.of(tmp_path), Location.of(write(tmp_path / "file", ""))
     assert diagnoses.storage(here, [file]).state == "ok"
-    assert "gone: not every node" in diagnoses.storage(here, [here / "gone"]).found
-    assert "cannot be used" in diagnoses.storage(file, []).found
+    assert "gone: not every node" in diagnoses.storage(here, [here / "gone"]).text
+    assert "cannot be used" in diagnoses.storage(file, []).text
 
 
 def test_faiss_never_joins_torch_in_a_process():
@@ -53,10 +54,34 @@ def test_faiss_never_joins_torch_in_a_process():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_a_private_call_that_fails_leaves_a_fixed_cluster(monkeypatch):
+def test_a_private_call_that_fails_leaves_a_fixed_cluster(ray_session, monkeypatch):
+    monkeypatch.setattr(autoscaler, "_answers", {})
     monkeypatch.setitem(sys.modules, "ray.core.generated.autoscaler_pb2", None)
     with pytest.warns(UserWarning, match="only the nodes that are up"):
         assert not autoscaler.manages_nodes()
+
+
+@pytest.mark.parametrize(
+    ("limit", "granted", "requests"),
+    [(3, [2, 2, 3, 3, 1], [2, 4]), (None, [0] * 5, [2])],
+    ids=["it answers", "it is silent, as on a fixed KubeRay cluster"],
+)
+@pytest.mark.filterwarnings("ignore:Ray's autoscaler")
+def test_the_autoscaler_is_not_asked_what_it_has_already_answered(
+    ray_session, monkeypatch, limit, granted, requests
+):
+    def answer(request, slots_up):
+        made.append(request.slots)
+        if limit is None:
+            raise TimeoutError("it does not answer")
+        return min(limit, request.slots)
+
+    made = []
+    monkeypatch.setattr(autoscaler, "_answers", {})
+    monkeypatch.setattr(autoscaler, "_request_slots", answer)
+    phases = [Plan(slots, 1, 1, False) for slots in (2, 2, 4, 8, 1)]
+    assert [autoscaler.slots_granted(plan, lambda: 0) for plan in phases] == granted
+    assert made == requests
 
 
 def test_a_local_job_makes_no_private_call(ray_session, monkeypatch):

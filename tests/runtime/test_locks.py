@@ -31,7 +31,7 @@ def test_jobs_that_share_a_store_take_turns(folder):
     events = []
 
     def job(_):
-        with locks.in_turn(folder, "stage", lambda: None):
+        with locks.wait_for_lock(folder, "stage", lambda: None):
             events.append("in")
             time.sleep(0.5)
             events.append("out")
@@ -43,12 +43,12 @@ def test_jobs_that_share_a_store_take_turns(folder):
 
 def test_a_folder_in_use_is_refused_until_its_job_ends(folder):
     with (
-        locks.sole_use(folder),
+        locks.lock_output(folder),
         pytest.raises(InputError, match="another job is writing"),
-        locks.sole_use(folder),
+        locks.lock_output(folder),
     ):
         pass
-    with locks.sole_use(folder):
+    with locks.lock_output(folder):
         assert folder.is_dir()
 
 
@@ -56,7 +56,7 @@ def test_a_dead_jobs_lease_lapses_and_is_never_opened(bucket, monkeypatch):
     """A lease may vanish at any moment, which fails a read halfway but not a listing."""
     monkeypatch.setattr(locks, "_LAPSE_SECONDS", 0.5)
     (left := bucket.root / "out/.leases/dead").write_json("dead")
-    with bucket.counting(".leases/dead") as made, locks.sole_use(bucket.root / "out"):
+    with bucket.counting(".leases/dead") as made, locks.lock_output(bucket.root / "out"):
         assert not left.exists()
     assert made["DELETE"] == 1
     assert not made["GET"]

@@ -1,5 +1,4 @@
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from PIL import Image
 from tests.helpers import COLOURS, class_folders, encoded, picture, write
 from univ_ray.data import shards as shards_module
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.data.contents import scanned
+from univ_ray.data.contents import scan_files
 from univ_ray.data.images import View
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.layouts import read_samples
@@ -20,19 +19,19 @@ from univ_ray.data.loader import Loader
 from univ_ray.data.samples import single_labels
 from univ_ray.data.scanner import Scanner
 from univ_ray.data.shards import Codec
-from univ_ray.data.splits import as_examples, as_source
 from univ_ray.errors import InputError, StageError
 from univ_ray.evaluation.protocols import ProbeSettings
-from univ_ray.evaluation.stage import Probe, Vectors
+from univ_ray.evaluation.stage import Probe
+from univ_ray.evaluation.vectors import Vectors
 from univ_ray.models.devices import upload
 from univ_ray.models.features import Features
 from univ_ray.models.spec import NetworkSpec
 from univ_ray.muldip.problem_stages import GivenProblem
-from univ_ray.runtime import idle
 from univ_ray.runtime.plan import Plan, ResourceSettings
 from univ_ray.runtime.scheduler import run_stages
-from univ_ray.runtime.stages import with_needs
+from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.storage import Location
+from univ_ray.training.data import TrainingSet
 from univ_ray.training.problems import Problem
 from univ_ray.training.settings import TrainingSpec, TrainSettings
 from univ_ray.training.stage import Train
@@ -48,13 +47,13 @@ def small_shards(monkeypatch):
 
 
 def run(stage, workers=1):
-    for _ in run_stages(with_needs([stage]), Plan(2 // workers, workers, 1, False)):
+    for _ in run_stages(in_dependency_order([stage]), Plan(2 // workers, workers, 1, False)):
         pass
     return stage
 
 
 def ingest(path, store):
-    return Ingest(Location.of(store), "data", as_source(read_samples(str(path)), 0), Codec(VIEW), 0)
+    return Ingest(Location.of(store), "data", Catalogue().source(str(path), 0, []), Codec(VIEW), 0)
 
 
 def folders(root, files):
@@ -94,7 +93,7 @@ def test_ingest_keeps_each_image_with_its_label_shuffles_and_lists_the_rest(
     ("hold_gb", "private"), [(0, True), (1, False)], ids=["streamed", "held, as on a cluster"]
 )
 def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, hold_gb, private):
-    monkeypatch.setattr("univ_ray.runtime.groups.is_private", lambda: private)
+    monkeypatch.setattr("univ_ray.runtime.trainer.is_private", lambda: private)
     class_folders(tmp_path / "data/train", COLOURS, 31)
     class_folders(tmp_path / "data/val", ["red"], 5)
     class_folders(tmp_path / "data/val", ["blue", "green"], 3)
@@ -103,7 +102,7 @@ def test_two_workers_learn_with_ddp_and_no_row_is_lost(tmp_path, monkeypatch, ho
     settings = TrainSettings(epochs=4, batch_size=16)
     recipe = TrainingSpec(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
     resources = ResourceSettings(hold_gb=hold_gb, workers=2)
-    network = Train("ddp", source, [problem], recipe, resources=resources)
+    network = Train("ddp", [TrainingSet(source, [problem])], recipe, resources=resources)
     features = run(Features(network, source, "fp32"), workers=2)
 
     curve = network.result.curve
@@ -139,7 +138,6 @@ def test_two_workers_normalise_and_learn_as_one_does_on_the_whole_batch(tmp_path
         values = [*(weight.grad for weight in model.parameters()), *model.buffers()]
         return torch.cat([value.flatten() for value in values]).numpy()
 
-    idle.release()
     on_loopback = ray.remote(runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": LOOPBACK}})(step)
     for found in ray.get([on_loopback.remote(rank, 2) for rank in range(2)]):
         assert np.allclose(found, step(0, 1), atol=1e-4)
@@ -167,7 +165,7 @@ def test_a_fault_that_must_recur_fails_at_once_and_marks_nothing_done(tmp_path, 
         epochs=2, optimizer="sgd", learning_rate=1e30 if "nan" in cause else 0.1
     )
     recipe = TrainingSpec(NetworkSpec(backbone="small", view=VIEW), settings, seed=0, width=16)
-    network = Train("doomed", source, [problem], recipe)
+    network = Train("doomed", [TrainingSet(source, [problem])], recipe)
     network.folder.mkdir()
     Path(network.folder.path, "network-0.safetensors").symlink_to("/dev/full")
     with pytest.raises(StageError, match=f"^train doomed failed: [^\n]*{cause}[^\n]*$"):
@@ -187,12 +185,20 @@ def test_changed_data_and_the_scored_split_change_the_keys(tmp_path):
     assert searched.key != tested.key
 
 
+def nine_to_train_and_one_to_validate(folder):
+    """Given splits, so that the batches come out even."""
+    for file in sorted(class_folders(folder / "all", COLOURS, 10).glob("*/*")):
+        split = "val" if file.stem == "0" else "train"
+        write(folder / "data" / split / file.parent.name / file.name, file.read_bytes())
+    return folder / "data"
+
+
 def test_a_large_source_is_fed_as_its_jpeg_files(tmp_path):
-    samples = as_source(read_samples(str(class_folders(tmp_path / "data", COLOURS, 10))), 0)
+    samples = Catalogue().source(str(nine_to_train_and_one_to_validate(tmp_path)), 0, [])
     shards = run(Ingest(Location.of(tmp_path), "data", samples, Codec(VIEW, jpeg=True), 0)).shards
     rows, pixels = shards.of("train").read_all()
     for held in (True, False):
-        loader = Loader(shards.undecoded(), single_labels, 6, held, 0, 2**20)
+        loader = Loader(shards.without_decoding(), single_labels, 6, held, 0, 2**20)
         files, labels = map(np.concatenate, zip(*loader.training(0, 0, 1), strict=True))
         found = upload(files, torch.device("cpu")).numpy().mean((1, 2))
         assert len(set(files)) == len(rows)
@@ -203,7 +209,7 @@ def test_a_large_source_is_fed_as_its_jpeg_files(tmp_path):
 
 @pytest.mark.parametrize("held", [True, False])
 def test_workers_share_an_epoch_out_and_each_epoch_has_its_own_order(held, tmp_path):
-    shards = run(ingest(class_folders(tmp_path / "data", COLOURS, 10), tmp_path)).shards
+    shards = run(ingest(nine_to_train_and_one_to_validate(tmp_path), tmp_path)).shards
     loader = Loader(shards, single_labels, 6, held, 0, 2**20)
 
     def seen(epoch, rank):
@@ -217,22 +223,20 @@ def test_workers_share_an_epoch_out_and_each_epoch_has_its_own_order(held, tmp_p
     assert [len(labels) for _, labels in loader.every_row("val", 4)] == [4, 2]
 
 
-def test_training_sees_both_ends_of_a_long_photograph_and_features_its_middle(tmp_path):
+def test_training_sees_all_of_a_long_photograph(tmp_path):
     wide = np.repeat([[[250, 0, 0]] * 50 + [[0, 250, 0]] * 100 + [[0, 0, 250]] * 50], 100, 0)
     for number in range(24):
         pixels = (wide if number % 2 else wide.swapaxes(0, 1)).astype(np.uint8) + number // 6
         write(tmp_path / f"data/{'ab'[number % 2]}/{number}.png", Image.fromarray(pixels))
-    samples = as_examples(read_samples(str(tmp_path / "data")))
-    codec = Codec.for_training(View(88, 100), replace(samples, by_content=True))
-    assert not Codec.for_training(View(88, 100), samples).whole  # as 0.1.0 keyed it
+    samples = Catalogue().examples(str(tmp_path / "data"), 0, [])
+    codec = Codec.for_training(View(88, 88, squash=True), samples)
     shards = run(Ingest(Location.of(tmp_path), "data", samples, codec, 0)).shards
-    assert shards.read_all()[1].mean((1, 2))[:, 1].min() > 240
-    loader = Loader(shards.undecoded(), single_labels, 24, True, 0, 0)
+    loader = Loader(shards.without_decoding(), single_labels, 24, True, 0, 0)
     files, _ = map(
         np.concatenate, zip(*(next(loader.training(n, 0, 1)) for n in range(3)), strict=True)
     )
     colours = upload(files, torch.device("cpu")).numpy().mean((1, 2))
-    assert (colours.max(0) > [120, 240, 120]).all()
+    assert np.abs(colours - [64, 126, 64]).max() < 4
 
 
 def test_a_large_target_is_stored_small_and_gives_nearly_the_same_pixels(tmp_path, monkeypatch):
@@ -254,11 +258,10 @@ def test_a_large_target_is_stored_small_and_gives_nearly_the_same_pixels(tmp_pat
 
 def test_the_workers_scan_a_large_set_as_the_driver_does(tmp_path, monkeypatch):
     listing = read_samples(str(class_folders(tmp_path / "data", COLOURS, 10)))
-    expected = scanned(listing).table
+    expected = scan_files(listing).table
     monkeypatch.setattr("univ_ray.data.contents.MANY_IMAGES", 10)
     monkeypatch.setattr("univ_ray.data.contents._IMAGES_AT_ONCE", 3)
     monkeypatch.setattr("univ_ray.data.scanner.ahead", None)
-    assert (
-        scanned(listing, scanner=Scanner(Location.of(f"file://{tmp_path}/store"))).table == expected
-    )
+    monkeypatch.setattr("univ_ray.data.scanner.on_a_cluster", lambda: True)
+    assert scan_files(listing, scanner=Scanner(Location.of(tmp_path / "store"))).table == expected
     assert len(list(tmp_path.glob("store/contents/*.parquet"))) == 1

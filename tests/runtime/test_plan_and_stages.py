@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.helpers import until
 from univ_ray.data.ingest import Written
 from univ_ray.data.shards import Piece
 from univ_ray.errors import InputError, StageError
 from univ_ray.runtime.cluster import usable
-from univ_ray.runtime.leases import Leases, LeaseTable
 from univ_ray.runtime.plan import TASK_CPUS, Demand, Plan, ResourceSettings, make_plan
 from univ_ray.runtime.repair import discard_damaged
 from univ_ray.runtime.scheduler import run_stages
-from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.storage import Location
 
 GPU_NODE = {"CPU": 32, "GPU": 4}
@@ -63,8 +63,8 @@ def test_only_gpus_that_cuda_reaches_are_planned_for(kind):
 @given(st.lists(st.integers(1, 64), min_size=1, max_size=5), st.integers(0, 40))
 def test_a_plan_always_leaves_ray_data_room(cpus, wanted):
     plan = make_plan([{"CPU": count} for count in cpus], Demand(wanted), ResourceSettings())
-    assert plan.lanes * plan.workers * plan.threads <= sum(cpus)
-    assert sum(cpus) - plan.lanes * plan.workers * plan.booked_cpus >= TASK_CPUS * plan.lanes
+    assert plan.slots * plan.workers * plan.threads <= sum(cpus)
+    assert sum(cpus) - plan.slots * plan.workers * plan.reserved_cpus >= TASK_CPUS * plan.slots
 
 
 @pytest.mark.parametrize("asked", [{"gpu": True}, {"workers": 3}])
@@ -85,8 +85,8 @@ class Step(Stage):
         return {"trail": "".join(need.result["trail"] for need in self.needs) + self.label}
 
 
-def run(*stages, lanes=2):
-    return max(map(len, run_stages(with_needs(stages), Plan(lanes, 1, 1, False))))
+def run(*stages, slots=2):
+    return max(map(len, run_stages(in_dependency_order(stages), Plan(slots, 1, 1, False))))
 
 
 def test_a_shared_need_runs_once_and_a_finished_stage_never_again(tmp_path):
@@ -132,27 +132,27 @@ def test_a_new_format_changes_the_key(tmp_path, monkeypatch):
     assert Step(tmp_path, "a").key != old.key
 
 
-def test_stages_fill_the_lanes_and_the_rest_queue(tmp_path):
+def test_stages_fill_the_slots_and_the_rest_queue(tmp_path):
     pair = threading.Barrier(2)
     assert run(*(Step(tmp_path, name, work=lambda _: pair.wait(30)) for name in "abcdef")) == 2
 
 
 def test_spare_gpus_go_to_stages_that_can_use_them(tmp_path):
-    together, lanes = threading.Barrier(4), {}
+    together, slots = threading.Barrier(4), {}
 
     class Wide(Step):
         uses_gpu = True
         max_workers = 8
 
         def run(self, plan) -> dict:
-            lanes[self.label] = plan.workers, plan.gpu
+            slots[self.label] = plan.workers, plan.gpu
             together.wait(30)
             return {}
 
     stages = [Wide(tmp_path, name) for name in "abcd"]
     stages[0].max_workers, stages[0].uses_gpu = 1, False
     list(run_stages(stages, Plan(4, 2, 1, True, spare=2)))
-    assert lanes == {"a": (1, False), "b": (3, True), "c": (3, True), "d": (2, True)}
+    assert slots == {"a": (1, False), "b": (3, True), "c": (3, True), "d": (2, True)}
 
 
 def test_a_failed_or_half_committed_stage_is_not_done_and_starts_clean(tmp_path):
@@ -170,24 +170,20 @@ def test_a_failed_or_half_committed_stage_is_not_done_and_starts_clean(tmp_path)
     assert [info.base_name for info in stage.folder.walk()] == ["done.json"]
 
 
-def test_two_schedulers_compute_a_shared_stage_once(ray_session, tmp_path):
-    leases, calls = Leases(), []
-
-    def schedule(name):
-        shared = Step(tmp_path, "a", work=lambda stage: (calls.append(stage), time.sleep(1.5)))
-        stage = Step(tmp_path, name, [shared])
-        list(run_stages(with_needs([stage]), Plan(1, 1, 1, False), leases.for_another()))
-        return stage.result["trail"]
-
-    assert list(ThreadPoolExecutor().map(schedule, "bc")) == ["ab", "ac"]
-    assert len(calls) == 1
-
-
-def test_the_lease_of_a_dead_scheduler_lapses():
-    table = LeaseTable()
-    assert table.hold("dead", ["a", "b"], 1, now=0) == ["a"]
-    assert table.hold("live", ["a", "b"], 2, now=30) == ["b"]
-    assert table.hold("live", ["b", "a"], 2, now=90) == ["b", "a"]
+def test_a_stage_that_another_job_is_running_takes_no_slot_and_runs_once(tmp_path):
+    calls = []
+    theirs = Step(tmp_path, "shared")
+    mine = Step(tmp_path, "shared", work=calls.append)
+    other = Step(tmp_path, "other")
+    with ThreadPoolExecutor(1) as pool:
+        with theirs.lock():
+            job = pool.submit(run, mine, other, slots=1)
+            until(lambda: other.done)
+            theirs.execute_locked(Plan(1, 1, 1, False))
+        job.result()
+    assert mine.done
+    assert not calls
+    assert mine.notes == ["another job is running it"]
 
 
 def test_a_result_is_read_back_as_the_type_that_run_returns(tmp_path):

@@ -91,7 +91,7 @@ def test_dcl_by_hand():
     def dcl(scores, kept):
         options = {"levels": levels.of_concepts, "descendants": levels.descendants}
         made = signature(6, rule="dcl", count=1, kept_levels=kept, **options)
-        return made.sparsified(torch.tensor([scores]))[0].tolist()
+        return made.sparsify(torch.tensor([scores]))[0].tolist()
 
     scores = [0.5, 0.75, 0.25, 0.125, 1.0, 0.0625]
     assert dcl(scores, levels.of_concepts) == [0, 0.75, 0, 0.125, 0.5, 0.0625]

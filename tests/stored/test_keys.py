@@ -1,22 +1,21 @@
-"""Each job's stages keep the keys that each release gave them, so an upgrade trains nothing again.
+"""In a folder that a release wrote, each job's trainings keep their keys and so are not repeated.
 
-keys.json, of 0.1.0, and keys-0.2.0.json are what `python -m tests.stored.test_keys` printed at
-those releases. Never rewrite them.
+Each outline archive was written by `outline.py` at its release. Never rewrite one.
 """
 
 import contextlib
 import io
-import json
 import os
 import re
 import shlex
+import shutil
 import tarfile
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import encoded, picture, write
+from tests.pretrained import needs
 from univ_ray.cli import main
 
 HERE = Path(__file__).absolute().parent
@@ -35,15 +34,12 @@ JOBS = {
     "muldip, saved": f"muldip {TRAIN} train.backbone={SAVED} train.pretrained=true",
     "muldip, timm": f"muldip {TRAIN} train.backbone={RESNET} train.pretrained=true image_size=32",
     "analyze": f"analyze {TRAIN} probe.protocol=kshot",
-    "transfer": f"transfer --target set --model {SAVED}+{RESNET}@32 namrank/models/ranking",
     "linear": "linear --target set --model bow:words=4:size=24 methods=[knn,w-ovr,war:pq=8]",
-    "zeroshot": f"zeroshot --target set --model {SAVED} attributes=a.csv shots=1",
-    "semantic": f"semantic --source set --target set --model {SAVED}",
-    "semantic, saved bank": "semantic --source set --target set bank=semantic/models/topk",
-    "semantic, timm bank": f"semantic --target set bank={RESNET}@32 methods=topk",
     "namrank": f"namrank --target set --model {SAVED} captions=c.csv methods=[namrank,cca,infonce]",
     "tune": f"tune {TRAIN} search.over=alpha",
 }
+TRAININGS = ("train", "top", "align", "descent")
+TRAINING_JOBS = ["muldip", "muldip, set", "muldip, saved", "analyze", "linear", "namrank", "tune"]
 
 
 def lay_out():
@@ -64,52 +60,53 @@ def keys(job):
     return " ".join(sorted(f"{kind}/{key[:8]}" for kind, key in found))
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+@pytest.fixture(scope="module", params=["0.1.0", "0.2.0"])
+def folder(request, tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("keys")):
         lay_out()
+        with tarfile.open(HERE / f"outline-{request.param}.tar.xz") as archive:
+            archive.extractall(filter="data")
         yield Path.cwd()
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_planning_gives_the_released_keys_and_writes_nothing(folder, job, monkeypatch):
-    """As in a folder where that release has ingested and imported everything."""
-    from univ_ray.data.split_records import SplitRecords
-    from univ_ray.models.names import NamedNetwork
-
-    class Everything:
-        def __contains__(self, fingerprint):
-            return True
-
-    identity = NamedNetwork.identity
-    monkeypatch.setattr(SplitRecords, "released", Everything())
-    monkeypatch.setattr(NamedNetwork, "identity", lambda n: n.released_identity() or identity(n))
-    released = set(json.loads((HERE / "keys.json").read_text())[job].split())
-    planned = set(keys(job).split())
-    assert released <= planned
-    # What has come since trains nothing: predictions, and the row of a frozen download.
-    since = {"answers", *["ingest", "features", "probe"] * ("pretrained" in JOBS[job])}
-    assert {key.partition("/")[0] for key in planned - released} <= since
-    assert not (folder / "new").exists()
+def trainings(job):
+    return {key for key in keys(job).split() if key.partition("/")[0] in TRAININGS}
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_a_new_folder_gets_the_keys_of_0_2_0(folder, job):
-    released = json.loads((HERE / "keys-0.2.0.json").read_text())[job]
-    assert set(released.split()) <= set(keys(job).split())
+def stored_trainings():
+    folders = (folder for kind in TRAININGS for folder in Path("new/stages", kind).glob("*"))
+    return {f"{folder.parent.name}/{folder.name[:8]}" for folder in folders}
+
+
+@pytest.mark.parametrize("job", [*TRAINING_JOBS, pytest.param("muldip, timm", marks=needs(RESNET))])
+def test_no_network_is_trained_again_and_planning_writes_nothing(folder, job):
+    before = sorted(Path("new").rglob("*"))
+    planned = trainings(job)
+    assert planned
+    assert planned <= stored_trainings()
+    assert sorted(Path("new").rglob("*")) == before
+
+
+def test_networks_are_kept_where_today_s_groups_would_draw_other_splits(folder, monkeypatch):
+    monkeypatch.setitem(JOBS, "grouped", f"muldip {TRAIN} 'group_pattern=(.)/[012]'")
+    assert trainings("grouped") <= stored_trainings()
+
+
+@pytest.mark.parametrize("change", ["added", "replaced"])
+def test_a_changed_source_is_trained_on_anew(folder, change, tmp_path, monkeypatch):
+    shutil.copytree("set", tmp_path / "set")
+    for name in CLASSES:
+        file = tmp_path / "set" / name / ("8.bmp" if change == "added" else "0.bmp")
+        write(file, encoded(picture(f"another {name}"), "BMP"))
+    monkeypatch.setitem(JOBS, "changed", f"muldip --source {tmp_path}/set --target {tmp_path}/set")
+    assert trainings("changed").isdisjoint(stored_trainings())
 
 
 def test_a_new_option_changes_a_key_only_when_it_is_set():
-    from univ_ray.keys import keyed
+    from univ_ray.keys import key_values
     from univ_ray.training.settings import TrainSettings
 
     class Later(TrainSettings):
         mixup: float = 0
 
-    assert keyed(Later()) == keyed(TrainSettings()) != keyed(Later(mixup=0.2))
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        lay_out()
-        print(json.dumps({job: keys(job) for job in JOBS}, indent=1))
+    assert key_values(Later()) == key_values(TrainSettings()) != key_values(Later(mixup=0.2))

@@ -10,8 +10,9 @@ import univ_ray
 from tests.helpers import picture, read_csv, scores, write
 from tests.stored.write import MODELS, features
 from univ_ray.cli import job_named, main
+from univ_ray.migrate import convert_store
 from univ_ray.muldip.settings import MuldipSettings
-from univ_ray.runtime.stages import damage_in
+from univ_ray.runtime.stages import find_damaged_files
 from univ_ray.storage import Location
 
 SETTINGS = {"source": "data", "targets": "data", "out": "out", "image_size": 16}
@@ -44,7 +45,7 @@ def test_every_stage_is_reused_and_can_be_read(release, ray_session):
     before = scores(Path("out"))
     comparison = job_named("muldip").plan(MuldipSettings(**SETTINGS))
     new = [stage.kind for stage in comparison.stages() if not stage.done]
-    assert new == ["answers"] * (release == "0.1.0")
+    assert new == ["probe"]
     shards = [stage.shards for stage in comparison.stages() if hasattr(stage, "shards")]
     trained_on = {"0.1.0": 18, "0.2.0": 15}[release]
     assert sorted(len(one.read_all()[1]) for one in shards) == [trained_on, 30, 30]
@@ -81,8 +82,12 @@ def test_an_upgraded_folder_keeps_its_networks_through_a_touch_and_its_splits_th
     assert before.items() < planned()[1].items()
 
 
-def test_cut_weights_are_found_with_or_without_a_checksum():
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_weights_that_were_cut_short_before_or_after_the_conversion_are_found(when):
     (file,) = Path("out/stages/train").glob("*/*.safetensors")
-    assert not damage_in(Location.of(file.parent))
+    if when == "after":
+        convert_store(Location.of("out/stages"))
+        assert not find_damaged_files(Location.of(file.parent))
     file.write_bytes(file.read_bytes()[:-1])
-    assert damage_in(Location.of(file.parent)) == [file.name]
+    convert_store(Location.of("out/stages"))
+    assert find_damaged_files(Location.of(file.parent))

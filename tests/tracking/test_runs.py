@@ -1,6 +1,10 @@
+import itertools
+import shutil
+
 import pytest
 from mlflow import MlflowClient
 
+from tests.helpers import write
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 from univ_ray.tracking.runs import Tracker, _name
@@ -68,3 +72,48 @@ def test_an_unusable_store_is_refused_without_showing_its_password(tmp_path):
             {},
         )
     assert "secret" not in str(error.value)
+
+
+def interrupt_the_schema_upgrade(monkeypatch):
+    """Stop MLflow halfway through the migrations that build a new database."""
+    from alembic.runtime.migration import HeadMaintainer
+
+    steps, finish_step = itertools.count(), HeadMaintainer.update_to_step
+
+    def interrupted(self, step):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+        finish_step(self, step)
+
+    monkeypatch.setattr(HeadMaintainer, "update_to_step", interrupted)
+
+
+def test_an_interrupted_creation_leaves_no_database(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_the_schema_upgrade(patch)
+        Store(TrackingSettings(), Location.of(tmp_path))
+    assert not list(tmp_path.rglob("*.db"))
+    assert Store(TrackingSettings(), Location.of(tmp_path)).experiment == "1"
+
+
+def test_a_half_made_database_is_made_again(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_the_schema_upgrade(patch)
+        MlflowClient(f"sqlite:///{tmp_path}/half.db").search_experiments()
+    shutil.copy(tmp_path / "half.db", tmp_path / "mlflow.db")
+    monkeypatch.chdir(tmp_path)
+    store = Store(TrackingSettings(), Location.of(tmp_path))
+    assert store.client.create_run(store.experiment).info.experiment_id == "1"
+    assert str(tmp_path) in store.client.get_experiment("0").artifact_location
+
+
+def test_a_database_with_runs_or_a_file_that_is_none_is_never_replaced(tmp_path):
+    store = Store(TrackingSettings(), Location.of(tmp_path))
+    run = store.client.create_run(store.experiment).info.run_id
+    assert Store(TrackingSettings(), Location.of(tmp_path)).client.get_run(run)
+
+    notes = write(tmp_path / "other/mlflow.db", "my notes, which are no database")
+    with pytest.raises(InputError, match="MLflow cannot use it"):
+        Store(TrackingSettings(), Location.of(notes.parent))
+    assert notes.read_text() == "my notes, which are no database"

@@ -11,7 +11,7 @@ from univ_ray.models.layers import inner_layers
 from univ_ray.models.network import Network
 from univ_ray.models.representation import Representation
 from univ_ray.models.spec import NetworkSpec, ReadOut
-from univ_ray.muldip.reduction import reduced
+from univ_ray.muldip.reduction import reduce_networks
 from univ_ray.storage import Location
 from univ_ray.training import losses as tasks
 from univ_ray.training.settings import VARIATIONS
@@ -42,7 +42,7 @@ def test_multi_task_adds_a_softmax_loss_for_each_problem():
 
 def test_multi_label_pulls_up_a_label_of_each_problem_and_no_other():
     outputs = torch.zeros(8, 5, requires_grad=True)
-    tasks.MultiLabel([3, 2], 0).loss(outputs, LABELS, None).backward()
+    tasks.JointSigmoid([3, 2], 0).loss(outputs, LABELS, None).backward()
     assert (outputs.grad < 0).nonzero()[:, 1].tolist() == (
         LABELS + torch.tensor([0, 3])
     ).ravel().tolist()
@@ -51,7 +51,7 @@ def test_multi_label_pulls_up_a_label_of_each_problem_and_no_other():
 @pytest.mark.parametrize("variation", VARIATIONS)
 def test_a_variation_changes_the_images_and_keeps_their_classes(variation):
     task, images = tasks.Task([3], 0, variation), torch.rand(8, 3, 8, 8)
-    posed, labels = task.pose(images, LABELS[:, :1])
+    posed, labels = task.vary(images, LABELS[:, :1])
     assert posed.shape == images.shape
     assert not torch.equal(posed, images)
     assert torch.equal(labels // task.poses, LABELS[:, :1])
@@ -59,7 +59,7 @@ def test_a_variation_changes_the_images_and_keeps_their_classes(variation):
         for before, after, label in zip(images, posed, labels, strict=True):
             assert torch.equal(before.rot90(int(label) % 4, (1, 2)), after)
     upright = functional.one_hot(task.poses * LABELS[:, 0], task.outputs)
-    assert torch.equal(task.guess(upright), LABELS[:, 0])
+    assert torch.equal(task.predict(upright), LABELS[:, 0])
 
 
 def test_distillation_does_not_care_about_a_teachers_scale():
@@ -109,6 +109,6 @@ def test_a_reduction_is_the_fusions_principal_components(tmp_path):
         np.random.default_rng(0).integers(0, 256, (40, 4, 4, 3), np.uint8).repeat(8, 1).repeat(8, 2)
     )
     expected = PCA(3).fit_transform(Representation(members, normalize=True).embed([images]))
-    made = reloaded(reduced(members, np.split(images, 2), 3, torch.device("cpu")), tmp_path)
+    made = reloaded(reduce_networks(members, np.split(images, 2), 3, torch.device("cpu")), tmp_path)
     found = Representation([made], normalize=False).embed([images])
     assert np.abs(found) == pytest.approx(np.abs(expected), abs=1e-3)

@@ -7,10 +7,11 @@ from univ_ray.models.backbones import qualified_name
 from univ_ray.models.network import Network
 from univ_ray.models.spec import NetworkSpec, default_view
 from univ_ray.training.augment import augment, resized_crop, shift
+from univ_ray.training.image_trainer import ImageTrainer
 from univ_ray.training.losses import Task
-from univ_ray.training.optimizers import orthogonalized, schedule
+from univ_ray.training.optimizers import orthogonalize, schedule
 from univ_ray.training.settings import TrainSettings
-from univ_ray.training.trainer import ImageTrainer
+from univ_ray.training.trainable import train_all_layers
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
@@ -27,9 +28,8 @@ def batches(count, side=16):
 def trainer(steps=20, rate=1.0, device="cpu", seed=0, size=16, **settings):
     torch.manual_seed(seed)
     network = Network(NetworkSpec(backbone="small", view=default_view(size), neck=32))
-    return ImageTrainer(
-        network, Task([3], 0.1), TrainSettings(**settings), steps, torch.device(device), rate
-    )
+    how = TrainSettings(**settings), steps, torch.device(device)
+    return ImageTrainer(network, Task([3], 0.1), *how, trainable=train_all_layers(network, rate))
 
 
 def flat(module):
@@ -105,7 +105,7 @@ def test_the_schedule_rises_then_falls():
 def test_orthogonalizing_keeps_the_singular_vectors_and_evens_the_values():
     matrix = torch.randn(40, 12, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    middle = left.T @ orthogonalized(matrix) @ right.T
+    middle = left.T @ orthogonalize(matrix) @ right.T
     assert torch.allclose(middle, middle.diag().diag(), atol=1e-4)
     assert 0.6 < middle.diag().min() <= middle.diag().max() < 1.25
 

@@ -1,6 +1,7 @@
 """A job that is run again, after its data has changed or its files were damaged."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests.helpers import (
     class_folders,
     picture,
     read_csv,
+    scores,
     small_model,
     stages,
     write,
@@ -127,9 +129,11 @@ def test_other_targets_probes_stay_as_long_as_the_network_does(root, capsys):
     ]
 
     change_a_weight(root / "model", 0.5)
-    assert transfer(root, targets=["shops"]) == 0
-    assert "its probes for 'data' no longer fit" in capsys.readouterr().err
-    assert ModelSpec.read(saved).probes == ["shops"]
+    before = stages(root / "out")
+    assert transfer(root, targets=["shops"]) == 2
+    assert "its classifiers for 'data' would be lost" in capsys.readouterr().err
+    assert (ModelSpec.read(saved).probes, stages(root / "out")) == (["data", "shops"], before)
+    assert transfer(root, targets=["shops", "data"]) == 0
 
 
 def change_a_weight(model, value):
@@ -151,7 +155,7 @@ def test_a_model_that_is_not_finite_fails_by_name(root, capsys, value, status, c
 def test_a_diverged_training_fails_and_a_damaged_one_takes_its_scores_along(
     root, capsys, monkeypatch
 ):
-    monkeypatch.setattr(Train, "fit", Train.fit_briefly)
+    monkeypatch.setattr(Train, "needs_trainer", lambda *_: False)
     job = ["muldip", "--source", root / "data", "--target", root / "data", "--out", root / "out"]
     job = [*map(str, job), "image_size=16", "train.epochs=2", "methods=[]"]
     assert main([*job, "train.learning_rate=100", "train.weight_decay=0"]) == 1
@@ -160,13 +164,14 @@ def test_a_diverged_training_fails_and_a_damaged_one_takes_its_scores_along(
     assert main(job) == 0
     before = stages(root / "out")
     (weights,) = root.glob("out/stages/train/*/*.safetensors")
+    weights.unlink()  # It is a hard link, and the saved model must stay as it was written.
     weights.write_bytes(b"")
     assert main(job) == 0
     again = [s["kind"] for path, s in stages(root / "out").items() if before[path] != s]
-    assert sorted(again) == ["answers", "features", "probe", "train"]
+    assert sorted(again) == ["features", "probe", "train"]
 
 
-def test_leaked_test_images_are_counted_and_scored_apart(root, capsys):
+def test_leaked_test_images_are_counted_and_left_out_of_the_score(root, capsys):
     """Labels that say nothing of the pictures can only be remembered."""
     for number in range(120):
         image, label = picture(number, "grey", noise=60), "ab"[number % 2]
@@ -174,11 +179,21 @@ def test_leaked_test_images_are_counted_and_scored_apart(root, capsys):
             write(root / "noise" / split / label / f"{number}.png", image)
     write(root / "noise/val/a/0.png", picture("val"))
     assert transfer(root, "probe.protocol=knn", targets=["noise"]) == 0
-    found = {row["metric"]: float(row["score"]) for row in read_csv(root / "out/seeds.csv")}
-    assert found["accuracy"] == pytest.approx((100 + found["accuracy_without_leaks"]) / 2, abs=0.01)
+    tested = pq.read_table(root / "out/predictions.parquet")["id"].to_pylist()
+    assert sorted(int(Path(name).stem) for name in tested) == list(range(80, 120))
+    assert 25 < scores(root / "out")["model", "noise"] < 70  # With the leaked half it would be 75.
     for text in (capsys.readouterr().out, (root / "out/report.html").read_text()):
-        assert "40 of its 80 test images are copies" in text
-        assert f"that leak, model {found['accuracy_without_leaks']:.1f}" in text
+        assert "40 of its 80 test images" in text
+
+
+def test_corrected_test_labels_are_scored_against_both(root):
+    for split, count in (("train", 10), ("test", 5)):
+        class_folders(root / "given" / split, ["red", "green"], count, noise=10)
+    (root / "given/test/red/0.png").rename(root / "given/test/green/red.png")
+    fixes = write(root / "fixes.csv", "id,label\ntest/green/red.png,red\n")
+    assert transfer(root, f"corrections={fixes}", targets=["given"]) == 0
+    found = {row["metric"]: float(row["score"]) for row in read_csv(root / "out/seeds.csv")}
+    assert (found["accuracy"], found["accuracy_on_given_labels"]) == (100, 90)
 
 
 def test_predict_reads_images_as_they_were_scored(root, capsys):
@@ -186,7 +201,7 @@ def test_predict_reads_images_as_they_were_scored(root, capsys):
         twelve_bits = np.asarray(Image.open(file).convert("L"), np.uint16) * 16
         write(root / "deep" / file.relative_to(root / "data"), Image.fromarray(twelve_bits))
     assert transfer(root, "precision=bf16", targets=["deep"], out="deep out") == 0
-    assert "4095 is white" in capsys.readouterr().err
+    assert "black to white over 0 to 4095" in capsys.readouterr().err
     model = root / "deep out/models/model"
     assert univ_ray.load(model)[1](root / "deep/yellow/0.png").mean() > 0.4
 
@@ -195,5 +210,5 @@ def test_predict_reads_images_as_they_were_scored(root, capsys):
     (scored,) = map(by_id, stages(root / "deep out", "features"))
     probe = Classifier.load(Location.of(model / "probe-0.safetensors"))
     for name, row in scored.items():
-        margins = probe.margins(fuse([np.array([row["features"]])], True))
-        assert float(predicted[name]["score"]) == pytest.approx(margins.max(), abs=1e-3)
+        expected = probe.probabilities(fuse([np.array([row["features"]])], True)).max()
+        assert float(predicted[name]["probability"]) == pytest.approx(expected, abs=1e-3)

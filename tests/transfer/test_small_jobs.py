@@ -97,7 +97,7 @@ def test_ctrl_c_reaches_a_stage_in_the_process(tmp_path):
 @pytest.mark.parametrize("accepted", [True, False])
 def test_int8_is_used_only_if_it_passes_the_check(accepted, given, monkeypatch, capsys):
     # In this process even where another test has started Ray, so that the bound is seen.
-    monkeypatch.setattr("univ_ray.jobs.execution.in_process", lambda *_, **__: ON_THE_DRIVER)
+    monkeypatch.setattr("univ_ray.jobs.execution.plan_in_process", lambda *_, **__: ON_THE_DRIVER)
     monkeypatch.setattr(int8, "LEAST_AGREEMENT", 0.9 if accepted else 1.1)
     out = given.root / f"int8-{accepted}"
     found = {}

@@ -11,13 +11,15 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from univ_ray.cli.commands import COMMANDS
-from univ_ray.cli.flags import split_settings
+from univ_ray.cli.flags import CommandParser, split_settings
 from univ_ray.errors import InputError, StageError, suggest
+from univ_ray.runtime.cancellation import interrupt_on_sigterm
 from univ_ray.versions import __version__
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     if threading.current_thread() is threading.main_thread():
         # `ray job stop`, Kubernetes and spot machines send it.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, interrupt_on_sigterm)
     try:
         _run(**vars(args))
     except (InputError, StageError) as error:
@@ -64,10 +66,13 @@ def build_parser() -> argparse.ArgumentParser:
         prog="univ-ray", description="Train, fuse and score frozen image representations."
     )
     parser.add_argument("--version", action="version", version=__version__)
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", parser_class=CommandParser
+    )
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(
             name,
+            list_settings=partial(_list_settings, name),
             help=command.about,
             description=f"{command.about[0].upper()}{command.about[1:]}.",
             epilog=f"example:\n  univ-ray {name} {command.example}",
@@ -78,12 +83,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _list_settings(command: str) -> str:
+    from univ_ray.cli.manual import format_help
+
+    return format_help(command)
+
+
 def job_named(name: str) -> Job:
     """Import the job that a command runs."""
     from univ_ray.jobs.run import Job
 
     if name not in _JOBS:
-        raise InputError(f"There is no job {name!r}. {suggest(name, ['fit', *_JOBS])}")
+        raise InputError(f"There is no job {name!r}. {suggest(name, _JOBS)}")
     return Job(name, _function(name))
 
 
@@ -92,7 +103,7 @@ def _function(command: str) -> Callable[..., Any]:
 
 
 def _run(command: str, **flags: Any) -> None:
-    from univ_ray.config import gather, validated
+    from univ_ray.config import gather, validate_settings
 
     if "config" in flags:
         _run_configured(command, **flags)
@@ -100,33 +111,33 @@ def _run(command: str, **flags: Any) -> None:
     function = _function(command)
     if "settings" in flags:
         kind = get_type_hints(function)["settings"]
-        own = {name: flags.pop(name) for name in flags.keys() & kind.model_fields}
-        flags["settings"] = validated(kind, gather(None, own, flags["settings"]))
+        as_flags = {name: flags.pop(name) for name in flags.keys() & kind.model_fields}
+        flags["settings"] = validate_settings(kind, gather(None, as_flags, flags["settings"]))
     function(**flags)
 
 
 def _run_configured(
     command: str, config: Path | None, dry_run: bool, settings: list[str], **flags: Any
 ) -> None:
-    """Run a job; `fit`, which plans as it goes; or `tune`, which is handed all the jobs."""
+    """Run a job, or `tune`, which is handed the jobs that it can search."""
     from univ_ray.config import gather
 
+    if paths := flags.pop("paths", None):
+        flags["targets"] = [*paths, *(flags["targets"] or ())]
     values = gather(config, flags, settings)
     if COMMANDS[command].demo and not config and not values.keys() & {"source", "targets"}:
         print("No data was given, so this is the demo.", file=sys.stderr)
         values = gather(COMMANDS[command].demo, flags, settings)
     if command == "tune":
-        _function(command)(values, {name: job_named(name) for name in _JOBS}, dry_run)
+        jobs = {job.name: job for job in map(job_named, _JOBS) if job.plans_ahead}
+        _function(command)(values, jobs, dry_run)
     else:
         run_job(command, values, dry_run, f"{config}: " if config else "")
 
 
 def run_job(name: str, values: Mapping[str, Any], dry_run: bool = False, origin: str = "") -> Any:
-    """Check a job's settings and run it, and return its findings. `origin` leads a message."""
-    from univ_ray.config import validated
+    """Validate a job's settings, run it, and return its results. Errors start with `origin`."""
+    from univ_ray.config import validate_settings
 
-    if name == "fit":
-        fit = _function(name)
-        return fit(validated(get_type_hints(fit)["settings"], values, origin), dry_run)
     job = job_named(name)
-    return (job.preview if dry_run else job.run)(validated(job.settings, values, origin))
+    return (job.preview if dry_run else job.run)(validate_settings(job.settings, values, origin))

@@ -27,8 +27,11 @@ _ANY_MODEL = (
     "a saved model's folder; a timm, torchvision or Hugging Face name; fisher or bow. A+B fuses"
 )
 _FIT_SOURCES = "labelled images to train on (default: the targets' training splits)"
-_FIT_MODELS = "networks to start from; the first is tuned (default: one that suits the budget)"
+_FIT_MODELS = "networks to start from; the first is tuned (default: the best for the budget)"
+_TEXT_MODEL = "a CLIP- or SigLIP-style one (default: SigLIP 2 base, a download of 1.4 GB)"
+_NAMES = "names between commas, or a file with a name and any descriptions on each line"
 _SEVERAL = {"nargs": "+", "action": "extend"}
+_PAIRS = {"nargs": 2, "action": "append"}
 _SOURCE = Flag("--source", "PATH", "labelled images to train on")
 _TARGETS = Flag("--target", "PATH", "data to score on", dest="targets", **_SEVERAL)
 _MODELS = Flag("--model", "NAME_OR_DIR", _ANY_MODEL, dest="models", **_SEVERAL)
@@ -45,10 +48,11 @@ _JOB = (
 
 COMMANDS = {
     "fit": Command(
-        "fit.job:fit",
-        "find the best representation that a time budget allows, starting from pretrained models",
-        "--source photos --target birds --target shops.csv --minutes 10 --out runs/f",
+        "portfolio.job:plan",
+        "find the best classifier and representation that a time budget allows",
+        "my/birds --minutes 10 --out runs/birds",
         [
+            Flag("paths", "PATH", "labelled images in any layout, as for --target", nargs="*"),
             Flag("--source", "PATH", _FIT_SOURCES, dest="sources", **_SEVERAL),
             _TARGETS,
             Flag("--model", "NAME_OR_DIR", _FIT_MODELS, dest="models", **_SEVERAL),
@@ -83,13 +87,13 @@ COMMANDS = {
     ),
     "zeroshot": Command(
         "zeroshot.job:plan",
-        "recognise classes with no training images, from attributes, a hierarchy or text",
+        "recognise classes with no training images, from names, attributes or a hierarchy",
         "--model facebook/dinov2-small --target birds attributes=birds.csv unseen=rare.txt",
         [_MODELS, _TARGETS, *_JOB],
     ),
     "semantic": Command(
         "semantic.job:plan",
-        "train a bank of concept detectors, and score sparse signatures of named concepts",
+        "make a bank of concept detectors, from names or by training, and score sparse signatures",
         "--source photos --model timm/resnet18.a1_in1k --target birds --out runs/s",
         [_SOURCE, _MODELS, _TARGETS, *_JOB],
     ),
@@ -106,7 +110,7 @@ COMMANDS = {
         [_SOURCE, _MODELS, _TARGETS, *_JOB],
     ),
     "review": Command(
-        "review.job:review",
+        "audit_labels.job:review",
         "find likely wrong labels, near duplicates and outliers in a data set",
         "birds --out runs/r",
         [
@@ -147,7 +151,7 @@ COMMANDS = {
         [
             Flag("path", "PATH", "a data set in any layout"),
             Flag("--json", "", "print everything, as JSON", dest="as_json"),
-            Flag("--sheet", "FILE.png", "write a contact sheet", type=Path),
+            Flag("--sheet", "FILE.png", "write a contact sheet"),
             settings("corrections, group_column, group_pattern, pixel_max"),
         ],
     ),
@@ -164,10 +168,14 @@ COMMANDS = {
     ),
     "predict": Command(
         "tools.predict:predict",
-        "label images, as CSV with calibrated probabilities",
-        "--model runs/a/models/muldip --target birds new/ > labels.csv",
+        "label images as CSV, by a saved classifier or by class names alone",
+        "--classes heron,egret,wren photos > labels.csv\n"
+        "  univ-ray predict --model runs/birds new/ > labels.csv",
         [
-            _SAVED_MODEL,
+            Flag("--model", "NAME_OR_DIR", f"a saved model; with --classes, {_TEXT_MODEL}"),
+            Flag("--classes", "NAMES", f"{_NAMES}. Nothing is trained"),
+            Flag("--save", "DIR", "save the classifier of --classes, as a model"),
+            Flag("--no-correction", "", "with --classes, never correct the classes' bias"),
             Flag("--target", "NAME", "whose classes to use, if it has several probes"),
             top_k("classes for each image", 5),
             Flag("--unknown", "", "decline images that are unlike all training images"),
@@ -177,26 +185,27 @@ COMMANDS = {
     "describe": Command(
         "semantic.describe:describe",
         "print the concepts in images",
-        "--model runs/s/models/cbs heron.jpg",
+        "photos\n  univ-ray describe --model runs/s/models/cbs heron.jpg",
         [
-            Flag("--model", "DIR", "a model of `semantic`", required=True),
+            Flag("--model", "NAME_OR_DIR", f"a model of `semantic`, or {_TEXT_MODEL}"),
+            Flag("--concepts", "NAMES", f"{_NAMES} (default: 10,450 WordNet nouns)"),
             top_k("concepts for each level", 5),
             Flag("paths", "IMAGE", "files or folders", nargs="+"),
         ],
     ),
     "search": Command(
         "multimodal.search:search",
-        "build an index of images, and query it by an image, a concept or a sentence",
-        "--model runs/n/models/namrank --collection photos --index photos.parquet\n"
-        "  univ-ray search --index photos.parquet --text 'a dog in the snow' --sheet hits.png",
+        "find images by a sentence, a concept or an image, in a folder or in an index of it",
+        "--collection photos --index photos.parquet --text 'a dog in the snow'\n"
+        "  univ-ray search --index photos.parquet --image dog.jpg --sheet hits.png",
         [
-            Flag("--model", "NAME_OR_DIR", _ANY_MODEL),
-            Flag("--collection", "PATH", "the images to index"),
+            Flag("--model", "NAME_OR_DIR", f"{_ANY_MODEL} (default: SigLIP 2 base)"),
+            Flag("--collection", "PATH", "the images to search or to index"),
             Flag("--index", "FILE.parquet", "the index to write or to query"),
             OneOf(
                 Flag("--image", "FILE", "find what is like this image"),
-                Flag("--concept", "NAME", "with a model of `semantic`"),
-                Flag("--text", "SENTENCE", "with a model of `namrank`"),
+                Flag("--concept", "NAME", "with a text tower, or a model of `semantic`"),
+                Flag("--text", "SENTENCE", "with a text tower, or a model of `namrank`"),
             ),
             Flag("--captions", "FILE", "find --image's captions among these"),
             Flag("--sheet", "FILE.png", "write a contact sheet of the hits"),
@@ -206,13 +215,17 @@ COMMANDS = {
     ),
     "add-classes": Command(
         "zeroshot.add_classes:add_classes",
-        "give a zero-shot model new classes, with no training",
-        "--model runs/z/models/text --describe okapi 'a giraffe with striped legs' --out more",
+        "give a model new classes, by name, by a few images or by attributes, with no training",
+        "--model runs/f --classes okapi,tapir --out more\n"
+        "  univ-ray add-classes --model runs/f --images okapi okapis/ --out more",
         [
             _SAVED_MODEL,
+            Flag("--target", "NAME", "whose classes to add to, if it has several probes"),
             OneOf(
+                Flag("--classes", "NAMES", _NAMES),
+                Flag("--describe", ("NAME", "TEXT"), "a new class in words", **_PAIRS),
+                Flag("--images", ("NAME", "PATH"), "a new class by its images", **_PAIRS),
                 Flag("--attributes", "FILE", "a row for each new class"),
-                Flag("--describe", ("NAME", "TEXT"), "a new class", nargs=2, action="append"),
                 required=True,
             ),
             Flag("--out", "DIR", "a new folder for the new model", required=True),
@@ -225,7 +238,15 @@ COMMANDS = {
         [
             _MODEL,
             Flag("--target", "NAME", "whose classifier to put on the features"),
-            Flag("--out", "FILE.onnx", "the file to write", type=Path, required=True),
+            Flag("--out", "FILE.onnx", "the file to write; for mlflow, a folder", required=True),
+            Flag(
+                "--format",
+                "FORMAT",
+                "onnx (default), or mlflow for a classifier to serve",
+                dest="file_format",
+                choices=["onnx", "mlflow"],
+                default="onnx",
+            ),
             Flag("--images", "PATH", "validation images, on which int8 is calibrated and checked"),
             settings("precision=int8"),
         ],

@@ -1,16 +1,27 @@
-"""Flags as values that a table can hold, and KEY=VALUE settings among them."""
+"""Command-line flags, declared as data for the table of commands, and KEY=VALUE settings."""
 
 import os
 import re
-from argparse import Action, ArgumentError, _ActionsContainer
+from argparse import Action, ArgumentError, ArgumentParser, _ActionsContainer
 from collections.abc import Callable, Sequence
 from typing import Any
 
 _SETTING = re.compile(r"[A-Za-z_][\w.-]*=")
 
 
+class CommandParser(ArgumentParser):
+    """A command's parser. It calls `list_settings`, which is slow, only for `COMMAND --help`."""
+
+    def __init__(self, list_settings: Callable[[], str], **options: Any) -> None:
+        super().__init__(**options)
+        self.list_settings = list_settings
+
+    def format_help(self) -> str:
+        return super().format_help() + self.list_settings()
+
+
 class _Once(Action):
-    """Stores a flag's one value, and refuses another, which would replace it unseen."""
+    """Stores a flag's value, and refuses a second one, which argparse would silently keep."""
 
     given = False
 
@@ -48,7 +59,7 @@ class OneOf:
             flag.add_to(group)
 
 
-def settings(about: str) -> Flag:
+def settings(about: str = "any of the settings below") -> Flag:
     return Flag("settings", "KEY=VALUE", about, nargs="*", default=[])
 
 
@@ -66,7 +77,7 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def split_settings(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Set KEY=VALUE apart, wherever it stands; argparse would take it for one more --target."""
+    """Separate the KEY=VALUE words from the rest. argparse would take them for more targets."""
     words: list[str] = []
     overrides: list[str] = []
     for previous, word in zip(["", *argv], argv, strict=False):

@@ -12,14 +12,16 @@ from univ_ray.errors import some
 _FEW_TESTED = 30
 
 
-def audited(samples: Samples, is_target: bool = True) -> Samples:
-    """Add notes and warnings on a grouped and split data set. A target must test every class."""
+def audit(samples: Samples, is_target: bool = True) -> Samples:
+    """Add notes and warnings on copies, leaks and, for a target, classes that go untested."""
     sets = copies_in(samples.table)
     notes = []
     if spare := sum(len(same) - 1 for same in sets):
         notes.append(f"Copies or near copies of other images: {spare:,}.")
-    warnings = _leaks(samples.table) + (_too_small(samples) if is_target else [])
-    if clashes := [" = ".join(row["id"] for row in same[:3]) for same in clashing(sets)]:
+    warnings = _leak_warnings(samples.table) + (_size_warnings(samples) if is_target else [])
+    if clashes := [
+        " = ".join(row["id"] for row in same[:3]) for same in with_conflicting_labels(sets)
+    ]:
         warnings.append(
             f"{len(clashes):,} pictures appear under different labels: {some(clashes, 3)}. "
             "`univ-ray inspect` lists them all."
@@ -37,11 +39,12 @@ def copies_in(table: pa.Table) -> list[list[dict]]:
     return list(sets.values())
 
 
-def clashing(sets: list[list[dict]]) -> list[list[dict]]:
+def with_conflicting_labels(sets: list[list[dict]]) -> list[list[dict]]:
+    """Keep the sets of copies whose labels differ."""
     return [same for same in sets if len({tuple(row["labels"]) for row in same}) > 1]
 
 
-def _leaks(table: pa.Table) -> list[str]:
+def _leak_warnings(table: pa.Table) -> list[str]:
     test = table["split"].to_numpy() == "test"
     copied, related = (
         np.isin(values[test], values[~test])
@@ -52,16 +55,18 @@ def _leaks(table: pa.Table) -> list[str]:
         "share a group with": (related & ~copied).sum(),
     }
     return [
-        f"{count:,} of its {test.sum():,} test images {how} training images."
+        f"{count:,} of its {test.sum():,} test images {how} training images, and are left out of "
+        "the scores."
         for how, count in counts.items()
         if count
     ]
 
 
-def _too_small(samples: Samples) -> list[str]:
-    test = samples.table.filter(samples.splits() == "test")
-    if not len(test):
+def _size_warnings(samples: Samples) -> list[str]:
+    is_test, groups = samples.splits() == "test", samples.table["group"].to_numpy()
+    if not is_test.any():
         return []
+    test = samples.table.filter(is_test & ~np.isin(groups, groups[~is_test]))
     tested = set(single_labels(test).tolist())
     warnings = []
     if untested := [name for index, name in enumerate(samples.classes) if index not in tested]:
@@ -69,7 +74,7 @@ def _too_small(samples: Samples) -> list[str]:
             f"{len(untested):,} of its {len(samples.classes):,} classes have no test image, so "
             f"its scores say nothing of them: {some(untested)}. Add images."
         )
-    if (groups := len(np.unique(test["group"]))) < _FEW_TESTED:
-        unit = "test images" if groups == len(test) else "groups of test images"
-        warnings.append(f"Its scores rest on only {groups} {unit}.")
+    if (count := len(np.unique(test["group"]))) < _FEW_TESTED:
+        unit = "test images" if count == len(test) else "groups of test images"
+        warnings.append(f"Its scores rest on only {count} {unit}.")
     return warnings

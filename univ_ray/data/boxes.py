@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from univ_ray.data.references import IMAGE_TITLES, finder
+from univ_ray.data.references import IMAGE_TITLES, make_image_lookup
 from univ_ray.data.tables import is_number, named_columns, number_in, read_rows
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
@@ -24,7 +24,7 @@ _TITLES = {
 def read_boxes(file: Location, ids: Iterable[str]) -> dict[str, list[Box]]:
     """Read the boxes, by image id. Rows for other images are passed over."""
     rows = named_columns(read_rows(file), _TITLES, file)
-    find = finder(ids, file)
+    find = make_image_lookup(ids, file)
     given = rows[0][1] if rows else {}
     # Beside two corners, a width and a height are usually the whole image's.
     far = ("right", "bottom") if "right" in given else ("width", "height")

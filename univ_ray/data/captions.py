@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from univ_ray.data.layouts.tree import Tree
-from univ_ray.data.references import IMAGE_TITLES, finder
+from univ_ray.data.references import IMAGE_TITLES, make_image_lookup
 from univ_ray.data.samples import (
     SPLIT_COLUMNS,
     UNSPLIT,
@@ -54,7 +54,11 @@ class Captioned:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self.samples.fingerprint, self.texts, self.starts.tolist()])
+        earlier = self.samples.earlier
+        images = (
+            earlier and earlier.fingerprint_of(self.samples.table)
+        ) or self.samples.fingerprint
+        return digest([images, self.texts, self.starts.tolist()])
 
     def splits(self) -> np.ndarray:
         """Return each caption's split."""
@@ -67,10 +71,12 @@ def read_captions(where: Location) -> list[Caption]:
         names = Tree(where).find(r"[^/]*captions[^/]*\.json")
         if not names:
             raise InputError(f"{where}: it has no captions_*.json. Name the file of captions.")
-        return [one for name in names for one in _coco(where / name, split_within(name) or UNSPLIT)]
+        return [
+            c for name in names for c in _read_coco(where / name, split_within(name) or UNSPLIT)
+        ]
     if where.name.lower().endswith(".json"):
-        return list(_coco(where, UNSPLIT))
-    return list(_tokens(where) or _table(where))
+        return list(_read_coco(where, UNSPLIT))
+    return list(_read_tokens(where) or _read_table(where))
 
 
 def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
@@ -78,7 +84,7 @@ def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
     ids = samples.table["id"].to_pylist()
     if len(set(ids)) < len(ids):
         raise InputError(f"{samples.root}: some rows have the same id. Give each image its own.")
-    find = finder(ids, file)
+    find = make_image_lookup(ids, file)
     texts: dict[str, list[str]] = {}
     splits: dict[str, str] = {}
     skipped = list(samples.skipped)
@@ -92,28 +98,32 @@ def with_captions(samples: Samples, file: Location, seed: int) -> Captioned:
             texts.setdefault(image, []).append(text)
     if not texts:
         raise InputError(f"{file}: it names none of the images, such as {some(ids, 2)}.")
-    skipped += [Skipped(one, "it has no caption") for one in ids if one not in texts]
-    if set(splits.values()) == {UNSPLIT} and (listed := _listed_splits(file)):
-        own = {image: split for name, split in listed if (image := find(name) or "") in texts}
-        splits = own if "train" in own.values() else dict.fromkeys(texts, "train") | own
-        skipped += [Skipped(one, "it is in no split's list") for one in texts if one not in splits]
+    skipped += [Skipped(image, "it has no caption") for image in ids if image not in texts]
+    if set(splits.values()) == {UNSPLIT} and (listed := _read_split_lists(file)):
+        by_list = {image: split for name, split in listed if (image := find(name) or "") in texts}
+        splits = by_list if "train" in by_list.values() else dict.fromkeys(texts, "train") | by_list
+        skipped += [
+            Skipped(image, "it is in no split's list") for image in texts if image not in splits
+        ]
     elif set(splits.values()) == {UNSPLIT}:
-        by_folder = {one: split_named(one.partition("/")[0]) or UNSPLIT for one in texts}
+        by_folder = {image: split_named(image.partition("/")[0]) or UNSPLIT for image in texts}
         splits = by_folder if "train" in by_folder.values() else splits
 
-    table = samples.table.filter(pa.array([one in splits for one in ids])).sort_by("id")
+    table = samples.table.filter(pa.array([image in splits for image in ids])).sort_by("id")
     ids = table["id"].to_pylist()
-    given = np.array([splits[one] for one in ids], "U7")
-    notes = _complete(replace(samples, table=table), given, seed, file)
+    given = np.array([splits[image] for image in ids], "U7")
+    notes = _draw_missing_splits(replace(samples, table=table), given, seed, file)
     table = with_column(table, "split", pa.array(given.tolist()))
     return Captioned(
         replace(samples, table=table, skipped=tuple(skipped), notes=(*samples.notes, *notes)),
-        [text for one in ids for text in texts[one]],
-        np.cumsum([0, *(len(texts[one]) for one in ids)]),
+        [text for image in ids for text in texts[image]],
+        np.cumsum([0, *(len(texts[image]) for image in ids)]),
     )
 
 
-def _complete(samples: Samples, splits: np.ndarray, seed: int, file: Location) -> list[str]:
+def _draw_missing_splits(
+    samples: Samples, splits: np.ndarray, seed: int, file: Location
+) -> list[str]:
     """Draw the missing splits, in place, and describe them."""
     notes = []
     rng = np.random.default_rng(seed)
@@ -123,7 +133,7 @@ def _complete(samples: Samples, splits: np.ndarray, seed: int, file: Location) -
         splits[splits == "val"] = "test"
         notes.append("It has no test split, so its validation split is the test split.")
     count = min(MOST_HELD_OUT, max(2, round(HELD_OUT_SHARE * len(splits))))
-    if samples.by_content:
+    if "content" in samples.table.column_names:
         shares = dict.fromkeys(("test", "val"), count / len(splits))
         notes += hold_out(replace(samples, classes=(), task="single-label"), splits, shares, seed)
     for name in ("test", "val"):
@@ -135,7 +145,7 @@ def _complete(samples: Samples, splits: np.ndarray, seed: int, file: Location) -
     return notes
 
 
-def _listed_splits(file: Location) -> list[tuple[str, str]]:
+def _read_split_lists(file: Location) -> list[tuple[str, str]]:
     """Flickr8k's lists beside the captions, such as Flickr_8k.devImages.txt."""
     listed: dict[str, str] = {}
     for path in [] if file.is_dir() else file.parent.children():
@@ -149,27 +159,28 @@ def _listed_splits(file: Location) -> list[tuple[str, str]]:
     return list(listed.items())
 
 
-def _tokens(file: Location) -> list[Caption]:
+def _read_tokens(file: Location) -> list[Caption]:
     """Lines of `IMAGE#NUMBER caption`. They are not CSV: a caption's quotes need not pair up."""
     lines = [(n, line.strip()) for n, line in enumerate(read_text(file).splitlines(), start=1)]
-    found = [(n, _TOKEN_LINE.fullmatch(f"{line} ")) for n, line in lines if line.strip(",;|")]
-    while found and found[0][0] < 10 and not re.search(r"#\d", lines[found[0][0] - 1][1]):
-        del found[0]  # a title
-    if sum(bool(match) for _, match in found) <= len(found) / 2:
+    matches = [(n, _TOKEN_LINE.fullmatch(f"{line} ")) for n, line in lines if line.strip(",;|")]
+    while matches and matches[0][0] < 10 and not re.search(r"#\d", lines[matches[0][0] - 1][1]):
+        del matches[0]  # a title
+    if sum(bool(match) for _, match in matches) <= len(matches) / 2:
         return []
-    if bad := [number for number, match in found if not match]:
+    if bad := [number for number, match in matches if not match]:
         raise InputError(f"{file}, line {bad[0]}: expected `IMAGE#NUMBER caption`.")
-    captions = [Caption(match[1], _unquoted(match[2].strip())) for _, match in found if match]
+    captions = [Caption(match[1], _unquote(match[2].strip())) for _, match in matches if match]
     # A table whose captions hold `#1 ` has more than a name before it.
-    return [] if any(re.search(r"\.\w{3,4}[\s,;|]", one.image) for one in captions) else captions
+    is_table = any(re.search(r"\.\w{3,4}[\s,;|]", caption.image) for caption in captions)
+    return [] if is_table else captions
 
 
-def _unquoted(text: str) -> str:
+def _unquote(text: str) -> str:
     match = _QUOTED.fullmatch(text)
     return match[1].replace('""', '"') if match else text
 
 
-def _table(file: Location) -> Iterator[Caption]:
+def _read_table(file: Location) -> Iterator[Caption]:
     table = read_rows(file)
     rows = named_columns(table, _TITLES, file)
     header = [cell for row in table if rows and row.line < rows[0][0] for cell in row.cells]
@@ -184,13 +195,15 @@ def _table(file: Location) -> Iterator[Caption]:
         yield Caption(cells["image"], cells["caption"], split)
 
 
-def _coco(file: Location, split: str) -> list[Caption]:
+def _read_coco(file: Location, split: str) -> list[Caption]:
     try:
         content = json.loads(read_text(file))
         names = {image["id"]: image["file_name"] for image in content["images"]}
         return [
-            Caption(names.get(one["image_id"], str(one["image_id"])), one["caption"].strip(), split)
-            for one in content["annotations"]
+            Caption(
+                names.get(item["image_id"], str(item["image_id"])), item["caption"].strip(), split
+            )
+            for item in content["annotations"]
         ]
     except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file}: not a COCO file of captions ({error!r}).") from None

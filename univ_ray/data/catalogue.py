@@ -1,25 +1,38 @@
 """A job's data sets, each listed, scanned and split once however many trials ask for it."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import TypeAdapter
 
-from univ_ray.data.audit import audited
-from univ_ray.data.contents import pixel_max_of, scanned
+from univ_ray.data import leaks
+from univ_ray.data.audit import audit
+from univ_ray.data.contents import choose_pixel_scale, scan_files
 from univ_ray.data.corrections import Corrections
 from univ_ray.data.feature_files import read_feature_files
-from univ_ray.data.groups import grouped
+from univ_ray.data.groups import add_groups
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import check_paths, short_names
+from univ_ray.data.options import NONE
+from univ_ray.data.pixel_scale import PixelScale
 from univ_ray.data.samples import Samples, with_column
 from univ_ray.data.scanner import Scanner
 from univ_ray.data.settings import DataSettings
 from univ_ray.data.split_records import SplitRecords
-from univ_ray.data.splits import as_examples, as_source, as_target, held_out_by
+from univ_ray.data.splits import (
+    as_cross_validated,
+    as_examples,
+    as_source,
+    as_target,
+    mask_held_out,
+    no_source_left,
+)
 from univ_ray.errors import InputError
+from univ_ray.migrate import EarlierStore
 from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.storage import Location
 from univ_ray.terminal import say
@@ -27,23 +40,31 @@ from univ_ray.terminal import say
 T = TypeVar("T")
 # It gives a data set its splits, and may leave out what the targets hold out.
 Splitter = Callable[[Samples, Sequence[Samples]], Samples]
-_KEPT = "It keeps the splits that version 0.1.0 gave it in this folder."
-_ANEW = "To mend that, choose a new --out."
+_TARGET_ROLES = ("target", "cross-validated target")
+_KEPT = (
+    "It keeps the splits and the pixels on which an earlier release trained networks in this "
+    "folder. A new --out reads it afresh."
+)
 
 
 class Catalogue:
-    """Hands out a job's data sets. With the job's `store`, their splits stay as they were there."""
+    """Reads and splits a job's data sets. Images keep the splits that its `store` has recorded.
+
+    If the job's settings have a true `cross_validates`, no test split is drawn for a target.
+    """
 
     def __init__(self, store: Location | None = None, settings: DataSettings | None = None) -> None:
         self.records = SplitRecords(store)
         self.settings = settings or DataSettings()
         self.scanner = Scanner(store, getattr(settings, "resources", ResourceSettings()))
         self._known: dict[tuple[Any, ...], Any] = {}
+        self._earlier = EarlierStore.open(store) if store else None
         self._has_groups = False
         self.sentences: list[str] = []  # on how each data set was read
         self._corrections = Corrections(self.settings.corrections)
 
     def once(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Call a function, or return what it gave earlier for the same arguments."""
         key = (read.__qualname__, *arguments)
         if key not in self._known:
             self._known[key] = read(*arguments)
@@ -54,10 +75,12 @@ class Catalogue:
         return self.once(self._listing, path, images, labelled)
 
     def _listing(self, path: str, images: bool, labelled: bool) -> Samples:
-        given = path, labelled, self.settings.group_column
+        no_groups = NONE if self.settings.group_pattern == NONE else None
+        given = path, labelled, self.settings.group_column or no_groups
         samples = read_samples(*given, self.scanner) if images else read_feature_files(*given)
         (name,) = short_names([path])
         samples = self._corrections.applied(samples, name)
+        samples = replace(samples, pixel_scale=self.settings.pixel_scale)
         self.sentences.append(samples.sentence(name))
         return samples
 
@@ -65,14 +88,17 @@ class Catalogue:
         """Split the targets, and give them by name."""
         check_paths(paths)
         pairs = zip(short_names(paths), paths, strict=True)
-        return {name: self.once(self._target, path, seed, images) for name, path in pairs}
+        targets = {name: self.once(self._target, path, seed, images) for name, path in pairs}
+        for samples in targets.values():
+            leaks.check_scorable(samples, getattr(self.settings, "score_on", "test"))
+        return targets
 
     def source(self, path: str, seed: int, targets: Sequence[str]) -> Samples:
         """Split a source, without the images on which the `targets` are scored."""
         return self.once(self._source, path, seed, tuple(targets), False)
 
     def examples(self, path: str, seed: int, targets: Sequence[str]) -> Samples:
-        """Give a source's training images, without those on which the `targets` are scored."""
+        """Return a source's training images, without those on which the `targets` are scored."""
         return self.once(self._source, path, seed, tuple(targets), True)
 
     def split(
@@ -83,40 +109,46 @@ class Catalogue:
         splitter: Splitter,
         seed: int,
         targets: Sequence[str] = (),
-        reads: str = "",
     ) -> Samples:
-        """Scan, split and audit a data set. `role` names the splitter; `reads` its other input."""
+        """Scan, split and audit a data set. `role` names the splitter in the record of splits."""
         samples = self.read(listing, images)
         scored = list(self.targets(targets, seed).values()) if targets else []
+        is_source = isinstance(role, list)
         given = sorted(pc.unique(listing.table["split"]).to_pylist())
         key = [role, seed, given]
-        found = self._as_released(listing, samples, images, [*key, reads], splitter, seed, targets)
-        if found is None:
-            earlier = self.records.remembered(key, samples.table["content"])
-            table = with_column(samples.table, "remembered", earlier)
-            found = splitter(replace(samples, table=table), scored)
-            found = replace(found, table=found.table.drop_columns("remembered"))
-        elif seen := (held_out_by(found, scored) & (found.splits() == "train")).sum():
-            warning = f"Its networks trained on {seen:,} copies of images that a target holds out."
-            found = replace(found, warnings=(*found.warnings, f"{warning} {_ANEW}"))
-        # Not the rows whose split was given: a copy among the drawn ones would follow them.
-        drawn = found.table.select(["id", "content", "split"])
+        remembered = self.records.remembered(key, samples.table["content"])
+        if self._earlier and remembered.null_count == len(samples):
+            remembered = self._earlier.splits_of(samples.table, seed, is_source)
+        table = with_column(samples.table, "remembered", remembered)
+        split = splitter(replace(samples, table=table), scored)
+        split = replace(split, table=split.table.drop_columns("remembered"))
+        if self._earlier:
+            split = self._as_trained_on(self._earlier, samples, split, seed, targets)
+        # Only drawn splits are recorded. A copy of a given test image would inherit its split.
+        drawn = split.table.select(["id", "content", "split"])
         if len(given) > 1:
             fixed = listing.table["id"].filter(pc.not_equal(listing.table["split"], "train"))
             drawn = drawn.filter(~pc.field("id").isin(fixed))
         self.records.remember(key, drawn)
-        if role != "target" and "sketch" in found.table.column_names:  # two thirds of its memory
-            found = replace(found, table=found.table.drop_columns("sketch"))
-        return audited(found, is_target=role == "target")
+        if is_source:
+            return audit(leaks.with_hashes_for_sketches(split), is_target=False)
+        if role in _TARGET_ROLES and self._cross_validates(listing):
+            marks = pa.repeat(True, len(split))
+            split = replace(split, table=with_column(split.table, leaks.CROSS_VALIDATED, marks))
+        split = leaks.exclude_training_images(split, self.settings.model_names)
+        return audit(split, is_target=role in _TARGET_ROLES and not self._cross_validates(listing))
 
     def read(self, listing: Samples, images: bool = True) -> Samples:
-        """Scan a data set, and find its copies, its groups and its range of pixel values."""
-        samples = grouped(scanned(listing, images, self.scanner), self.settings)
+        """Scan a data set, and find its scale of pixel values, its copies and its groups."""
+        given = self.settings.pixel_scale
+        samples = scan_files(replace(listing, pixel_scale=given), images, self.scanner)
+        scale = choose_pixel_scale(samples, given)
+        note = scale.describe() if scale else ""
+        notes = (*samples.notes, note) if note else samples.notes
+        samples = replace(samples, pixel_scale=scale, notes=notes, earlier=self._earlier)
+        samples = add_groups(samples, self.settings, self.scanner)
         self._has_groups |= pc.any(pc.not_equal(samples.table["group_name"], "")).as_py()
-        if pixel_max := pixel_max_of(samples):
-            pixel_max = self.settings.pixel_max or pixel_max
-            samples = replace(samples, notes=(*samples.notes, range_note(pixel_max)))
-        return replace(samples, pixel_max=pixel_max, by_content=True)
+        return samples
 
     def announce(self) -> None:
         for sentence in dict.fromkeys(self.sentences):
@@ -127,7 +159,7 @@ class Catalogue:
         self._corrections.check()
         for name in ("group_column", "group_pattern"):
             value = getattr(self.settings, name)
-            if value not in (None, "none") and not self._has_groups:
+            if value not in (None, NONE) and not self._has_groups:
                 raise InputError(
                     f"{name}={value}: it puts no image in a group. It must name a table's column, "
                     "or match a path within the data set."
@@ -135,46 +167,68 @@ class Catalogue:
 
     def _target(self, path: str, seed: int, images: bool) -> Samples:
         listing = self.listing(path, images)
-        return self.split(listing, images, "target", lambda own, _: as_target(own, seed), seed)
+        role, splitter = "target", as_target
+        # An earlier release's networks go by the three splits that it drew, so those stay.
+        if self._cross_validates(listing) and not self._earlier:
+            role, splitter = "cross-validated target", as_cross_validated
+        return self.split(listing, images, role, lambda samples, _: splitter(samples, seed), seed)
+
+    def _cross_validates(self, listing: Samples) -> bool:
+        is_unsplit = len(pc.unique(listing.table["split"])) == 1
+        return is_unsplit and getattr(self.settings, "cross_validates", False)
 
     def _source(self, path: str, seed: int, targets: Sequence[str], examples: bool) -> Samples:
         def splitter(samples: Samples, scored: Sequence[Samples]) -> Samples:
-            return as_examples(samples, scored) if examples else as_source(samples, seed, scored)
+            samples = self._without_near_copies(samples, scored)
+            if examples:
+                return as_examples(samples, scored, self.scanner)
+            return as_source(samples, seed, scored, self.scanner)
 
         return self.split(self.listing(path), True, ["source", examples], splitter, seed, targets)
 
-    def _as_released(
+    def _without_near_copies(self, source: Samples, targets: Sequence[Samples]) -> Samples:
+        """Leave out the altered copies, and the groups, of images that cross-validation scores.
+
+        Identical files may stay: the evaluation knows them by their hash, and does not score them.
+        """
+        for target in targets:
+            if leaks.is_cross_validated(target.table):
+                table = with_column(target.table, "split", pa.repeat("val", len(target)))
+                is_copy = mask_held_out(source, [replace(target, table=table)], self.scanner)
+                is_same = np.isin(source.table["content"], table["content"])
+                if not (is_kept := is_same | ~is_copy).any():
+                    raise no_source_left(source)
+                source = replace(source, table=source.table.filter(is_kept))
+        return source
+
+    def _as_trained_on(
         self,
-        listing: Samples,
+        earlier: EarlierStore,
         samples: Samples,
-        images: bool,
-        key: list[Any],
-        splitter: Splitter,
+        split: Samples,
         seed: int,
         targets: Sequence[str],
-    ) -> Samples | None:
-        """Give the set as 0.1.0 split and keyed it, if it did so in this store.
-
-        Its keys hold the files' dates, so that listing is kept, by the set's content.
-        """
-        if any(getattr(self.settings, name) for name in DataSettings.model_fields):
-            return None
-        scored = self.targets(targets, seed).values() if targets else ()
-        key = ["0.1.0", *key, samples.fingerprint, [target.fingerprint for target in scored]]
-        table = self.records.read(key)
-        if table is None and self.records.released:
-            with contextlib.suppress(InputError):
-                old = splitter(listing, [as_target(self.listing(path), seed) for path in targets])
-                if old.fingerprint in self.records.released:
-                    self.records.keep(key, table := scanned(old, images, self.scanner).table)
-        if table is None:
-            return None
-        kept = replace(listing, table=table, notes=(*listing.notes, _KEPT))
-        if samples.pixel_max not in (None, 1, 65535):
-            warning = f"Its pixels are not scaled to their range, {samples.pixel_max:g}. {_ANEW}"
-            kept = replace(kept, warnings=(warning,))
-        return grouped(kept, self.settings)
-
-
-def range_note(pixel_max: float) -> str:
-    return f"In its 16-bit and floating-point files, {pixel_max:g} is white; pixel_max sets that."
+    ) -> Samples:
+        """Return the rows and splits that an earlier release trained on, or else `split`."""
+        version = earlier.trained_version(samples.table, split.table, seed)
+        for key, hashes in earlier.confirmed.items():
+            self.records.keep(["hashes", key], hashes)
+        if not version:
+            return split
+        ingest, table = version
+        kept = replace(split, table=table, notes=(*split.notes, _KEPT))
+        scale, given = (
+            TypeAdapter(PixelScale).validate_python(ingest.pixel_scale),
+            self.settings.pixel_scale,
+        )
+        if split.pixel_scale and given in (None, replace(scale, pages=None)):
+            kept = replace(kept, pixel_scale=scale)
+        # Today's rules may find that its networks have seen images which a target is scored on.
+        trained = table.filter(kept.splits() == "train")
+        as_held_out = with_column(trained, "split", pa.repeat("test", len(trained)))
+        for path in targets:
+            target = self.once(self._target, path, seed, True)
+            seen = mask_held_out(target, [replace(kept, table=as_held_out)], self.scanner)
+            marked = leaks.mark_trained_on(target, seen, "An earlier release's network")
+            self._known[self._target.__qualname__, path, seed, True] = marked
+        return kept

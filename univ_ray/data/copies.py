@@ -1,43 +1,140 @@
-"""Finding the copies of a picture, also where it was resized or saved again.
+"""Which images are copies of one picture, within a data set, between sets, and in a saved model."""
 
-A perceptual hash proposes pairs, and their sketches decide. The cost grows as n log n.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image
 
-from univ_ray.runtime.memory import release_unused
+from univ_ray.data.copy_search import Images, find_copies
+from univ_ray.data.draws import strata_of
+from univ_ray.data.samples import Samples
+from univ_ray.data.scanner import Scanner
+from univ_ray.data.sketches import (
+    BATCH,
+    HASH_BYTES,
+    Pairs,
+    Sketches,
+    close_pairs,
+    have_same_colour,
+)
 
-Pairs = tuple[np.ndarray, np.ndarray]  # row numbers
+# What a saved model keeps of an image. Without `has_look`, only equal bytes match it.
+_COMPACT = np.dtype(
+    [
+        ("content", "<u8"),
+        ("look", np.uint8, HASH_BYTES),
+        ("colour", np.uint8, 3),
+        ("has_look", np.bool_),
+    ]
+)
+_MATCHING_BITS = 12
+# Limits on a set of near copies, beyond which it is taken for the frames of a fixed camera.
+_ALWAYS_COPIES = 8
+_MAX_COPIES = 100
+_MAX_SHARE = 0.25
+_MAX_FULL_SEARCH = 2_000  # images; each costs about 10 ms of CPU time
 
-_SIDE = 16
-_BYTES = _SIDE**2 + 3
-_ORDERS = 24  # of the hash's bits; rows that sort side by side in one of them are compared
-_REACH = 3
-_MOST_BITS = 16
-_MOST_GREY = 6.0  # the root of the mean squared difference, and the difference in mean colour
-_MOST_DETAIL = 0.7  # the difference of the gradients, as a share of the gradients
-_AT_ONCE = 2**14
+
+def copy_sets(samples: Samples, scanner: Scanner | None = None) -> np.ndarray:
+    """Number the rows of a scanned data set, so that copies of one picture have one number.
+
+    Where a large set comes with splits, only its held-out images are searched for altered copies.
+    No other is scored, and the search would take longer than a short training.
+    """
+    images = Images([samples])
+    queried = np.ones(len(samples), bool)
+    if len(samples) > _MAX_FULL_SEARCH and len(set(splits := samples.splits())) > 1:
+        queried = splits != "train"
+    copies = find_copies(images, queried, np.ones(len(samples), bool), scanner or Scanner())
+    return _join(images.contents, copies, strata_of(samples))
 
 
-def sketch_of(image: Image.Image) -> bytes:
-    """Shrink an RGB image to 16 x 16 grey levels, followed by its mean colour."""
-    small = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
-    return small.convert("L").tobytes() + small.reduce(_SIDE).tobytes()
+def copies_of(
+    samples: Samples, others: Sequence[Samples], scanner: Scanner | None = None
+) -> np.ndarray:
+    """Mask the rows of a scanned data set that are copies of an image in one of the `others`."""
+    images = Images([samples, *others])
+    is_other = np.arange(len(images.contents)) >= len(samples)
+    copies = find_copies(images, is_other, is_other, scanner or Scanner())
+    strata = np.append(strata_of(samples) + 1, np.full(is_other.sum(), -1))
+    sets = _join(images.contents, copies, strata)
+    return np.isin(sets[~is_other], sets[is_other])
 
 
-def copy_sets(table: pa.Table) -> np.ndarray:
-    """Number the rows of a scanned table, so that copies of one picture have one number."""
-    release_unused()
-    drawn = np.flatnonzero(table["sketch"].is_valid())
-    # Sorted, so that the pairs do not depend on the files' names.
-    order = np.argsort(table["content"].to_numpy()[drawn], kind="stable")
-    pairs = _near_pairs(_Sketches(table["sketch"]), order)
-    near = [(drawn[one], drawn[other]) for one, other in pairs]
-    return components(len(table), [equal_pairs(table["content"].to_numpy()), *near])
+def _join(contents: np.ndarray, copies: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Number the sets of rows that equal bytes or confirmed `copies` connect.
+
+    An implausibly large set is frames of a fixed camera or a chain of lookalikes, and is broken up.
+    """
+    equal = equal_pairs(contents)
+    is_distinct = equal[0] == equal[1]
+
+    def connect(pairs: np.ndarray) -> np.ndarray:
+        return components(len(contents), [equal, (pairs["first"], pairs["second"])])
+
+    def oversized(sets: np.ndarray, strata: np.ndarray) -> np.ndarray:
+        """Mask the rows whose set has too many distinct images, or too much of one stratum."""
+        sizes = np.bincount(sets[is_distinct])
+        too_large = sizes > _MAX_COPIES
+        names, counts = np.unique(strata[is_distinct], return_counts=True)
+        rows = np.flatnonzero(is_distinct & (sizes[sets] > _ALWAYS_COPIES))
+        (numbers, within), held = np.unique([sets[rows], strata[rows]], axis=1, return_counts=True)
+        limits = np.maximum(_ALWAYS_COPIES, _MAX_SHARE * counts[np.searchsorted(names, within)])
+        too_large[numbers[held > limits]] = True
+        return too_large[sets]
+
+    is_frame = oversized(connect(copies[~copies["moved"]]), strata)
+    copies = copies[~(is_frame[copies["first"]] | is_frame[copies["second"]])]
+    is_chained = oversized(connect(copies), np.zeros_like(strata))
+    return connect(copies[~(is_chained[copies["first"]] & copies["moved"])])
+
+
+def compact_hashes(table: pa.Table) -> np.ndarray:
+    """Hash each image of a scanned table to 28 bytes, by which `matches` knows it again.
+
+    Images that look like a different `picture` of the table, as under a fixed camera, are known
+    by their bytes alone. So are ready features, and all images of a table without sketches.
+    """
+    records = _compact_records(table)
+    pictures = table["picture" if "picture" in table.column_names else "content"].to_numpy()
+    first, second = _lookalikes(records)
+    differ = pictures[first] != pictures[second]
+    records["has_look"][np.append(first[differ], second[differ])] = False
+    return records.view(np.uint8).reshape(len(records), _COMPACT.itemsize)
+
+
+def matches(table: pa.Table, hashes: np.ndarray) -> np.ndarray:
+    """Mask the rows of a scanned table that are among the `compact_hashes`, resized or not."""
+    stored = np.unique(np.asarray(hashes, np.uint8).reshape(-1, _COMPACT.itemsize), axis=0)
+    known = np.ascontiguousarray(stored).view(_COMPACT).ravel()
+    records = _compact_records(table)
+    matched = np.isin(records["content"], known["content"])
+    first, second = _lookalikes(np.concatenate([records, known]))
+    matched[first[(first < len(records)) & (second >= len(records))]] = True
+    if "picture" in table.column_names:
+        pictures = table["picture"].to_numpy()
+        return np.isin(pictures, pictures[matched])
+    return matched
+
+
+def _compact_records(table: pa.Table) -> np.ndarray:
+    records = np.zeros(len(table), _COMPACT)
+    records["content"] = table["content"].to_numpy()
+    if "sketch" in table.column_names:
+        sketches, rows = Sketches(table["sketch"]), np.flatnonzero(table["sketch"].is_valid())
+        records["look"][rows] = sketches.hashes(rows)
+        for batch in np.split(rows, range(BATCH, len(rows), BATCH)):
+            records["colour"][batch] = sketches[batch]["colour"]
+        records["has_look"] = records["look"].any(1)  # A flat picture has none.
+    return records
+
+
+def _lookalikes(records: np.ndarray) -> Pairs:
+    """Pair the compact records that look the same, the lower row first."""
+    rows = np.flatnonzero(records["has_look"])
+    first, second = (rows[side] for side in close_pairs(records["look"][rows], _MATCHING_BITS))
+    alike = have_same_colour(records["colour"][first], records["colour"][second])
+    return first[alike], second[alike]
 
 
 def equal_pairs(values: np.ndarray) -> Pairs:
@@ -53,70 +150,3 @@ def components(rows: int, pairs: list[Pairs]) -> np.ndarray:
     ends = tuple(np.concatenate(side) for side in zip(*pairs, strict=True))
     graph = coo_array((np.ones(len(ends[0]), bool), ends), (rows, rows))
     return csgraph.connected_components(graph, directed=False)[1]
-
-
-class _Sketches:
-    """A column's sketches, without its nulls, as views of Arrow's memory."""
-
-    def __init__(self, column: pa.ChunkedArray) -> None:
-        self.blocks = []
-        for chunk in column.chunks:
-            if count := len(chunk) - chunk.null_count:
-                _, offsets, values = chunk.buffers()
-                first = np.frombuffer(offsets, np.int32)[chunk.offset]
-                own = np.frombuffer(values, np.uint8, count * _BYTES, first).reshape(count, _BYTES)
-                self.blocks += np.split(own, range(_AT_ONCE, count, _AT_ONCE))
-        self.starts = np.cumsum([0, *map(len, self.blocks)])
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        found = np.empty((len(rows), _BYTES), np.uint8)
-        order = np.argsort(rows)
-        runs = np.split(order, np.searchsorted(rows[order], self.starts[1:-1]))
-        for block, start, own in zip(self.blocks, self.starts, runs, strict=False):
-            found[own] = block[rows[own] - start]
-        return found
-
-
-def _near_pairs(sketches: _Sketches, rows: np.ndarray) -> Iterator[Pairs]:
-    if len(rows) < 2:
-        return
-    starts = range(0, len(rows), _AT_ONCE)
-    packed = [
-        np.packbits(_hash_bits(sketches[rows[start : start + _AT_ONCE]]), axis=1)
-        for start in starts
-    ]
-    rng = np.random.default_rng(0)
-    proposed = []
-    for _ in range(_ORDERS):  # Charikar (2002)
-        places = rng.permutation(64)
-        shuffled = (np.unpackbits(block, axis=1).take(places, axis=1) for block in packed)
-        hashes = np.concatenate([np.packbits(bits).view(np.uint64) for bits in shuffled])
-        order = np.argsort(hashes, kind="stable")
-        for step in range(1, _REACH + 1):
-            low, high = np.sort([order[:-step], order[step:]], axis=0)
-            close = np.bitwise_count(hashes[low] ^ hashes[high]) <= _MOST_BITS
-            proposed.append(low[close] * len(rows) + high[close])
-    numbers = np.unique(np.concatenate(proposed))
-    for start in range(0, len(numbers), _AT_ONCE):
-        one, other = (rows[n] for n in np.divmod(numbers[start : start + _AT_ONCE], len(rows)))
-        alike = _alike(sketches[one], sketches[other])
-        yield one[alike], other[alike]
-
-
-def _hash_bits(sketches: np.ndarray) -> np.ndarray:
-    """The signs of the 8 x 8 lowest frequencies, as in pHash."""
-    waves = np.cos(np.outer(np.arange(8), np.arange(_SIDE) + 0.5) * np.pi / _SIDE)
-    return sketches[:, :-3] @ np.kron(waves, waves).T > 1e-6
-
-
-def _alike(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Flat pictures are all close, so their detail must agree too."""
-
-    def detail(sketches: np.ndarray) -> np.ndarray:
-        grey = sketches[:, :-3].reshape(-1, _SIDE, _SIDE).astype(np.float32)
-        return np.sqrt(sum(np.square(np.diff(grey, axis=axis)).sum((1, 2)) for axis in (1, 2)))
-
-    gaps = one.astype(np.float32) - other
-    close = np.square(gaps[:, :-3]).mean(1) <= _MOST_GREY**2
-    close &= np.abs(gaps[:, -3:]).max(1) <= _MOST_GREY
-    return close & (detail(gaps) <= _MOST_DETAIL * np.minimum(detail(one), detail(other)))

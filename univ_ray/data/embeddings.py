@@ -13,7 +13,7 @@ from univ_ray.data.shards import VectorCodec, vector_codec
 from univ_ray.errors import InputError, check_format
 from univ_ray.storage import Location
 
-EMBEDDINGS_FORMAT = 1
+EMBEDDINGS_FORMAT = 2  # It changed how `weights` is computed.
 _PREFIX = "univ_ray."
 
 
@@ -21,6 +21,7 @@ _PREFIX = "univ_ray."
 def writing(
     file: Path, codec: VectorCodec, about: Mapping[str, str]
 ) -> Iterator[Callable[[list[str], np.ndarray], None]]:
+    """Yield a function that appends ids and their features. `about` goes into the metadata."""
     about = {**about, "format": str(EMBEDDINGS_FORMAT), "width": str(codec.width)}
     kind = codec.encode(np.zeros((1, codec.width), np.float32)).type
     metadata = {_PREFIX + name: value for name, value in about.items()}
@@ -33,6 +34,8 @@ def writing(
 
 
 class Embeddings:
+    """An open file of embeddings. `about` says which model and images they come from."""
+
     def __init__(self, file: Location) -> None:
         self.parquet = open_parquet(file.required())
         schema = self.parquet.schema_arrow
@@ -41,16 +44,17 @@ class Embeddings:
         self.about = {name.removeprefix(_PREFIX): value.decode() for name, value in ours}
         if "format" not in self.about:
             raise InputError(f"{file}: not an index. Build one with --model and --collection.")
-        check_format(int(self.about["format"]), EMBEDDINGS_FORMAT, file)
+        self.format = int(self.about["format"])
+        check_format(self.format, EMBEDDINGS_FORMAT, file)
         is_sparse = pa.types.is_struct(schema.field("features").type)
         self.codec = vector_codec(int(self.about["width"]), is_sparse)
 
     def best(self, rate: Callable[[np.ndarray], np.ndarray], count: int) -> list[tuple[str, float]]:
-        """Find the rows that `rate` puts highest, a batch at a time. Among equals, the first."""
-        found: list[tuple[str, float]] = []
+        """Return the ids and scores of the rows that `rate` puts highest. The first wins ties."""
+        hits: list[tuple[str, float]] = []
         for batch in self.parquet.iter_batches(self.codec.rows_per_shard):
             scores = rate(self.codec.decode(pa.chunked_array([batch["features"]])))
-            own = np.argsort(-scores, kind="stable")[:count]
-            found += zip(batch["id"].take(own).to_pylist(), scores[own].tolist(), strict=True)
-            found = sorted(found, key=lambda hit: -hit[1])[:count]
-        return found
+            top = np.argsort(-scores, kind="stable")[:count]
+            hits += zip(batch["id"].take(top).to_pylist(), scores[top].tolist(), strict=True)
+            hits = sorted(hits, key=lambda hit: -hit[1])[:count]
+        return hits

@@ -8,11 +8,18 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from univ_ray.data.layouts.columns import check_labels
+from univ_ray.data.layouts.group_columns import choose_groups, list_candidates
 from univ_ray.data.layouts.labels import missing_labels
-from univ_ray.data.layouts.parquet import group_names, label_names, row_splits
-from univ_ray.data.layouts.parquet_files import PARQUET_NAME, class_names, open_parquet
+from univ_ray.data.layouts.parquet import choose_parquet_labels, read_parquet_splits
+from univ_ray.data.layouts.parquet_files import (
+    PARQUET_NAME,
+    class_names,
+    open_parquet,
+    read_parquet_table,
+)
+from univ_ray.data.layouts.table import Table
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.matlab import as_parquet
 from univ_ray.data.named import locate
@@ -36,13 +43,18 @@ def read_feature_files(
     names = tree.find(PARQUET_NAME) if where.is_dir() else [where.name]
     if not names:
         raise InputError(f"{where}: it has no Parquet files of features. For images, give --model.")
-    tables, kinds = zip(*(_listing(tree, f, labelled) for f in tree.stat(names)), strict=True)
+    columns = read_parquet_table(tree, names)
+    _feature_column(open_parquet(columns.file).schema_arrow, columns.file)
+    label = _choose_label_column(columns) if labelled else None
+    tables, kinds = zip(*(_listing(tree, f, label) for f in tree.stat(names)), strict=True)
     table = pa.concat_tables(tables)
+    groups, notes = _read_groups(columns, table)
+    table = table.append_column("group_name", groups)
     task: Task = "multi-label" if "multi-label" in kinds else "single-label"
     unlabelled = table.filter(pc.field("labels").is_null())["id"].to_pylist()
     table = table.filter(pc.field("labels").is_valid())
     if not len(table):
-        raise InputError(f"{where}: it has no {'labelled ' * labelled}rows.")
+        raise InputError(f"{where}: it has no {'labelled rows' if labelled else 'rows'}.")
 
     lists = table["labels"].combine_chunks()
     classes = sorted(pc.unique(lists.flatten()).to_pylist())
@@ -52,9 +64,19 @@ def read_feature_files(
     table = table.append_column("ignored", pa.repeat(pa.scalar([], INDICES), len(table)))
     skipped = tuple(Skipped(name, "it has no class") for name in unlabelled)
     how = "as ready features"
+    infer_groups = not options.is_none("group")
     if labelled:
         options.check_used(how)
-    return Samples(tree.root, table, tuple(classes), task, skipped, how=how)
+    return Samples(
+        tree.root,
+        table,
+        tuple(classes),
+        task,
+        skipped,
+        tuple(notes),
+        how=how,
+        infer_groups=infer_groups,
+    )
 
 
 def holds_features(path: str) -> bool:
@@ -80,10 +102,10 @@ def by_row_group(samples: Samples, table: pa.Table) -> list[pa.Table]:
     table = table.sort_by([("file", "ascending"), ("part", "ascending")])
     parts = []
     start = 0
-    for found in pc.value_counts(table["file"]).to_pylist():
-        metadata = open_parquet(samples.root / found["values"]).metadata
+    for file in pc.value_counts(table["file"]).to_pylist():
+        metadata = open_parquet(samples.root / file["values"]).metadata
         ends = np.cumsum([metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)])
-        stored = table["part"].slice(start, found["counts"]).to_numpy()
+        stored = table["part"].slice(start, file["counts"]).to_numpy()
         runs = np.split(start + np.arange(len(stored)), np.searchsorted(stored, ends))
         parts += [table.take(run) for run in runs if len(run)]
         start += len(stored)
@@ -109,11 +131,13 @@ def with_features(rows: pa.Table, root: Location, codec: VectorCodec) -> Iterato
         matrix[fits] = lists.filter(fits).flatten().to_numpy(False).reshape(-1, codec.width)
         reason = f"its features are not {codec.width:,} finite numbers"
         reasons = pc.if_else(np.isfinite(matrix).all(1), pa.scalar(None, pa.string()), reason)
-        own = rows.take(np.arange(first, last)).drop_columns(["file", "stamp", "part"])
-        yield own.append_column("features", codec.encode(matrix)).append_column("reason", reasons)
+        listed = rows.take(np.arange(first, last)).drop_columns(["file", "stamp", "part"])
+        yield listed.append_column("features", codec.encode(matrix)).append_column(
+            "reason", reasons
+        )
 
 
-def _listing(tree: Tree, file: File, labelled: bool) -> tuple[pa.Table, Task]:
+def _listing(tree: Tree, file: File, label: str | None) -> tuple[pa.Table, Task]:
     where = tree.root / file.path
     parquet = open_parquet(where)
     schema = parquet.schema_arrow
@@ -124,9 +148,9 @@ def _listing(tree: Tree, file: File, labelled: bool) -> tuple[pa.Table, Task]:
         ids = parquet.read(named[:1])[0].cast(pa.string()).fill_null("")
     else:
         ids = pc.binary_join_element_wise(file.path, parts.cast(pa.string()), "#")
-    splits = pa.array(row_splits(parquet, where, file.path, tree.options), pa.string())
+    splits = pa.array(read_parquet_splits(tree, file.path), pa.string())
     no_labels = pa.repeat(pa.scalar([], pa.list_(pa.string())), count)
-    labels, task = _labels(parquet, where, splits, tree.options) if labelled else (no_labels, None)
+    labels, task = _labels(where, label, splits, tree.options) if label else (no_labels, None)
     columns = {
         "id": ids,
         "split": splits,
@@ -134,18 +158,38 @@ def _listing(tree: Tree, file: File, labelled: bool) -> tuple[pa.Table, Task]:
         "file": pa.repeat(file.path, count),
         "stamp": pa.repeat(file.stamp, count),
         "part": parts,
-        "group_name": group_names(parquet, where, tree.options),
     }
     return pa.table(columns), task or "single-label"
 
 
+def _choose_label_column(columns: Table) -> str:
+    choose_parquet_labels(columns)
+    check_labels(columns)
+    if len(columns.label_columns) > 1:
+        raise InputError(
+            f"{columns.file}: it holds a 0 or 1 for each class. List their names in `label`."
+        )
+    return columns.label_columns[0].name
+
+
+def _read_groups(columns: Table, listing: pa.Table) -> tuple[pa.Array, list[str]]:
+    """Return the name of each row's group, and the notes on them."""
+    columns.spare = [c for c in columns.spare if c not in columns.label_columns and c.key != "id"]
+    candidates = {column.name: column.cells for _, column in list_candidates([columns])}
+    if not candidates:
+        return pa.repeat("", len(listing)), []
+    labels = pc.binary_join(listing["labels"], ";").to_pylist()
+    names, notes = choose_groups(candidates, labels, listing["split"].to_pylist(), columns.options)
+    return pa.array(names) if names else pa.repeat("", len(listing)), notes
+
+
 def _labels(
-    parquet: pq.ParquetFile, file: Location, splits: pa.Array, options: Options
+    file: Location, column: str, splits: pa.Array, options: Options
 ) -> tuple[pa.Array, Task]:
     """Read lists of class names; null for a row with no class."""
-    column, *flags = label_names(parquet, file, options)
-    if flags:
-        raise InputError(f"{file}: it holds a 0 or 1 for each class. List their names in `label`.")
+    parquet = open_parquet(file)
+    if column not in parquet.schema_arrow.names:
+        raise InputError(f"{file}: it has no column {column!r}, as the other files do. Add it.")
     names = class_names(parquet.schema_arrow).get(column)
     cells = parquet.read([column])[column].combine_chunks()
     several = _is_list(cells.type)

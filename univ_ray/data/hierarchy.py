@@ -8,7 +8,14 @@ from dataclasses import dataclass, replace
 
 import networkx as nx
 
-from univ_ray.data.tables import Row, column_name, composed, plain_name, read_rows, read_text
+from univ_ray.data.tables import (
+    Row,
+    column_name,
+    normalize_unicode,
+    plain_name,
+    read_rows,
+    read_text,
+)
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
@@ -34,16 +41,16 @@ class Hierarchy:
         ]
 
     def nodes_of(self, classes: Sequence[str]) -> list[str]:
-        found = self.matches(classes)
-        if unknown := [name for name, nodes in zip(classes, found, strict=True) if not nodes]:
+        matched = self.matches(classes)
+        if unknown := [name for name, nodes in zip(classes, matched, strict=True) if not nodes]:
             raise InputError(f"{self.file}: it has no node for {some(unknown)}. Add their edges.")
-        for name, nodes in zip(classes, found, strict=True):
+        for name, nodes in zip(classes, matched, strict=True):
             if len(nodes) > 1:
                 raise InputError(
                     f"{self.file}: {name!r} could be any of the nodes {some(nodes)}. "
                     "Name the class by its node's id."
                 )
-        return [nodes[0] for nodes in found]
+        return [nodes[0] for nodes in matched]
 
     def below(self, node: str) -> Hierarchy:
         (top,) = self.nodes_of([node])
@@ -51,11 +58,14 @@ class Hierarchy:
 
     def kinds_of(self, classes: Sequence[str]) -> list[list[str]]:
         """Match each name's longest known ending: a `sooty albatross` is an albatross."""
-        endings = [[name, *plain_name(name).split()] for name in classes]
-        endings = [[own[0], *(" ".join(own[i:]) for i in range(2, len(own)))] for own in endings]
-        every = [ending for own in endings for ending in own]
-        found = dict(zip(every, self.matches(every), strict=True))
-        return [next(filter(None, map(found.get, own)), []) for own in endings]
+        words = [plain_name(name).split() for name in classes]
+        endings = [
+            [name, *(" ".join(parts[start:]) for start in range(1, len(parts)))]
+            for name, parts in zip(classes, words, strict=True)
+        ]
+        every = [ending for texts in endings for ending in texts]
+        nodes = dict(zip(every, self.matches(every), strict=True))
+        return [next(filter(None, map(nodes.get, texts)), []) for texts in endings]
 
     def lineages(self, classes: Sequence[str]) -> list[list[str]]:
         """Find each class's longest path from a root; among equals, that of the lowest ids."""
@@ -84,7 +94,7 @@ def read_groups(
     `titles` are what a header may call the group's column. Unless the table must be `whole`,
     a class without a row gets the empty text.
     """
-    rows, named_parent_first = _pairs(file, titles)
+    rows, named_parent_first = _read_pairs(file, titles)
     known = {plain_name(name) for name in classes}
     left, right = (len(known & {plain_name(row.cells[side]) for row in rows}) for side in (0, 1))
     if named_parent_first or (named_parent_first is None and right > left):
@@ -100,14 +110,14 @@ def read_groups(
             raise InputError(
                 f"{file}, line {line}: {name!r} is in both {groups[key]!r} and {group!r}. Keep one."
             )
-    found = [groups.get(name) or groups.get(plain_name(name), "") for name in classes]
-    missing = [name for name, group in zip(classes, found, strict=True) if not group]
-    if missing and (whole or not any(found)):
+    matched = [groups.get(name) or groups.get(plain_name(name), "") for name in classes]
+    missing = [name for name, group in zip(classes, matched, strict=True) if not group]
+    if missing and (whole or not any(matched)):
         raise InputError(
             f"{file}: it has no row for {some(missing)}. Add a row of `class,group` for each; "
             "a class may be its own group."
         )
-    return found
+    return matched
 
 
 def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str]) -> Hierarchy:
@@ -119,11 +129,11 @@ def read_hierarchy(is_a: Location, names: Location | None, classes: Sequence[str
         graph, own_names = _read_wordnet(is_a)
         known_names = own_names | known_names
     else:
-        rows, named_parent_first = _pairs(is_a, _PARENT_COLUMNS)
-        graph = nx.DiGraph(_spelt_alike(rows, classes))
+        rows, named_parent_first = _read_pairs(is_a, _PARENT_COLUMNS)
+        graph = nx.DiGraph(_unify_spelling(rows, classes))
         matches = Hierarchy(graph, known_names, is_a).matches(classes)
         # Classes are leaves, so if more of them look like roots, the columns are the other way.
-        nodes = {node for found in matches for node in found}
+        nodes = {node for matched in matches for node in matched}
         upside_down = sum(bool(graph.out_degree[n]) - bool(graph.in_degree[n]) for n in nodes) > 0
         if named_parent_first is False or (named_parent_first is None and upside_down):
             graph = graph.reverse()
@@ -141,13 +151,13 @@ def read_nodes(file: Location, hierarchy: Hierarchy) -> set[str]:
     return set(hierarchy.nodes_of([id_ if id_ in hierarchy.graph else line for id_, line in ids]))
 
 
-def _spelt_alike(rows: list[Row], classes: Sequence[str]) -> Iterator[list[str]]:
+def _unify_spelling(rows: list[Row], classes: Sequence[str]) -> Iterator[list[str]]:
     """Give `Bird` and `bird` one node, unless they are two classes or single letters."""
     exact = set(classes)
     spellings = {name.casefold(): name for name in classes}
 
     def node(name: str) -> str:
-        name = composed(name)
+        name = normalize_unicode(name)
         return (
             name if name in exact or len(name) < 2 else spellings.setdefault(name.casefold(), name)
         )
@@ -155,7 +165,7 @@ def _spelt_alike(rows: list[Row], classes: Sequence[str]) -> Iterator[list[str]]
     return (list(map(node, row.cells)) for row in rows)
 
 
-def _pairs(file: Location, titles: Set[str]) -> tuple[list[Row], bool | None]:
+def _read_pairs(file: Location, titles: Set[str]) -> tuple[list[Row], bool | None]:
     """The two-column rows below any title and header, and whether a header puts parents first."""
     rows = read_rows(file, max_space_columns=2)
     while len(rows) > 1 and sum(map(bool, rows[0].cells)) < 2:

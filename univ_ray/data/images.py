@@ -9,10 +9,13 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from univ_ray.data import tiff
+from univ_ray.data.pixel_scale import PixelScale, value_range
 
 # Formats that Pillow cannot decode are here too, so that such files are listed, not overlooked.
 IMAGE_SUFFIXES = (
@@ -21,10 +24,7 @@ IMAGE_SUFFIXES = (
 )
 _DECODERS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 MAX_PIXELS = 175_000_000
-_LONGEST = 2  # times the short side
-_USUAL_MAXIMA = (1, 4, 16, 255, 1023, 4095, 16383, 65535)
-_OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B"}
-
+_PNG_SIGNATURE, _PNG_BIT_DEPTH_AT = b"\x89PNG", 24
 ArrayT = TypeVar("ArrayT", bound=Any)  # of NumPy or of torch
 
 
@@ -42,27 +42,23 @@ class View:
     squash: bool = False
     always_keyed = "interpolation squash"
 
-    def ranged(self, pixel_max: float | None) -> View:
-        """Give this view for deep images in which `pixel_max` is white."""
+    def uncropped(self) -> View:
+        """Return the view of the same size that shows the whole image, squashed to a square."""
+        return View(self.size, self.size, self.interpolation, squash=True)
+
+    def with_scale(self, scale: PixelScale | None) -> View:
+        """Return this view with a data set's `PixelScale`, which `read` then applies."""
         fields = self.size, self.resize, self.interpolation, self.squash
-        return _RangedView(*fields, pixel_max) if pixel_max else self
+        return _ScaledView(*fields, scale) if scale else self
 
     @property
-    def pixel_max(self) -> float | None:
-        return getattr(self, "white", None)
+    def pixel_scale(self) -> PixelScale | None:
+        return getattr(self, "scale", None)
 
     def read(self, content: bytes) -> np.ndarray:
+        """Decode a file, and cut this view out of it."""
         # Twice the needed size keeps JPEG's fast scaled decoding from changing the result visibly.
-        return self.cut(decode(content, 2 * self.resize, self.pixel_max))
-
-    def read_whole(self, content: bytes) -> np.ndarray:
-        """Resize the short side and keep the long one, up to a panorama's middle."""
-        image = decode(content, 2 * self.resize, self.pixel_max)
-        short = min(image.size)
-        width, height = (
-            min(side * self.resize // short, _LONGEST * self.resize) for side in image.size
-        )
-        return np.array(ImageOps.fit(image, (width, height), self._resample))
+        return self.cut(decode(content, 2 * self.resize, self.pixel_scale))
 
     @property
     def _resample(self) -> Image.Resampling:
@@ -90,8 +86,8 @@ class View:
 
 
 @dataclass(frozen=True)
-class _RangedView(View):
-    white: float = 0  # It belongs to a data set, so a network's own view leaves it out.
+class _ScaledView(View):
+    scale: PixelScale | None = None  # It belongs to a data set, so a network's view has none.
 
 
 def central(images: ArrayT, size: int) -> ArrayT:
@@ -100,10 +96,10 @@ def central(images: ArrayT, size: int) -> ArrayT:
     return images[:, start : start + size, start : start + size]
 
 
-def square_of(image: ArrayT, place: float = 0.5) -> ArrayT:
-    """Crop height x width x 3 to a square, at a `place` from 0 to 1 along its long side."""
+def square_of(image: ArrayT) -> ArrayT:
+    """Crop height x width x 3 to its central square."""
     side = min(image.shape[:2])
-    top, left = (round((length - side) * place) for length in image.shape[:2])
+    top, left = (round((length - side) / 2) for length in image.shape[:2])
     return image[top : top + side, left : left + side]
 
 
@@ -122,94 +118,114 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+class Decoded(NamedTuple):
+    """A decoded image, and what a data set's `PixelScale` is chosen from."""
+
+    image: Image.Image
+    values: np.ndarray | None = None  # before scaling, unless it is an ordinary 8-bit picture
+    bands: int = 0  # of a scientific TIFF file
+
+    @property
+    def value_range(self) -> np.ndarray | None:
+        is_deep = self.values is not None and self.values.dtype != np.uint8
+        return value_range(self.values) if self.values is not None and is_deep else None
+
+
 def decode(
-    content: bytes, at_least: int | None = None, pixel_max: float | None = None
+    content: bytes, at_least: int | None = None, scale: PixelScale | None = None
 ) -> Image.Image:
-    """Decode by content. With `at_least`, a large JPEG may come back smaller, down to that side."""
-    with _opened(content, at_least) as image:
-        if pixel_max and _is_deep_colour(image):
-            return _to_eight_bits(_deep_colour(content), pixel_max)
-        return upright_rgb(image, pixel_max)
+    """Decode a file of any format to upright 8-bit RGB.
+
+    With `at_least`, a large JPEG file may come back smaller, down to that side. Without a `scale`,
+    a 16-bit or floating-point image is scaled by its own values.
+    """
+    return decode_with_values(content, at_least, scale).image
 
 
-def peak_of(content: bytes) -> float | None:
-    """Find the brightest value of a 16-bit or floating-point image, a few stray pixels aside."""
-    with _opened(content) as image:
-        if not (_is_deep_grey(image) or _is_deep_colour(image)):
-            return None
-        return _peak(np.asarray(image) if _is_deep_grey(image) else _deep_colour(content))
+def decode_with_values(
+    content: bytes, at_least: int | None = None, scale: PixelScale | None = None
+) -> Decoded:
+    """Decode as `decode` does, and also return a scientific image's unscaled values."""
+    scale = scale or PixelScale()
+    with _decoding(content):
+        is_tiff = content.startswith(tiff.SIGNATURES)
+        if is_tiff and (bands := tiff.read_bands(content, scale, MAX_PIXELS)):
+            image = _from_values(bands.values, bands.alpha, bands.orientation, scale)
+            return Decoded(image, bands.values, bands.total)
+        image = Image.open(io.BytesIO(content), formats=decoders())
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if content.startswith(_PNG_SIGNATURE) and content[_PNG_BIT_DEPTH_AT] == 16:
+            return _from_array(_png_values(content), _orientation(image), scale)
+        if _is_deep_grey(image):
+            return _from_array(np.asarray(image), _orientation(image), scale)
+        has_alpha = is_tiff and image.mode in ("RGBA", "LA")
+        if has_alpha and not tiff.is_transparency(np.asarray(image.getchannel("A"))):
+            image = image.convert(image.mode.removesuffix("A"))
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        return Decoded(upright_rgb(image))
 
 
-def usual_maximum(peak: float) -> float:
-    """Choose the value for white: the least usual one that the peak hardly exceeds."""
-    return next((top for top in _USUAL_MAXIMA if peak <= 1.25 * top), peak)
-
-
-@contextlib.contextmanager
-def _opened(content: bytes, at_least: int | None = None) -> Iterator[Image.Image]:
-    if not content:
-        raise UnreadableImage("the file is empty")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(content), formats=decoders())
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if at_least:
-                image.draft(None, (at_least, at_least))
-            yield image
-    except UnidentifiedImageError:
-        if re.match(rb"ftyp(hei|hev|mif1)", content[4:]) and "HEIF" not in decoders():
-            raise UnreadableImage("HEIC needs the `heic` extra: pip install pillow-heif") from None
-        raise UnreadableImage("not an image in a supported format") from None
-    except Image.DecompressionBombError:
-        raise UnreadableImage(f"more than the limit of {MAX_PIXELS:,} pixels") from None
-    except Exception as error:  # Pillow's decoders raise many types on damaged files.
-        raise UnreadableImage(f"damaged: {error}") from None
-
-
-def upright_rgb(image: Image.Image, pixel_max: float | None = None) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+def upright_rgb(image: Image.Image, scale: PixelScale | None = None) -> Image.Image:
+    """Apply a Pillow image's EXIF orientation, put it on white, and convert it to 8-bit RGB."""
     if _is_deep_grey(image):
-        values = np.asarray(image)
-        # A floating-point file does not state its range.
-        own = usual_maximum(_peak(values)) if image.mode == "F" else 65535
-        image = _to_eight_bits(values, pixel_max or own)
+        return _from_array(np.asarray(image), _orientation(image), scale or PixelScale()).image
+    image = ImageOps.exif_transpose(image)
     if image.has_transparency_data:
         background = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert("RGB")
 
 
+@contextlib.contextmanager
+def _decoding(content: bytes) -> Iterator[None]:
+    """Turn whatever a decoder raises into an `UnreadableImage` with the reason."""
+    if not content:
+        raise UnreadableImage("the file is empty")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except UnidentifiedImageError:
+        if re.match(rb"ftyp(hei|hev|mif1)", content[4:]) and "HEIF" not in decoders():
+            raise UnreadableImage("HEIC needs the `heic` extra: pip install pillow-heif") from None
+        raise UnreadableImage("not an image in a supported format") from None
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"more than the limit of {MAX_PIXELS:,} pixels") from None
+    except tiff.BandError as error:
+        raise UnreadableImage(str(error)) from None
+    except Exception as error:  # The decoders raise many types on damaged files.
+        raise UnreadableImage(f"damaged: {error}") from None
+
+
 def _is_deep_grey(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
 
 
-def _is_deep_colour(image: Image.Image) -> bool:
-    return any(re.search("RGB;16[BLN]", str(tile.args)) for tile in getattr(image, "tile", []))
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def _deep_colour(content: bytes) -> np.ndarray:
-    """Pillow keeps only the high byte of 16-bit colour, so decode again for the other one."""
+def _png_values(content: bytes) -> np.ndarray:
+    import imagecodecs  # Pillow keeps only the high byte of 16-bit colour.
 
-    def swapped(args: Any) -> Any:
-        """A decoder's arguments are its mode, or begin with it."""
-        if isinstance(args, str):
-            return args[:-3] + _OTHER_BYTE[args[-3:]]
-        return swapped(args[0]), *args[1:]
-
-    high, low = (Image.open(io.BytesIO(content)) for _ in range(2))
-    for index, tile in enumerate(low.tile):
-        low.tile[index] = tile._replace(args=swapped(tile.args))
-    upper, lower = (np.asarray(ImageOps.exif_transpose(one), np.uint16) for one in (high, low))
-    return upper << 8 | lower
+    return imagecodecs.png_decode(content)
 
 
-def _peak(values: np.ndarray) -> float:
-    finite = values[np.isfinite(values)]
-    return float(np.quantile(finite, 0.995)) if finite.size else 0.0
+def _from_array(array: np.ndarray, orientation: int, scale: PixelScale) -> Decoded:
+    """Convert grey or RGB values, with or without alpha, as height x width x channels."""
+    planes = np.moveaxis(np.atleast_3d(array), -1, 0)
+    has_alpha = len(planes) in (2, 4)
+    values = tiff.as_three_channels(planes[: len(planes) - has_alpha])
+    alpha = planes[-1] if has_alpha else None
+    return Decoded(_from_values(values, alpha, orientation, scale), values)
 
 
-def _to_eight_bits(values: np.ndarray, white: float) -> Image.Image:
-    """Pillow's own conversion clips everything above 255 to white."""
-    scaled = np.nan_to_num(values.astype(np.float32)).clip(0, white) * (255 / white)
-    return Image.fromarray(scaled.round().astype(np.uint8))
+def _from_values(
+    values: np.ndarray, alpha: np.ndarray | None, orientation: int, scale: PixelScale
+) -> Image.Image:
+    image = Image.fromarray(scale.to_eight_bits(values))
+    if alpha is not None and tiff.is_transparency(alpha):
+        image.putalpha(Image.fromarray((alpha // (alpha.max() // 255)).astype(np.uint8)))
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    return upright_rgb(image)

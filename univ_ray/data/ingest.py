@@ -22,15 +22,16 @@ from univ_ray.data.reading import (
     read_images,
     read_in_steps,
 )
-from univ_ray.data.reuse import Earlier, interleaved
+from univ_ray.data.reuse import Earlier, interleave
 from univ_ray.data.samples import Samples, Skipped
-from univ_ray.data.shards import Codec, Piece, Shards, VectorCodec, shuffled, write_shards
+from univ_ray.data.shards import Codec, Piece, Shards, VectorCodec, shuffle_samples, write_shards
 from univ_ray.errors import InputError
+from univ_ray.keys import key_values
 from univ_ray.runtime.checksums import MARKER, checksum
 from univ_ray.runtime.cluster import is_private
 from univ_ray.runtime.datasets import from_tables, map_tables, results_of
 from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.stages import Stage, damage_in, finished_in
+from univ_ray.runtime.stages import Stage, find_damaged_files, read_markers
 from univ_ray.storage import Location
 
 _COPY = "named"
@@ -39,6 +40,7 @@ _CONTENTS_FILE = "contents.safetensors"
 _FEW_IMAGES = 256
 _FEW_BYTES = 2**31
 _SMALL_BYTES = 2**30
+_SECONDS_AN_IMAGE = 0.001
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class DataStage(Stage[Written]):
 
 
 class Ingest(DataStage):
-    """The stage that stores images as shards; with no `codec`, ready features."""
+    """The stage that stores images as shards. Without a `codec`, it stores ready features."""
 
     kind = "ingest"
 
@@ -84,12 +86,43 @@ class Ingest(DataStage):
     ):
         stored: Codec | VectorCodec
         if codec:
-            stored = replace(codec, view=codec.view.ranged(samples.pixel_max))
+            stored = replace(codec, view=codec.view.with_scale(samples.pixel_scale))
         else:
             stored = VectorCodec(feature_width(samples))
         inputs = {"data": samples.fingerprint, "codec": stored, "seed": seed}
+        earlier = samples.earlier
+        self._adopted = (
+            earlier.same_ingest(samples.table, key_values(stored), seed) if earlier else None
+        )
+        if self._adopted:
+            inputs = self._adopted.inputs
+            if isinstance(stored, Codec):
+                stored = replace(stored, jpeg=self._adopted.is_jpeg)
         super().__init__(store, name, samples, stored, inputs)
         self.seed = seed
+
+    def stored_table(self) -> pa.Table:
+        """Return the samples in their stored order, with the `row` numbers of the shards."""
+        if not self._adopted:
+            return shuffle_samples(self.samples, self.seed)
+        rows = self.samples.table.take(self._adopted.positions)
+        return rows.append_column("row", self._adopted.rows["row"])
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """Reorder one value for each sample, so that a shard's `row` column indexes them."""
+        positions = pa.array(np.arange(len(values)))
+        needed = self.samples.table.select(["split", "content"]).append_column("at", positions)
+        if self._adopted:
+            at, rows = self._adopted.positions, self._adopted.rows["row"].to_numpy()
+        else:
+            at = shuffle_samples(replace(self.samples, table=needed), self.seed)["at"].to_numpy()
+            rows = np.arange(len(at))
+        ordered = np.zeros((rows.max() + 1, *values.shape[1:]), values.dtype)
+        ordered[rows] = values[at]
+        return ordered
+
+    def estimate_seconds(self, units: int, rate: float) -> float:
+        return _SECONDS_AN_IMAGE * len(self.samples) / min(units, 8)
 
     @property
     def reads(self) -> Sequence[Location]:
@@ -103,16 +136,16 @@ class Ingest(DataStage):
     def run(self, plan: Plan) -> Written:
         shards: list[Piece] = []
         unreadable: list[Skipped] = []
-        table = shuffled(self.samples, self.seed)
+        table = self.stored_table()
         root = self.samples.root
         if is_named(root) and not (plan.in_process or is_private()):  # Other nodes lack it.
             root.copy_to(root := self.folder / _COPY)
-        for written in self._written(root, table, plan):
+        for written in self._write_shards(root, table, plan):
             shards += written.shards
             unreadable += written.unreadable
             self.fraction = sum(shard.stop for shard in shards) / len(self.samples)
-        if self.samples.by_content and isinstance(self.codec, Codec):
-            lost = pa.array([one.path for one in unreadable], pa.string())
+        if isinstance(self.codec, Codec):
+            lost = pa.array([image.path for image in unreadable], pa.string())
             contents = table.filter(~pc.field("id").isin(lost))["content"].to_numpy()
             (self.folder / _CONTENTS_FILE).write_bytes(safetensors.numpy.save({"hashes": contents}))
         return Written(sorted(shards), sorted(unreadable))
@@ -122,38 +155,37 @@ class Ingest(DataStage):
 
     @cached_property
     def groups(self) -> np.ndarray | None:
-        """Each stored `row`'s group, unless all stand alone."""
-        if groups_of(self.samples.table) is None:
-            return None
-        return groups_of(shuffled(self.samples, self.seed))
+        """Each stored `row`'s group, or None if no two images share one."""
+        groups = groups_of(self.samples.table)
+        return None if groups is None else self.by_row(groups)
 
     def earlier(self, contents: np.ndarray) -> list[tuple[Earlier, np.ndarray]]:
         """Find the other ingests that hold some of these images, with their positions there.
 
         The one with the most comes first.
         """
-        found = []
-        for folder, marker in finished_in(self.folder.parent).items():
+        overlapping = []
+        for folder, marker in read_markers(self.folder.parent).items():
             alike = marker["inputs"] | {"data": ""} == self._identity["inputs"] | {"data": ""}
             known = _contents_in(folder, marker) if alike and folder != self.folder else None
             if known is None:
                 continue
             positions = pc.index_in(pa.array(contents), pa.array(known)).fill_null(-1).to_numpy()
             if (positions >= 0).any():
-                stored = tuple(self._parsed(marker["result"]).shards)
-                found.append((Earlier(folder, stored), positions))
-        return sorted(found, key=lambda pair: np.sum(pair[1] < 0))
+                stored = tuple(self._parse_result(marker["result"]).shards)
+                overlapping.append((Earlier(folder, stored), positions))
+        return sorted(overlapping, key=lambda pair: np.sum(pair[1] < 0))
 
     def contents(self) -> np.ndarray | None:
-        """Read each stored image's hash, in order. A set that is not keyed by content has none."""
+        """Read each stored image's hash, in order, or None if they were not stored."""
         return _contents_in(self.folder, (self.folder / MARKER).read_json())
 
-    def _written(self, root: Location, table: pa.Table, plan: Plan) -> Iterator[Written]:
-        """Write the rows in their shuffled order. Those that are read in their own are sorted."""
+    def _write_shards(self, root: Location, table: pa.Table, plan: Plan) -> Iterator[Written]:
+        """Write the rows in their shuffled order. Rows of Parquet or tar files need a sort."""
         codec = self.codec
         write = partial(_write, self.folder, codec.column, codec.rows_per_shard)
 
-        def sorted_and_written(
+        def sort_and_write(
             parts: Sequence[pa.Table], read: Callable[[pa.Table], Iterable[pa.Table]]
         ) -> Iterator[Written]:
             if plan.in_process:
@@ -166,7 +198,7 @@ class Ingest(DataStage):
 
         if isinstance(codec, VectorCodec):
             read = partial(with_features, root=root, codec=codec)
-            return sorted_and_written(by_row_group(self.samples, table), read)
+            return sort_and_write(by_row_group(self.samples, table), read)
 
         earlier, positions = self._reusable(table)
         table = table.append_column("position", pa.array(positions))
@@ -174,7 +206,7 @@ class Ingest(DataStage):
         decode = partial(_decode, root=root, codec=codec, earlier=earlier, threads=threads)
         if self.samples.packed and not earlier:
             read = partial(_decode_pass, root=root, codec=codec, threads=threads)
-            return sorted_and_written(passes(root, table, codec.rows_per_shard), read)
+            return sort_and_write(passes(root, table, codec.rows_per_shard), read)
         counts = pc.value_counts(table["split"]).field("counts").to_numpy()
         by_split = map(table.slice, np.cumsum(counts) - counts, counts)
         parts = [part for rows in by_split for part in pieces(rows, codec.rows_per_shard)]
@@ -184,11 +216,10 @@ class Ingest(DataStage):
         return results_of(map_tables(from_tables(parts), decode), write)
 
     def _reusable(self, table: pa.Table) -> tuple[Earlier | None, np.ndarray]:
-        found = self.earlier(table["content"].to_numpy()) if self.samples.by_content else []
-        for earlier, positions in found:
+        for earlier, positions in self.earlier(table["content"].to_numpy()):
             # Picking many images out of Parquet or tar files costs more than reading them all.
             worthwhile = not self.samples.packed or np.mean(positions < 0) < 0.1
-            if worthwhile and not damage_in(earlier.folder):
+            if worthwhile and not find_damaged_files(earlier.folder):
                 return earlier, positions
         return None, np.full(len(table), -1)
 
@@ -218,20 +249,20 @@ def _decode(
 
 
 def _decode_pass(rows: pa.Table, root: Location, codec: Codec, threads: int) -> Iterator[pa.Table]:
-    for own, found in read_in_steps(root, rows, codec.encode, codec.rows_per_shard, threads):
-        yield _with_images(own, found, None)
+    for step, images in read_in_steps(root, rows, codec.encode, codec.rows_per_shard, threads):
+        yield _with_images(step, images, None)
 
 
-def _with_images(rows: pa.Table, found: Read[bytes], old: pa.ChunkedArray | None) -> pa.Table:
+def _with_images(rows: pa.Table, new: Read[bytes], old: pa.ChunkedArray | None) -> pa.Table:
     """Add the new images and the `old` ones. Unreadable rows stay, with a `reason` instead."""
-    kept, images, skipped = found
+    kept, images, skipped = new
     positions = rows["position"].to_numpy()
     by_id = dict(zip(kept["id"].to_pylist(), images, strict=True))
     decoded = pa.array(
         map(by_id.get, rows["id"].filter(positions < 0).to_pylist()), pa.large_binary()
     )
     reasons = pa.array(map(dict(skipped).get, rows["id"].to_pylist()), pa.string())
-    rows = rows.append_column("image", interleaved(positions, old, decoded))
+    rows = rows.append_column("image", interleave(positions, old, decoded))
     return rows.append_column("reason", reasons)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from univ_ray.data.shards import Batch, JpegFiles, Piece, Shards, mixed_batches
+from univ_ray.data.shards import Batch, Piece, Shards, mixed_batches
 from univ_ray.threads import ahead
 
 Labeller = Callable[[pa.Table], np.ndarray]
@@ -35,18 +35,7 @@ class Loader:
         return self.shards.of("train").rows // self.batch_size
 
     def training(self, epoch: int, rank: int, workers: int) -> Iterator[Batch]:
-        """Yield an epoch's batches. A whole photograph comes with the place of its square."""
-        batches = self._shuffled(epoch, rank, workers)
-        if not (isinstance(self.shards.codec, JpegFiles) and self.shards.codec.whole):
-            return batches
-        rng = np.random.default_rng([self.seed, epoch, rank, 1])
-        # A third of them are at one end or the other, which would otherwise be seen seldom.
-        return (
-            (np.column_stack([files, rng.uniform(-0.25, 1.25, len(files)).clip(0, 1)]), labels)
-            for files, labels in batches
-        )
-
-    def _shuffled(self, epoch: int, rank: int, workers: int) -> Iterator[Batch]:
+        """Yield this worker's batches of an epoch."""
         rng = np.random.default_rng([self.seed, epoch])
         size = self.batch_size // workers
         rows = self.steps_per_epoch * size
@@ -55,13 +44,13 @@ class Loader:
             window = self.window_bytes // share.row_bytes
             return mixed_batches(self._stream(share, window), size, window, rng)
         contents, labels = self._whole("train")
-        own = rng.permutation(len(labels))[rank * rows :][:rows]
-        return ((contents[batch], labels[batch]) for batch in own.reshape(-1, size))
+        share_of_rows = rng.permutation(len(labels))[rank * rows :][:rows]
+        return ((contents[batch], labels[batch]) for batch in share_of_rows.reshape(-1, size))
 
     def every_row(self, split: str, size: int, rank: int = 0, workers: int = 1) -> Iterator[Batch]:
         """Yield this worker's run of the split's rows. Together the workers see each row once."""
         shards = self.shards.of(split)
-        first, end = (shards.rows * one // workers for one in (rank, rank + 1))
+        first, end = (shards.rows * worker // workers for worker in (rank, rank + 1))
         chunks: Iterable[Batch]
         if self.held:
             contents, labels = self._whole(split)

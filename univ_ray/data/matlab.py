@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from univ_ray.data.named import made_once
+from univ_ray.data.named import make_once
 from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError, some
 from univ_ray.storage import Location, digest, user_cache
@@ -37,10 +37,10 @@ def as_parquet(features: Location) -> Location:
     key = digest([(str(f), f.info().size, f.info().mtime_ns) for f in (features, splits)])
 
     def convert(folder: Path) -> None:
-        own = read_matlab(features, "features", "labels")
+        content = read_matlab(features, "features", "labels")
         about = read_matlab(splits, "allclasses_names", *_SPLITS)
         names = np.array(list(map(str, about["allclasses_names"])))
-        labels = own["labels"].astype(int)
+        labels = content["labels"].astype(int)
         split = np.full(len(labels), "", "U5")
         try:
             for variable, name in _SPLITS.items():
@@ -48,8 +48,8 @@ def as_parquet(features: Location) -> Location:
             columns = {"label": names[labels - 1], "split": split}
         except IndexError:
             raise InputError(f"{splits}: it does not belong to {features.name}.") from None
-        vectors = VectorCodec.encode(np.ascontiguousarray(own["features"].T, np.float32))
+        vectors = VectorCodec.encode(np.ascontiguousarray(content["features"].T, np.float32))
         table = pa.table(columns | {"features": vectors}).filter(split != "")
         pq.write_table(table, folder / "features.parquet")
 
-    return Location.of(made_once(user_cache() / "matlab" / key, convert) / "features.parquet")
+    return Location.of(make_once(user_cache() / "matlab" / key, convert) / "features.parquet")

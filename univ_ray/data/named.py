@@ -30,16 +30,16 @@ def locate(path: str) -> Location:
     if provider == "demo":
         from univ_ray.data.demo import VERSION, generator
 
-        folder = made_once(user_cache() / f"demo-{VERSION}" / name, generator(name))
+        folder = make_once(user_cache() / f"demo-{VERSION}" / name, generator(name))
     else:
         from univ_ray.data.downloads import downloader
 
-        folder = made_once(user_cache() / "torchvision" / name.casefold(), downloader(name))
+        folder = make_once(user_cache() / "torchvision" / name.casefold(), downloader(name))
     return Location.of(f"{folder}{inside}").required()
 
 
 def is_named(root: Location) -> bool:
-    """Tell whether it is `demo:` or `torchvision:` data, which only the driver has."""
+    """Return whether it is `demo:` or `torchvision:` data, which only the driver has."""
     homes = ("torchvision", *(folder.name for folder in user_cache().glob("demo-*")))
     return not root.scheme and any(Path(root.path).is_relative_to(user_cache() / h) for h in homes)
 
@@ -51,19 +51,21 @@ def short_names(paths: Sequence[str]) -> list[str]:
         p.replace(":", "/") if _NAMED.fullmatch(p) else Location.of(p).path for p in bare_paths
     ]
     parts = [posixpath.normpath(text).strip("/").split("/") for text in texts]
-    for own, text, given in zip(parts, texts, options, strict=True):
+    for pieces, text, given in zip(parts, texts, options, strict=True):
         if texts.count(text) > 1:  # One table may give several targets.
-            own[-1] = "-".join([_DATA_SUFFIX.sub("", own[-1]), *given.values.values()])
-    if twice := [path for path, own in zip(paths, parts, strict=True) if parts.count(own) > 1]:
+            pieces[-1] = "-".join([_DATA_SUFFIX.sub("", pieces[-1]), *given.values.values()])
+    if twice := [
+        path for path, pieces in zip(paths, parts, strict=True) if parts.count(pieces) > 1
+    ]:
         raise InputError(f"{twice[-1]}: it is given twice. Remove one.")
     depths = [1] * len(paths)
     while True:
-        names = ["/".join(own[-depth:]) for own, depth in zip(parts, depths, strict=True)]
+        names = ["/".join(pieces[-depth:]) for pieces, depth in zip(parts, depths, strict=True)]
         bare = [_DATA_SUFFIX.sub("", name) for name in names]
         # Files that differ in nothing else keep their suffix.
         chosen = [
-            name if depth > len(own) else short
-            for name, short, own, depth in zip(names, bare, parts, depths, strict=True)
+            name if depth > len(pieces) else short
+            for name, short, pieces, depth in zip(names, bare, parts, depths, strict=True)
         ]
         counts = Counter(chosen)
         if len(counts) == len(paths):
@@ -71,7 +73,7 @@ def short_names(paths: Sequence[str]) -> list[str]:
         depths = [depth + (counts[name] > 1) for depth, name in zip(depths, chosen, strict=True)]
 
 
-def made_once(folder: Path, make: Callable[[Path], None]) -> Path:
+def make_once(folder: Path, make: Callable[[Path], None]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():

@@ -1,4 +1,4 @@
-"""Saying outright how a data set is read: `PATH:label=species:root=photos`."""
+"""The options that say how a data set is read: `PATH:label=species:root=photos`."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from univ_ray.errors import InputError, suggest
 
 OPTIONS = (
-    *("table", "root", "image", "label", "separator", "missing", "group"),
+    *("table", "sheet", "root", "image", "label", "separator", "missing", "group"),
     *("split", "train", "val", "test", "levels", "pattern"),
 )
 NONE = "none"
@@ -19,7 +19,7 @@ _OPTION = re.compile(r":(?=[a-z_]+=)")
 
 @dataclass
 class Options:
-    """A path's options. It remembers which were asked for, so that none is passed over."""
+    """A path's options. It records which ones were read, so that an unused one is refused."""
 
     given: str = ""  # the path, with its options
     values: dict[str, str] = field(default_factory=dict)
@@ -30,15 +30,19 @@ class Options:
         self._asked.add(name)
         return self.values.get(name)
 
+    def is_none(self, name: str) -> bool:
+        """Return whether the option is `none`, which suits every layout."""
+        return self.values.get(name) == NONE and bool(self[name])
+
     def listed(self, name: str) -> list[str]:
         return value.split("+") if (value := self[name]) else []
 
     def renamed_splits(self) -> dict[str, str]:
-        """Give the split of each folder or cell that the options name, in lower case."""
+        """Map each name in `train=`, `val=` and `test=`, in lower case, to its split."""
         return {name.casefold(): split for split in _SPLITS for name in self.listed(split)}
 
     def choices(self, changes: Iterable[str]) -> str:
-        """Word a remedy: the path as it would be given for each of several readings."""
+        """Return a remedy for a refusal: one line to type for each of these added options."""
         lines = "".join(f"\n  {shlex.quote(f'{self.given}:{change}')}" for change in changes)
         return f"Say which is meant, by giving the path as:{lines}"
 

@@ -32,7 +32,7 @@ def in_storage_order(table: pa.Table, rows: int) -> list[pa.Table]:
 
 
 def passes(root: Location, table: pa.Table, rows: int) -> list[pa.Table]:
-    """Cut the table into parts of at least so many rows, such that no bytes are read twice.
+    """Cut the table into parts of about `rows` rows, so that no file's bytes are read twice.
 
     A Parquet file is cut between its row groups, and a compressed tar nowhere.
     """
@@ -69,24 +69,24 @@ def read_images(
     root: Location, rows: pa.Table, decode: Callable[[bytes], T], threads: int = 1
 ) -> Read[T]:
     """Return the rows that could be read, what `decode` made of each, and those that could not."""
-    return _decoded(rows, _contents(root, rows), decode, threads)
+    return _decode_all(rows, _contents(root, rows), decode, threads)
 
 
 def read_in_steps(
     root: Location, rows: pa.Table, decode: Callable[[bytes], T], step: int, threads: int
 ) -> Iterator[tuple[pa.Table, Read[T]]]:
-    """Read one of the `passes`. Yield so many rows at a time, and what `read_images` would give."""
+    """Read one of the `passes` in pieces of `step` rows. Yield each piece and its images."""
     contents = _contents(root, rows)
-    for number, own in enumerate(pieces(rows, step)):
-        taken = ((row - number * step, content) for row, content in islice(contents, len(own)))
-        yield own, _decoded(own, taken, decode, threads)
+    for number, piece in enumerate(pieces(rows, step)):
+        taken = ((row - number * step, content) for row, content in islice(contents, len(piece)))
+        yield piece, _decode_all(piece, taken, decode, threads)
 
 
-def _decoded(
+def _decode_all(
     rows: pa.Table, contents: Iterable[Content], decode: Callable[[bytes], T], threads: int
 ) -> Read[T]:
-    def attempt(found: Content) -> tuple[int, T | UnreadableImage]:
-        row, content = found
+    def attempt(fetched: Content) -> tuple[int, T | UnreadableImage]:
+        row, content = fetched
         try:
             return row, content if isinstance(content, UnreadableImage) else decode(content)
         except UnreadableImage as error:
@@ -95,7 +95,7 @@ def _decoded(
     decoded: dict[int, T] = {}
     skipped = []
     ids = rows["id"].to_pylist()
-    with warnings.catch_warnings():  # Threads that each silence Pillow would leave it so.
+    with warnings.catch_warnings():  # It restores the filters that the threads change.
         for row, result in ahead(attempt, contents, threads):
             if isinstance(result, UnreadableImage):
                 skipped.append(Skipped(ids[row], str(result)))
@@ -129,7 +129,8 @@ def _contents(root: Location, rows: pa.Table) -> Iterator[Content]:
             return row, UnreadableImage("the file does not exist")
         # A refused or failed read says nothing about the image, and must not be cached.
         try:
-            return row, (root / file.path).read_bytes()
+            with (root / file.path).open() as stream:
+                return row, stream.read()
         except PermissionError:
             raise InputError(f"{root / file.path}: no permission to read it. Grant it.") from None
 

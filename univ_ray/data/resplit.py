@@ -14,24 +14,25 @@ from univ_ray.data.splits import VALIDATION_SHARE
 
 @dataclass(frozen=True)
 class Resplit(Shards):
-    """Stored shards whose rows count for other splits."""
+    """A view of stored shards in which the rows are assigned to other splits."""
 
     stored: Shards
     selected: Mapping[tuple[str, str], np.ndarray]  # the rows, by file and new split
 
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
-        own = self.selected[piece.file, piece.split][piece.start : piece.stop]
-        rows, content = self.stored.read(piece._replace(start=0, stop=int(own[-1]) + 1))
-        splits = pa.array([piece.split] * len(own))
-        return rows.take(own).drop_columns("split").append_column("split", splits), content[own]
+        positions = self.selected[piece.file, piece.split][piece.start : piece.stop]
+        rows, content = self.stored.read(piece._replace(start=0, stop=int(positions[-1]) + 1))
+        splits = pa.array([piece.split] * len(positions))
+        rows = rows.take(positions).drop_columns("split").append_column("split", splits)
+        return rows, content[positions]
 
     def listing(self) -> pa.Table:
         tables = []
         for piece in self.pieces:
-            own = self.selected[piece.file, piece.split][piece.start : piece.stop]
-            whole = piece._replace(start=0, stop=int(own[-1]) + 1)
-            rows = replace(self.stored, pieces=(whole,)).listing().take(own)
-            tables.append(with_column(rows, "split", pa.repeat(piece.split, len(own))))
+            positions = self.selected[piece.file, piece.split][piece.start : piece.stop]
+            whole = piece._replace(start=0, stop=int(positions[-1]) + 1)
+            rows = replace(self.stored, pieces=(whole,)).listing().take(positions)
+            tables.append(with_column(rows, "split", pa.repeat(piece.split, len(positions))))
         return pa.concat_tables(tables)
 
 
@@ -46,8 +47,10 @@ def without_test(
         groups = groups[shards.of("train").listing()["row"].to_numpy()]
     drawn = stratified_choice(strata, VALIDATION_SHARE, np.random.default_rng(0), groups)
     selected = {(piece.file, "test"): np.arange(piece.stop) for piece in shards.of("val").pieces}
-    for piece, own in zip(train, np.split(drawn, np.cumsum([p.stop for p in train])), strict=False):
-        selected[piece.file, "train"] = np.flatnonzero(~own)
-        selected[piece.file, "val"] = np.flatnonzero(own)
+    for piece, is_val in zip(
+        train, np.split(drawn, np.cumsum([p.stop for p in train])), strict=False
+    ):
+        selected[piece.file, "train"] = np.flatnonzero(~is_val)
+        selected[piece.file, "val"] = np.flatnonzero(is_val)
     pieces = tuple(Piece(*where, 0, len(rows)) for where, rows in selected.items() if len(rows))
     return Resplit(shards.folder, shards.codec, pieces, shards, selected)

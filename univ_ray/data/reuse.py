@@ -18,7 +18,7 @@ class Earlier:
     pieces: tuple[Piece, ...]
 
     def cells(self, column: str, positions: np.ndarray) -> pa.ChunkedArray | None:
-        """Read the cells at those of the positions that it has, in their order."""
+        """Read a column's cells at these positions, in order. Positions of -1 are skipped."""
         positions = positions[positions >= 0]
         if not len(positions):
             return None
@@ -32,7 +32,7 @@ class Earlier:
         return pa.concat_tables(parts)[column].take(np.argsort(np.argsort(homes, kind="stable")))
 
 
-def interleaved(positions: np.ndarray, old: pa.ChunkedArray | None, new: pa.Array) -> pa.Array:
+def interleave(positions: np.ndarray, old: pa.ChunkedArray | None, new: pa.Array) -> pa.Array:
     """Put the cells that were taken over and the new ones in the order of `positions`."""
     if old is None:
         return new

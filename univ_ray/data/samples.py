@@ -1,5 +1,7 @@
 """The table of samples that every layout is read into."""
 
+from __future__ import annotations
+
 import hashlib
 import itertools
 import posixpath
@@ -8,24 +10,26 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from univ_ray.data.tables import column_name, composed
+from univ_ray.data.pixel_scale import PixelScale
+from univ_ray.data.tables import normalize_unicode
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
+
+if TYPE_CHECKING:
+    from univ_ray.migrate import EarlierStore
 
 MAX_CLASSES = 100_000
 INDICES = pa.list_(pa.int32())  # the type of `labels` and `ignored`
 UNSPLIT = "unsplit"
 SPLITS = ("train", "val", "test")
 SPLIT_COLUMNS = ("split", "set", "subset", "partition")
-_LISTED = ("id", "split", "labels", "ignored", "file", "stamp", "part")
 _KEYED = ("id", "split", "labels", "ignored", "content", "group")
-_GROUP_COLUMN = re.compile("(group|patient|subject|camera|video)(id)?")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -65,19 +69,16 @@ class Samples:
     """A data set's names and labels, no pixels. Labels index `classes`."""
 
     root: Location
-    table: pa.Table  # `_LISTED`, `group_name`, and what `contents` and `groups` add
+    table: pa.Table  # the columns of `collect`, and those that `contents` and `groups` add
     classes: tuple[str, ...]
     task: Task
     skipped: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # what makes its scores less than they seem
-    pixel_max: float | None = None  # white, in its 16-bit and floating-point files
-    # If not, it is keyed, split and shuffled by its listing alone, as version 0.1.0 did.
-    by_content: bool = False
+    pixel_scale: PixelScale | None = None  # of its scientific images
     how: str = ""  # completes "It is read"
-    spellings: tuple[
-        str, ...
-    ] = ()  # of the classes, in their own Unicode form, as 0.1.0 keyed them
+    infer_groups: bool = True  # from its paths; PATH:group=none turns that off
+    earlier: EarlierStore | None = None  # what an earlier release left in the job's stage store
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -91,11 +92,13 @@ class Samples:
         """Say how it was read, and what that gave."""
         counts = Counter(self.table["split"].to_pylist())
         splits = ", ".join(f"{counts[split]:,} {split}" for split in SPLITS if counts[split])
-        kind = " that may come together" * (self.task != "single-label")
-        classes = f" in {len(self.classes):,} classes{kind}" * bool(self.classes)
-        left_out = f"; {len(self.skipped):,} left out" * bool(self.skipped)
-        found = f"{len(self):,} images{classes} ({splits or 'no splits'}){left_out}"
-        return f"{name} is read {self.how}: {found}."
+        text = f"{name} is read {self.how}: {len(self):,} images"
+        if self.classes:
+            text += f" in {len(self.classes):,} classes"
+            if self.task != "single-label":
+                text += " that may come together"
+        left_out = f"; {len(self.skipped):,} left out" if self.skipped else ""
+        return f"{text} ({splits or 'no splits'}){left_out}."
 
     def splits(self) -> np.ndarray:
         return self.table["split"].to_numpy().astype("U7")
@@ -103,11 +106,16 @@ class Samples:
     @cached_property
     def fingerprint(self) -> str:
         """A hash that changes with an image, a label or a split, and not when the folder moves."""
-        is_released = not self.by_content and len(self.spellings) == len(self.classes)
-        classes = self.spellings if is_released else self.classes
-        hasher = hashlib.sha256(repr((classes, self.task)).encode())
-        keyed = _KEYED if self.by_content else _LISTED
-        table = self.table.select([name for name in self.table.column_names if name in keyed])
+        return self._hash(_KEYED)
+
+    @cached_property
+    def scoring_fingerprint(self) -> str:
+        """A hash that also changes with the rows that may be scored, and their given labels."""
+        return self.fingerprint[:32] + self._hash(("trained_on", "given_labels"))[:32]
+
+    def _hash(self, columns: Sequence[str]) -> str:
+        hasher = hashlib.sha256(repr((self.classes, self.task)).encode())
+        table = self.table.select([name for name in self.table.column_names if name in columns])
         for batch in table.combine_chunks().to_batches(65536):
             hasher.update(repr(batch.to_pydict()).encode())
         return hasher.hexdigest()
@@ -124,20 +132,29 @@ class Listing:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def has_splits(self) -> bool:
+        return any(sample.split != UNSPLIT for sample in self.samples)
+
+    def set_splits(self, splits: Sequence[str]) -> None:
+        pairs = zip(self.samples, splits, strict=True)
+        self.samples = [sample._replace(split=split) for sample, split in pairs]
+
 
 def collect(root: Location, listing: Listing) -> Samples:
     rows = sorted(listing.samples, key=lambda sample: sample.id)
     if not rows:
         raise InputError(f"{root}: no labelled images found. See docs/data.md for the layouts.")
-    for one, other in itertools.pairwise(rows):
-        if one.id == other.id:
+    for first, other in itertools.pairwise(rows):
+        if first.id == other.id:
             raise InputError(
-                f"{root}: {one.id!r} is listed twice ({one.split}, {other.split}). Keep one."
+                f"{root}: {first.id!r} is listed twice ({first.split}, {other.split}). Keep one."
             )
     spellings = sorted({name for row in rows for name in (*row.labels, *row.ignored)})
-    classes = {name: place for place, name in enumerate(dict.fromkeys(map(composed, spellings)))}
+    classes = {
+        name: place for place, name in enumerate(dict.fromkeys(map(normalize_unicode, spellings)))
+    }
     check_class_count(root, len(classes))
-    index = {name: classes[composed(name)] for name in spellings}
+    index = {name: classes[normalize_unicode(name)] for name in spellings}
     columns = {
         "id": [row.id for row in rows],
         "split": [row.split for row in rows],
@@ -149,19 +166,17 @@ def collect(root: Location, listing: Listing) -> Samples:
         "group_name": [row.group for row in rows],
     }
     remarks = tuple(listing.skipped), tuple(listing.notes), tuple(listing.warnings)
-    found = Samples(root, pa.table(columns), tuple(classes), listing.task, *remarks)
-    return replace(found, how=listing.how, spellings=tuple(spellings))
+    return Samples(root, pa.table(columns), tuple(classes), listing.task, *remarks, how=listing.how)
 
 
-def merged(first: Samples, second: Samples) -> Samples:
+def merge_samples(first: Samples, second: Samples) -> Samples:
     """Merge two single-label data sets. Classes of the same name become one class."""
     if first.root.scheme != second.root.scheme:
         raise InputError(f"{second.root}: it must be on the same file system as {first.root}.")
     classes = sorted({*first.classes, *second.classes})
-    by_content = first.by_content or second.by_content
     tables = []
     for samples in (first, second):
-        table = samples.table
+        table = samples.table.drop_columns({"given_labels"} & set(samples.table.column_names))
         renumbered = np.searchsorted(classes, samples.classes).astype(np.int32)
         labels = renumbered[single_labels(table)]
         offsets = np.arange(len(table) + 1)
@@ -170,12 +185,11 @@ def merged(first: Samples, second: Samples) -> Samples:
             paths = [(second.root / file).path for file in table["file"].to_pylist()]
             depth = "../" * (first.root.path.strip("/").count("/") + 1)
             files = pa.array([depth + path.lstrip("/") for path in paths])
-            prefix = "(added)" if by_content else str(second.root)
-            ids = pc.binary_join_element_wise(prefix, table["id"], "/")
+            ids = pc.binary_join_element_wise("(added)", table["id"], "/")
             table = with_column(with_column(table, "file", files), "id", ids)
         tables.append(table)
     both = Samples(first.root, pa.concat_tables(tables), tuple(classes), first.task)
-    return replace(both, by_content=by_content, pixel_max=first.pixel_max or second.pixel_max)
+    return replace(both, pixel_scale=first.pixel_scale or second.pixel_scale, earlier=first.earlier)
 
 
 def with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
@@ -183,17 +197,6 @@ def with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
     if name not in table.column_names:
         return table.append_column(name, column)
     return table.set_column(table.column_names.index(name), name, column)
-
-
-def group_column(names: Sequence[str], wanted: str | None) -> int | None:
-    """Find the column of groups: the `wanted` one, or else one with a usual name."""
-    plain = list(map(column_name, names))
-    found = (
-        index
-        for index, name in enumerate(plain)
-        if (name == column_name(wanted) if wanted else _GROUP_COLUMN.fullmatch(name))
-    )
-    return next(found, None)
 
 
 def check_class_count(where: Location, count: int) -> None:
@@ -217,8 +220,8 @@ def parse_split(cell: object, where: str) -> str:
 def split_within(name: str) -> str | None:
     """Find the split in a name such as `seg_train`, `instances_val2017` or `test-00000.parquet`."""
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    found = list(filter(None, map(split_named, words)))
-    return "train" if found == ["train", "val"] else next(reversed(found), None)
+    splits = list(filter(None, map(split_named, words)))
+    return "train" if splits == ["train", "val"] else next(reversed(splits), None)
 
 
 def split_of_file(path: str) -> str:

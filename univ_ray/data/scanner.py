@@ -1,4 +1,4 @@
-"""Who reads all of a data set while a job plans, and where what they found is remembered."""
+"""Reading a whole data set in parallel while a job plans, and where the results are cached."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -28,40 +28,54 @@ class Scanner:
     resources: ResourceSettings = ResourceSettings()  # noqa: RUF009  It is frozen.
 
     def memory(self, key: object, suffix: str, is_large: bool) -> Location:
-        """Name a file to remember in. The next job on a cluster may have another driver."""
+        """Return the cache file for a key. A cluster's is in the store, for the next driver."""
         in_store = self.store and is_large and (self.store.scheme or on_a_cluster())
         home = self.store if self.store and in_store else Location.of(user_cache())
         return home / f"contents/{digest(key)}.{suffix}"
 
     def map(
-        self, function: Callable[[Any], T], items: Sequence[Any], root: Location, is_large: bool
+        self,
+        function: Callable[[Any], T],
+        items: Sequence[Any],
+        root: Location,
+        is_large: bool,
+        load: Callable[[Any], Any] = lambda item: item,
     ) -> Iterator[T]:
-        """Call the function on parts of the set at `root`, in order, and show the progress."""
+        """Call the function on parts of the set at `root`, in order, and show the progress.
+
+        `load` turns an item into the function's argument, on the driver, shortly before its turn.
+        """
         with Progress() as progress:
             if is_large and len(items) > 1 and not (is_named(root) and on_a_cluster()):
-                results = self._on_workers(function, items, root, progress)
+                results = self._on_workers(function, items, load, root, progress)
             else:
-                results = ahead(function, items, self.resources.cpus or os.cpu_count() or 1)
+                threads = self.resources.cpus or os.cpu_count() or 1
+                results = ahead(function, map(load, items), threads)
             for done, result in enumerate(results, start=1):
                 progress.show(done / len(items), [(f"scan {root.name}", done / len(items))])
                 yield result
 
     def _on_workers(
-        self, function: Callable[[Any], T], items: Sequence[Any], root: Location, progress: Progress
+        self,
+        function: Callable[[Any], T],
+        items: Sequence[Any],
+        load: Callable[[Any], Any],
+        root: Location,
+        progress: Progress,
     ) -> Iterator[T]:
         with session(self.resources, Demand(len(items), gpu=False)) as plan:
             check_cluster(None, [root], plan, progress.note)
             step = _PER_CORE * plan.capacity  # Ray Data holds several copies of what it is given.
             for start in range(0, len(items), step):
-                own = items[start : start + step]
-                for result in map_items(own, partial(_or_refusal, function), cpus=1):
+                batch = [load(item) for item in items[start : start + step]]
+                for result in map_items(batch, partial(_return_refusal, function), cpus=1):
                     if isinstance(result, InputError):
                         raise result
                     yield result
 
 
-def _or_refusal(function: Callable[[Any], T], item: Any) -> T | InputError:
-    """Return a refusal, which Ray Data would bury in its own error."""
+def _return_refusal(function: Callable[[Any], T], item: Any) -> T | InputError:
+    """Call the function, and return an InputError that Ray Data would bury in its own error."""
     try:
         return function(item)
     except InputError as error:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from PIL import Image
 
-from univ_ray.data.draws import mixed
+from univ_ray.data.draws import rehash
 from univ_ray.data.images import ArrayT, View, square_of
 from univ_ray.data.samples import Samples
 from univ_ray.storage import Location
@@ -25,6 +25,9 @@ COLUMNS = ["row", "id", "split", "labels", "ignored"]
 _SHARD_BYTES = 32 * 2**20
 _JPEG_RATIO = 6
 _MOST_RAW_SIDE = 96
+# Up to this side, images are stored as they are seen and augmented by whole-pixel shifts.
+SMALL_IMAGE = 64
+_CROP_SHARE = 0.875  # as is usual on ImageNet
 _MOST_RAW_BYTES = 2**30
 _FINE = 95  # a quality of JPEG
 
@@ -38,24 +41,22 @@ class Codec:
     column: ClassVar[str] = "image"
     view: View
     jpeg: bool = False
-    whole: bool = False  # JPEG files keep the image's shape, and not only its central square
     quality: int = 90
     always_keyed = "jpeg"
 
     @classmethod
     def for_training(cls, view: View, samples: Samples) -> Codec:
-        """Keep a margin for crops. Where there is room for them, it is large, and so JPEG."""
-        stored = View(max(view.size, view.resize), view.resize, view.interpolation, view.squash)
-        jpeg = view.resize > _MOST_RAW_SIDE
-        # A set that 0.1.0 ingested keeps its squares, and so its networks.
-        whole = jpeg and samples.by_content and not view.squash and view.resize >= view.size
-        return cls(stored, jpeg, whole)
+        """Store a source's images. Large ones are stored larger, to leave room for random crops."""
+        side = max(view.size, view.resize)
+        if view == view.uncropped() and side > SMALL_IMAGE:
+            view = replace(view, resize=(side := round(side / _CROP_SHARE)))
+        return cls(replace(view, size=side), jpeg=view.resize > _MOST_RAW_SIDE)
 
     @classmethod
     def for_features(cls, view: View, samples: Samples) -> Codec:
-        """Keep the very pixels that a network sees, unless they would take gigabytes."""
+        """Store the network's input pixels without loss, or as JPEG if they take gigabytes."""
         is_large = len(samples) * cls(view).row_bytes > _MOST_RAW_BYTES
-        jpeg = is_large and view.size > _MOST_RAW_SIDE and samples.by_content
+        jpeg = is_large and view.size > _MOST_RAW_SIDE
         return cls(view, jpeg=True, quality=_FINE) if jpeg else cls(view)
 
     @property
@@ -67,7 +68,7 @@ class Codec:
         return min(1024, _SHARD_BYTES * (_JPEG_RATIO if self.jpeg else 1) // self.row_bytes)
 
     def encode(self, content: bytes) -> bytes:
-        pixels = self.view.read_whole(content) if self.whole else self.view.read(content)
+        pixels = self.view.read(content)
         return as_jpeg(pixels, self.quality) if self.jpeg else pixels.tobytes()
 
     def decode(self, column: pa.ChunkedArray) -> np.ndarray:
@@ -203,7 +204,7 @@ class Shards:
     def row_bytes(self) -> int:
         return self.codec.row_bytes
 
-    def undecoded(self) -> Shards:
+    def without_decoding(self) -> Shards:
         codec = self.codec
         is_jpeg = isinstance(codec, Codec) and codec.jpeg
         return replace(self, codec=JpegFiles(**vars(codec))) if is_jpeg else self
@@ -217,14 +218,15 @@ class Shards:
         return replace(self, pieces=order).span(rank * rows, rows)
 
     def span(self, first: int, rows: int) -> Shards:
-        own = []
+        """Select `rows` consecutive rows, starting at row `first`."""
+        spanned = []
         position = -first
         for piece in self.pieces:
             start, stop = max(0, -position), min(piece.stop, rows - position)
             if start < stop:
-                own.append(piece._replace(start=start, stop=stop))
+                spanned.append(piece._replace(start=start, stop=stop))
             position += piece.stop
-        return replace(self, pieces=tuple(own))
+        return replace(self, pieces=tuple(spanned))
 
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
         """Read the piece's rows and their images or features."""
@@ -258,8 +260,8 @@ class FusedShards(Shards):
 
     def read(self, piece: Piece) -> tuple[pa.Table, np.ndarray]:
         # By position: networks that see other image sizes have their rows cut into other shards.
-        before = itertools.takewhile(lambda own: own.file != piece.file, self.members[0].pieces)
-        first = sum(own.stop for own in before) + piece.start
+        before = itertools.takewhile(lambda other: other.file != piece.file, self.members[0].pieces)
+        first = sum(other.stop for other in before) + piece.start
         spans = (member.span(first, piece.stop - piece.start) for member in self.members)
         tables, parts = zip(*(span.read_all() for span in spans), strict=True)
         return tables[0], fuse(parts, self.normalize)
@@ -314,15 +316,13 @@ def fuse(features: Sequence[ArrayT], normalize: bool, library: Any = np) -> Arra
     return library.concatenate(list(features), 1)
 
 
-def shuffled(samples: Samples, seed: int) -> pa.Table:
+def shuffle_samples(samples: Samples, seed: int) -> pa.Table:
     """Put the samples in their stored order, numbered by `row`.
 
     Shuffling the listing gives a global shuffle without moving a pixel twice.
     """
-    if samples.by_content:  # So rows keep their order when others come or go.
-        order = np.argsort(mixed(samples.table["content"].to_numpy(), seed), kind="stable")
-    else:
-        order = np.random.default_rng(seed).permutation(len(samples))
+    # By their hashes, so that rows keep their order when others come or go.
+    order = np.argsort(rehash(samples.table["content"].to_numpy(), seed), kind="stable")
     unneeded = {"sketch", "group_name"}.intersection(samples.table.column_names)
     order = order[pc.sort_indices(samples.table["split"].take(order)).to_numpy()]
     table = samples.table.drop_columns(unneeded).take(order)

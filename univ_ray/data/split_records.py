@@ -1,15 +1,13 @@
-"""What a stage store remembers of splits: each image's own, and the sets that 0.1.0 ingested."""
+"""A stage store's record of each image's split, so that none moves when a data set changes."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from univ_ray.errors import InputError, check_format
-from univ_ray.runtime.locks import in_turn
-from univ_ray.runtime.stages import finished_in
+from univ_ray.runtime.locks import wait_for_lock
 from univ_ray.storage import Location, digest
 
 SPLITS_FORMAT = 1
@@ -23,12 +21,6 @@ class SplitRecords:
 
     store: Location | None
     _unsaved: dict[str, pa.Table] = field(default_factory=dict)
-
-    @cached_property
-    def released(self) -> set[str]:
-        """The fingerprints of the data sets that version 0.1.0 ingested here."""
-        markers = finished_in(self.store / "ingest").values() if self.store else ()
-        return {marker["inputs"]["data"] for marker in markers if "files" not in marker}
 
     def read(self, key: object) -> pa.Table | None:
         return _read(self.store / f"splits/{digest(key)}.parquet") if self.store else None
@@ -48,7 +40,7 @@ class SplitRecords:
 
     def save(self) -> None:
         assert self.store
-        with in_turn(self.store, "splits", lambda: None):  # Another job may share the store.
+        with wait_for_lock(self.store, "splits", lambda: None):  # Another job may share the store.
             for name, table in self._unsaved.items():
                 file = self.store / f"splits/{name}.parquet"
                 if table.column_names == _REMEMBERED:

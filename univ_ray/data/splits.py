@@ -1,22 +1,22 @@
-"""Completing the splits that a data set came with, for its role as a source or a target."""
+"""Completing the splits of a scanned and grouped data set, for its role as a source or a target."""
 
-import os
-import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from univ_ray.data.copies import copy_sets
-from univ_ray.data.draws import stable_choice, stratified_choice
+from univ_ray.data.copies import copies_of
+from univ_ray.data.draws import stable_choice, strata_of
 from univ_ray.data.samples import UNSPLIT, Samples, single_labels, with_column
+from univ_ray.data.scanner import Scanner
 from univ_ray.errors import InputError, some
-from univ_ray.storage import Location
 
 TEST_SHARE = 0.3
 VALIDATION_SHARE = 0.2
 SOURCE_VALIDATION_SHARE = 0.1
+MOST_HELD_OUT = 20_000  # of a cross-validated target
 
 
 def as_target(samples: Samples, seed: int) -> Samples:
@@ -26,11 +26,35 @@ def as_target(samples: Samples, seed: int) -> Samples:
     if "test" not in splits and "val" in splits:
         splits[splits == "val"] = "test"
         notes.append("It has no test split, so its validation split is the test split.")
+    draws_test = "test" not in splits
     notes += hold_out(samples, splits, {"test": TEST_SHARE, "val": VALIDATION_SHARE}, seed)
+    if draws_test and "test" in splits and "val" not in splits:
+        # By chance the test split took all but one image of each tiny class, so it gives some back.
+        test = np.flatnonzero(splits == "test")
+        table, strata = samples.table.take(test), strata_of(samples)[test]
+        splits[test[stable_choice(table, strata, "val", VALIDATION_SHARE, seed)]] = "val"
     return _with_splits(samples, splits, notes)
 
 
-def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> Samples:
+def as_cross_validated(samples: Samples, seed: int) -> Samples:
+    """Split a target that was given no splits into train and val. Its classifier learns from both.
+
+    No network is tuned on val, so a tuned one can be scored there. Val is drawn as `as_target`
+    draws its test split, so that another job can score that network too. Val may be empty.
+    """
+    table = samples.table
+    if "remembered" in table.column_names:
+        as_drawn = pc.replace_substring(table["remembered"], "val", "test")
+        table = with_column(table, "remembered", as_drawn)
+    share = min(TEST_SHARE, MOST_HELD_OUT / len(samples))
+    is_held_out = stable_choice(table, strata_of(samples), "test", share, seed)
+    note = "It has no test split, so it is cross-validated, and every label is learnt from."
+    return _with_splits(samples, np.where(is_held_out, "val", "train"), [note], needs_val=False)
+
+
+def as_source(
+    samples: Samples, seed: int, targets: Iterable[Samples] = (), scanner: Scanner | None = None
+) -> Samples:
     """Split into train and val. The source's val split is reported, and guides no choice."""
     if samples.task != "single-label":
         raise InputError(
@@ -39,15 +63,12 @@ def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> S
         )
     splits = _given_splits(samples)
     notes = []
-    if (leaked := (splits == "train") & held_out_by(samples, targets)).any():
+    if (leaked := (splits == "train") & mask_held_out(samples, targets, scanner)).any():
         samples = replace(samples, table=samples.table.filter(~leaked))
         splits = splits[~leaked]
         notes.append(f"As the source, it leaves out {leaked.sum():,} that a target holds out.")
         if "train" not in splits:
-            raise InputError(
-                f"{samples.root}: a target is scored on all of its images, so none is left to "
-                "train on. Give another source."
-            )
+            raise no_source_left(samples)
     if "val" not in splits and "test" in splits:
         splits[splits == "test"] = "val"
         notes.append("It has no validation split, so its test split is the validation split.")
@@ -58,28 +79,68 @@ def as_source(samples: Samples, seed: int, targets: Iterable[Samples] = ()) -> S
     return samples
 
 
-def as_examples(samples: Samples, targets: Iterable[Samples] = ()) -> Samples:
-    """Keep what concept detectors learn from: the training images that no target holds out."""
-    free = ~held_out_by(samples, targets)
-    table = samples.table.filter(free & (_given_splits(samples) == "train"))
+def as_examples(
+    samples: Samples, targets: Iterable[Samples] = (), scanner: Scanner | None = None
+) -> Samples:
+    """Keep the training images that no target holds out, all as one split."""
+    is_free = ~mask_held_out(samples, targets, scanner)
+    table = samples.table.filter(is_free & (_given_splits(samples) == "train"))
     return replace(samples, table=with_column(table, "split", pa.repeat("train", len(table))))
 
 
-def held_out_by(samples: Samples, targets: Iterable[Samples]) -> np.ndarray:
-    """Mark the images that are in a target's val or test split, or are copies of such."""
+def mask_held_out(
+    samples: Samples, targets: Iterable[Samples], scanner: Scanner | None = None
+) -> np.ndarray:
+    """Mask the images that a target's val or test split holds, with their copies and groups.
 
-    def places(root: Location, table: pa.Table) -> Iterator[tuple[str, int | None]]:
-        folder = root.path if root.scheme else os.path.realpath(root.path)
-        for file, part in zip(table["file"].to_pylist(), table["part"].to_pylist(), strict=True):
-            yield posixpath.normpath(posixpath.join(folder, file)), part
+    A group of the same name in two data sets is taken for the same patient.
+    """
+    held_out = []
+    whole: set[str] = set()
+    divided: set[str] = set()
+    for target in targets:
+        is_train, names = target.splits() == "train", target.table["group_name"].to_numpy()
+        held_out.append(replace(target, table=target.table.filter(~is_train)))
+        whole |= set(names[~is_train]) - set(names[is_train]) - {""}
+        divided |= set(names[~is_train]) & set(names[is_train]) - {""}
+    if not held_out:
+        return np.zeros(len(samples), bool)
+    pictures, groups = (samples.table[name].to_numpy() for name in ("picture", "group"))
+    in_whole, in_divided = (
+        pc.is_in(samples.table["group_name"], pa.array(chosen, pa.string())).to_numpy()
+        for chosen in (whole, divided)
+    )
+    is_copy = np.isin(pictures, pictures[copies_of(samples, held_out, scanner)])
+    # A group that the target's own splits divide is never scored, so the rest of it may stay.
+    return is_copy | np.isin(groups, groups[in_whole | (is_copy & ~in_divided)])
 
-    held = [(target.root, target.table.filter(target.splits() != "train")) for target in targets]
-    if "content" in samples.table.column_names:
-        tables = [samples.table, *(table for _, table in held)]
-        sets = copy_sets(pa.concat_tables(t.select(["content", "sketch"]) for t in tables))
-        return np.isin(sets[: len(samples)], sets[len(samples) :])
-    known = {place for root, table in held for place in places(root, table)}
-    return np.array([place in known for place in places(samples.root, samples.table)])
+
+def for_joint_tuning(
+    targets: Mapping[str, Samples], scanner: Scanner | None = None
+) -> dict[str, Samples]:
+    """Move to val each target's training images that another target holds out.
+
+    One network is tuned on all the targets' train splits. Classifiers learn from val too, so no
+    label is lost.
+    """
+    result = dict(targets)
+    for name, target in targets.items():
+        others = [other for other in targets.values() if other is not target]
+        splits = target.splits()
+        is_moved = (splits == "train") & mask_held_out(target, others, scanner)
+        splits[is_moved] = "val"
+        if is_moved.any() and np.sum(splits == "train") > 1:
+            note = f"No network is tuned on {is_moved.sum():,} that another target holds out."
+            table = with_column(target.table, "split", pa.array(splits.tolist()))
+            result[name] = replace(target, table=table, notes=(*target.notes, note))
+    return result
+
+
+def no_source_left(source: Samples) -> InputError:
+    return InputError(
+        f"{source.root}: a target is scored on all of its images or their groups, so none is left "
+        "to train on. Give another source or, if the groups are wrong, add :group=none to its path."
+    )
 
 
 def _given_splits(samples: Samples) -> np.ndarray:
@@ -100,34 +161,22 @@ def _given_splits(samples: Samples) -> np.ndarray:
 def hold_out(
     samples: Samples, splits: np.ndarray, shares: Mapping[str, float], seed: int
 ) -> list[str]:
-    """Draw each missing split out of the training rows, in place, and describe it."""
-    rng = np.random.default_rng(seed)
+    """Draw each missing split out of the training rows of `splits`, in place. Return notes."""
     notes = []
     for name, share in shares.items():
         if name in splits:
             continue
         train = np.flatnonzero(splits == "train")
         strata = strata_of(samples)[train]
-        if samples.by_content:
-            chosen = stable_choice(samples.table.take(train), strata, name, share, seed)
-        else:
-            chosen = stratified_choice(strata, share, rng)
+        chosen = stable_choice(samples.table.take(train), strata, name, share, seed)
         splits[train[chosen]] = name
         notes.append(f"Its {name} split is drawn: about {share:.0%} of the training images.")
     return notes
 
 
-def strata_of(samples: Samples) -> np.ndarray:
-    """Give each image's class or, where it has several, the rarest."""
-    labels = single_labels(samples.table)
-    if samples.task == "single-label":
-        return labels if samples.classes else np.zeros(len(samples), int)
-    counts = np.bincount(labels)
-    rows = samples.table["labels"].to_pylist()
-    return np.array([min(row, key=counts.__getitem__, default=-1) for row in rows])
-
-
-def _with_splits(samples: Samples, splits: np.ndarray, notes: list[str]) -> Samples:
+def _with_splits(
+    samples: Samples, splits: np.ndarray, notes: list[str], needs_val: bool = True
+) -> Samples:
     root = samples.root
     table = samples.table
     if len(samples.classes) < 2:
@@ -142,7 +191,7 @@ def _with_splits(samples: Samples, splits: np.ndarray, notes: list[str]) -> Samp
             f"{root}: no training images for {some(untrained)}. Classes are matched by name: "
             "spell each the same in every split, or remove it."
         )
-    if "val" not in splits:
+    if needs_val and "val" not in splits:
         raise InputError(
             f"{root}: too few images to hold some out. Give each class at least 3 that are "
             "neither copies of each other nor in one group."

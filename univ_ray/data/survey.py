@@ -1,9 +1,9 @@
-"""What a data set really holds, found by decoding all of it."""
+"""The counts, faults and sheets of sample images that `inspect` and `search` show."""
 
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image, ImageDraw
 
-from univ_ray.data.audit import audited, clashing, copies_in
+from univ_ray.data.audit import audit, copies_in, with_conflicting_labels
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.data.contents import pixel_max_of
+from univ_ray.data.contents import choose_pixel_scale
 from univ_ray.data.images import View
 from univ_ray.data.reading import read_images
 from univ_ray.data.samples import SPLITS, UNSPLIT, Samples, Skipped
@@ -40,26 +40,28 @@ def survey(listing: Samples, catalogue: Catalogue | None = None) -> dict[str, An
         for label in row["labels"]:
             counts[samples.classes[label]][row["split"]] += 1
 
-    def described(sets: Iterable[list[dict]]) -> list[list[dict]]:
+    def describe(sets: Iterable[list[dict]]) -> list[list[dict]]:
         return [[{"path": row["id"], "split": row["split"]} for row in same] for same in sets]
 
     copies = copies_in(readable)
     judged = samples
-    with contextlib.suppress(InputError):  # It need not be fit for a target.
+    with contextlib.suppress(InputError):  # A set that cannot be split is still inspected.
         judged = replace(as_target(samples, 0), notes=samples.notes)
-    judged = audited(judged)
+    judged = audit(judged)
+    scale = samples.pixel_scale
     return {
         "images": splits.total(),
         "task": samples.task,
         "classes": list(samples.classes),
         "splits": {split: splits[split] for split in (*SPLITS, UNSPLIT) if split in splits},
         "counts": {name: dict(count) for name, count in counts.items()},
-        "skipped": [one._asdict() for one in sorted(skipped)],
-        "duplicates": described(s for s in copies if len({row["split"] for row in s}) > 1),
-        "copies": described(copies),
-        "conflicts": described(clashing(copies)),
+        "skipped": [file._asdict() for file in sorted(skipped)],
+        "duplicates": describe(s for s in copies if len({row["split"] for row in s}) > 1),
+        "copies": describe(copies),
+        "conflicts": describe(with_conflicting_labels(copies)),
         "groups": len(set(samples.table["group_name"].to_pylist()) - {""}),
-        "pixel_max": samples.pixel_max,
+        "pixel_max": max(scale.white) if scale and scale.white else None,
+        "pixel_scale": asdict(scale) if scale else None,
         "notes": list(judged.notes),
         "warnings": list(judged.warnings),
     }
@@ -77,7 +79,7 @@ def contact_sheet(samples: Samples) -> Image.Image:
     columns = min(3, len(shown) // 10 + 1)
     width, height = _PER_CLASS * _TILE + _CAPTION, _TILE + 2 * _CAPTION
     sheet = Image.new("RGB", (columns * width, max(1, -(-len(shown) // columns)) * height), "white")
-    view = View(_TILE, _TILE).ranged(pixel_max_of(samples))
+    view = View(_TILE, _TILE).with_scale(choose_pixel_scale(samples, samples.pixel_scale))
     for position, (label, rows) in enumerate(members.items()):
         left, top = position % columns * width, position // columns * height
         caption = f"{samples.classes[label][:60]} ({len(rows):,})"
@@ -97,7 +99,9 @@ def sheet_of_hits(samples: Samples, hits: Sequence[tuple[str, float]]) -> Image.
     sheet = Image.new("RGB", (across * width, max(1, -(-len(hits) // across)) * height), "white")
     rows = samples.table.filter(pc.field("id").isin(pa.array(dict(hits), pa.string())))
     kept, tiles, _ = read_images(
-        samples.root, rows, View(side, side).ranged(pixel_max_of(samples)).read
+        samples.root,
+        rows,
+        View(side, side).with_scale(choose_pixel_scale(samples, samples.pixel_scale)).read,
     )
     by_id = dict(zip(kept["id"].to_pylist(), tiles, strict=True))
     for position, (name, score) in enumerate(hits):

@@ -1,4 +1,4 @@
-"""The one reader and writer of text tables: manifests, class tables and scores."""
+"""The one reader and writer of tables: manifests, class tables, corrections and scores."""
 
 import csv
 import io
@@ -6,15 +6,18 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from itertools import pairwise
 from typing import NamedTuple
 
-from univ_ray.errors import InputError
+from univ_ray.data.workbooks import is_workbook, parse_workbook
+from univ_ray.errors import InputError, some
 from univ_ray.storage import Location
 
 MAX_TEXT_BYTES = 2**30
 # A comma comes last: it also appears inside names and numbers.
 _SEPARATORS = "\t;,|"
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_WIDE_GAP = r"\s{2,}"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -24,12 +27,11 @@ class Row(NamedTuple):
 
 
 def read_text(file: Location) -> str:
-    if file.required().is_dir():
-        raise InputError(f"{file}: this is a folder, and a text file is needed here.")
-    if file.info().size > MAX_TEXT_BYTES:
-        raise InputError(f"{file}: larger than the limit of 1 GiB for a text file. Split it.")
+    """Read a UTF-8 file. A workbook gives its table, with tabs between the cells."""
+    if is_workbook(file.name):
+        return "\n".join("\t".join(row.cells) for row in _read_only_table(file))
     try:
-        text = file.read_bytes().decode("utf-8-sig")
+        text = _read_bytes(file).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(
             f"{file}: not UTF-8 text (byte {error.start}). Save it as UTF-8."
@@ -51,6 +53,8 @@ def read_rows(file: Location, max_space_columns: int | None = None) -> list[Row]
     Rows are not padded and titles are kept: which row is the header depends on the table's kind.
     Where spaces separate, the last of `max_space_columns` takes the rest of the line.
     """
+    if is_workbook(file.name):
+        return _read_only_table(file)
     text = read_text(file)
     try:
         separator = _find_separator(text)
@@ -59,10 +63,52 @@ def read_rows(file: Location, max_space_columns: int | None = None) -> list[Row]
         raise InputError(f"{file}: not a valid table ({error}). Check its quotes.") from None
     if not rows:
         raise InputError(f"{file}: the file is empty.")
+    if separator == " " and not _have_one_width(rows):
+        aligned = split_aligned(text)
+        rows = aligned if aligned and _have_one_width(aligned) else rows
     if separator == " " and max_space_columns:
         last = max_space_columns - 1
         rows = [Row(line, [*cells[:last], " ".join(cells[last:]).strip()]) for line, cells in rows]
     return _without_empty_columns(rows)
+
+
+def read_sheets(file: Location) -> dict[str, list[Row]]:
+    """Read each sheet of a workbook that holds anything, by its name."""
+    sheets = {}
+    for name, lines in parse_workbook(_read_bytes(file), file).items():
+        rows = [
+            Row(n, list(map(_unescape, cells))) for n, cells in enumerate(lines, 1) if any(cells)
+        ]
+        if rows:
+            sheets[name] = _without_empty_columns(rows)
+    if not sheets:
+        raise InputError(f"{file}: the file is empty.")
+    return sheets
+
+
+def split_aligned(text: str, gap: str = _WIDE_GAP) -> list[Row] | None:
+    """Split columns that are lined up with spaces. Return None if the text has no such columns.
+
+    Cells are separated by `gap`, so they may hold single spaces.
+    """
+    lines = {n: line for n, line in enumerate(text.splitlines(), start=1) if line.strip()}
+    padded_lines = sum(bool(re.search(r"\S  +\S", line)) for line in lines.values())
+    if '"' in text or padded_lines < max(1, len(lines) / 4):
+        return None
+    rows = [Row(n, re.split(gap, line.strip())) for n, line in lines.items()]
+    width = max(len(row.cells) for row in rows)
+    full = [_cell_starts(lines[n], cells) for n, cells in rows if len(cells) == width]
+    starts = [min(places) for places in zip(*full, strict=True)]
+    # In a short row, a cell is empty, or is so long that only one space follows it.
+    for number, cells in rows:
+        line = lines[number]
+        if len(cells) == width:
+            continue
+        if not any(line[start - 1 : start].strip() for start in starts[1:]):
+            cells[:] = [line[a:b].strip() for a, b in pairwise([0, *starts[1:], len(line)])]
+        elif len(line.split()) == width:
+            cells[:] = line.split()
+    return rows
 
 
 def column_name(cell: str) -> str:
@@ -73,33 +119,38 @@ def column_name(cell: str) -> str:
 def named_columns(
     rows: Sequence[Row], titles: Mapping[str, Set[str]], file: Location
 ) -> list[tuple[int, dict[str, str]]]:
-    """List each row's line and cells, below the first header with the first two of `titles`."""
-    for index, row in enumerate(rows[:10]):
-        header = [column_name(cell) for cell in row.cells]
-        found = {name: [i for i, h in enumerate(header) if h in t] for name, t in titles.items()}
-        if not all(list(found.values())[:2]):
+    """Find a header and return each row below it, as its line and its cells by column.
+
+    `titles` gives the headers that each column may have. The first two columns must be there.
+    """
+    for index, header_row in enumerate(rows[:10]):
+        header = [column_name(cell) for cell in header_row.cells]
+        matches = {name: [i for i, h in enumerate(header) if h in t] for name, t in titles.items()}
+        if not all(list(matches.values())[:2]):
             continue
-        for places in found.values():  # Beside a file's name, an id is only a row's number.
+        for places in matches.values():  # Beside a file's name, an id is only a row's number.
             places[:] = [i for i in places if not header[i].endswith("id")] or places
-        if twice := [name for name, places in found.items() if len(places) > 1]:
+        if twice := [name for name, places in matches.items() if len(places) > 1]:
             raise InputError(f"{file}: several columns could be its {twice[0]}. Keep one.")
-        body = ((one.line, padded(one, len(header), file)) for one in rows[index + 1 :])
+        body = ((row.line, pad_row(row, len(header), file)) for row in rows[index + 1 :])
         return [
-            (line, {name: cells[places[0]] for name, places in found.items() if places})
+            (line, {name: cells[places[0]] for name, places in matches.items() if places})
             for line, cells in body
-            if cells != row.cells  # Joined files repeat their header.
+            if cells != header_row.cells  # Joined files repeat their header.
         ]
     return []
 
 
-def composed(text: str) -> str:
+def normalize_unicode(text: str) -> str:
     """Put text in one Unicode form: macOS writes an accent apart from its letter."""
     return unicodedata.normalize("NFC", text)
 
 
 def plain_name(name: str) -> str:
     """Normalise a class name's spelling: `001.Grizzly+Bear` is `grizzly bear`."""
-    words = re.sub(r"^\d+\.(?=[^\W\d])|_|(?<=[^\W\d])[+-](?=[^\W\d])", " ", composed(name).strip())
+    words = re.sub(
+        r"^\d+\.(?=[^\W\d])|_|(?<=[^\W\d])[+-](?=[^\W\d])", " ", normalize_unicode(name).strip()
+    )
     return " ".join(words.casefold().split())
 
 
@@ -111,7 +162,7 @@ def number_in(cell: str) -> float:
     return float(cell.removesuffix("%").replace(",", "."))
 
 
-def padded(row: Row, width: int, file: Location) -> list[str]:
+def pad_row(row: Row, width: int, file: Location) -> list[str]:
     if any(row.cells[width:]):
         raise InputError(
             f"{file}, line {row.line}: {len(row.cells)} cells where the table has {width} columns. "
@@ -123,11 +174,11 @@ def padded(row: Row, width: int, file: Location) -> list[str]:
 def to_csv(rows: Iterable[Sequence[object]]) -> str:
     """Format rows as CSV in which no text is taken for a formula by a spreadsheet."""
     buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    csv.writer(buffer, lineterminator="\n").writerows(map(_escape, row) for row in rows)
     return buffer.getvalue()
 
 
-def _cell(value: object) -> object:
+def _escape(value: object) -> object:
     if isinstance(value, str):
         return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
     if isinstance(value, float):
@@ -135,9 +186,42 @@ def _cell(value: object) -> object:
     return value
 
 
-def _unguarded(cell: str) -> str:
+def _unescape(cell: str) -> str:
+    """Remove the apostrophe that `to_csv` puts before text that looks like a formula."""
     cell = cell.strip()
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
+def _read_bytes(file: Location) -> bytes:
+    if file.required().is_dir():
+        raise InputError(f"{file}: this is a folder, and a file is needed here.")
+    if file.info().size > MAX_TEXT_BYTES:
+        raise InputError(f"{file}: larger than the limit of 1 GiB for a table. Split it.")
+    return file.read_bytes()
+
+
+def _read_only_table(file: Location) -> list[Row]:
+    """Read a workbook's one table. A sheet of notes, with a single column, may stand beside it."""
+    sheets = read_sheets(file)
+    tables = {name: rows for name, rows in sheets.items() if len(rows[0].cells) > 1} or sheets
+    if len(tables) > 1:
+        raise InputError(
+            f"{file}: its sheets {some(tables)} each hold a table. Hide or delete all but one."
+        )
+    return next(iter(tables.values()))
+
+
+def _have_one_width(rows: Sequence[Row]) -> bool:
+    """Return whether all rows have as many cells. The first may be a title."""
+    return len({len(row.cells) for row in rows[1:]}) <= 1
+
+
+def _cell_starts(line: str, cells: Sequence[str]) -> list[int]:
+    starts, end = [], 0
+    for cell in cells:
+        starts.append(line.index(cell, end))
+        end = starts[-1] + len(cell)
+    return starts
 
 
 def _split(text: str, separator: str) -> Iterator[Row]:
@@ -147,13 +231,13 @@ def _split(text: str, separator: str) -> Iterator[Row]:
     for cells in reader:
         if any("\n" in cell.strip() and cell.count(separator) > 1 for cell in cells):
             raise csv.Error(f"a quote before line {reader.line_num} swallows whole rows")
-        cells = [_unguarded(cell) for cell in cells]
+        cells = [_unescape(cell) for cell in cells]
         if any(cells):
             yield Row(reader.line_num, cells)
 
 
 def _find_separator(text: str) -> str:
-    """The separator that gives the most rows one and the same width; else mostly a space.
+    """Return the separator that gives the most rows the same width, or else a space.
 
     `csv.Sniffer` is misled by title rows and decimal commas.
     """

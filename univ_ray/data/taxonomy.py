@@ -10,9 +10,13 @@ from univ_ray.settings import PathText, Section
 
 class TaxonomySettings(Section):
     is_a: PathText | None = None
+    """An is-a graph: see [hierarchies](data.md#hierarchies)."""
     names: PathText | None = None
+    """Names for the graph's nodes."""
     class_nodes: PathText | None = None
+    """Rows of `class,node`."""
     under: str | None = None
+    """Without `class_nodes`: look for the classes' names below this node only."""
 
 
 def read_taxonomy(files: TaxonomySettings, classes: Sequence[str]) -> Hierarchy:
@@ -22,15 +26,17 @@ def read_taxonomy(files: TaxonomySettings, classes: Sequence[str]) -> Hierarchy:
     return read_hierarchy(locate(files.is_a), locate(files.names) if files.names else None, classes)
 
 
-def placed(
+def find_class_nodes(
     hierarchy: Hierarchy, files: TaxonomySettings, classes: Sequence[str], whole: bool = True
 ) -> list[list[str]]:
-    """Find each class's node in the table; else all that its name fits, which may be none."""
+    """List the possible nodes of each class: the one in `class_nodes`, or those of its name."""
     under = files.under
-    found = hierarchy.below(under).kinds_of(classes) if under else hierarchy.matches(classes)
+    matches = hierarchy.below(under).kinds_of(classes) if under else hierarchy.matches(classes)
     if not files.class_nodes:
-        return found
+        return matches
     titles = {"node", "wnid", "synset"}
     given = read_groups(locate(files.class_nodes), classes, titles, whole)
     nodes = iter(hierarchy.nodes_of([node for node in given if node]))
-    return [[next(nodes)] if node else own for node, own in zip(given, found, strict=True)]
+    return [
+        [next(nodes)] if node else by_name for node, by_name in zip(given, matches, strict=True)
+    ]

@@ -17,7 +17,7 @@ def thumbnails(samples: Samples, ids: Collection[str]) -> dict[str, bytes]:
     """Shrink the readable ones among these images, uncropped."""
 
     def shrink(content: bytes) -> bytes:
-        image = decode(content, _SIDE, samples.pixel_max)
+        image = decode(content, _SIDE, samples.pixel_scale)
         image.thumbnail((_SIDE, _SIDE))
         image.save(buffer := io.BytesIO(), "JPEG", quality=70, optimize=True)
         return buffer.getvalue()

@@ -34,11 +34,11 @@ class ThroughZips(Location):
         return cls(where.path, where.scheme, where.fs, where.options)
 
     def inside(self) -> tuple[_Archive, str] | None:
-        """Give the archive that holds it, and its name there."""
-        for found in _ZIP.finditer(self.path):
-            file = Location(self.path[: found.end()], self.scheme, self.fs)
+        """Return the archive that holds it, and its name there."""
+        for match in _ZIP.finditer(self.path):
+            file = Location(self.path[: match.end()], self.scheme, self.fs)
             if (info := file.info()).is_file:
-                return _opened(file, info.size, info.mtime_ns), self.path[found.end() + 1 :]
+                return _open_archive(file, info.size, info.mtime_ns), self.path[match.end() + 1 :]
         return None
 
     def info(self) -> FileInfo:
@@ -58,8 +58,8 @@ class ThroughZips(Location):
             return super().walk()
         archive, folder = inside
         prefix = f"{folder}/" if folder else ""
-        own = ((name, one) for name, one in archive.members.items() if name.startswith(prefix))
-        return [_info(f"{self.path}/{name.removeprefix(prefix)}", one) for name, one in own]
+        below = (pair for pair in archive.members.items() if pair[0].startswith(prefix))
+        return [_info(f"{self.path}/{name.removeprefix(prefix)}", member) for name, member in below]
 
     def read_bytes(self) -> bytes:
         return self.open().read() if self.inside() else super().read_bytes()
@@ -87,15 +87,16 @@ def _info(path: str, member: zipfile.ZipInfo) -> FileInfo:
 
 
 @lru_cache(maxsize=64)
-def _opened(file: Location, size: int, changed: int) -> _Archive:
+def _open_archive(file: Location, size: int, changed: int) -> _Archive:
     try:
         reader = zipfile.ZipFile(file.open(), metadata_encoding="utf-8")
     except _DAMAGE as error:
         raise InputError(f"{file}: not a readable zip archive ({error}). Unpack it.") from None
-    files = (one for one in reader.infolist() if not one.is_dir())
+    files = (member for member in reader.infolist() if not member.is_dir())
     # Normalised below a root, so that no name leads out of the archive.
     members = {
-        posixpath.normpath(f"/{one.filename}".replace("\\", "/")).lstrip("/"): one for one in files
+        posixpath.normpath(f"/{member.filename}".replace("\\", "/")).lstrip("/"): member
+        for member in files
     }
     folders = {name[: slash.start()] for name in members for slash in re.finditer("/", name)}
     return _Archive(reader, members, folders | {""})

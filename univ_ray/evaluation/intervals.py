@@ -37,9 +37,15 @@ class Evidence:
         pairs = zip(self.table.methods, rows, strict=True)
         return {method: dict(zip(AGGREGATES, row, strict=True)) for method, row in pairs}
 
-    def gap(self, one: str, other: str) -> tuple[float, float]:
-        """Give one method's lead in mNRG, and its margin. Both see the same seeds and images."""
-        first, second = map(self.table.methods.index, (one, other))
+    def mean_score(self, method: str) -> tuple[float, float]:
+        """Return a method's mean score over the targets, and its margin."""
+        row = self.table.methods.index(method)
+        margins = self.score_margins[row]  # The targets' test images are independent.
+        return float(self.table.values[row].mean()), float(np.linalg.norm(margins) / len(margins))
+
+    def gap(self, method: str, other: str) -> tuple[float, float]:
+        """Return one method's lead in mNRG, and its margin. Both see the same seeds and images."""
+        first, second = map(self.table.methods.index, (method, other))
         column = AGGREGATES.index("mnrg")
 
         def lead(aggregates: np.ndarray) -> np.ndarray:
@@ -47,19 +53,19 @@ class Evidence:
 
         return float(lead(self.table.aggregates())), float(_margin(*map(lead, self._aggregates)))
 
-    def points_over(self, one: str, other: str) -> list[tuple[float, float]]:
-        """Give one method's lead on each target and then on their mean, each with its margin."""
-        first, second = map(self.table.methods.index, (one, other))
+    def points_over(self, method: str, other: str) -> list[tuple[float, float]]:
+        """Return one method's lead on each target and then on their mean, each with its margin."""
+        first, second = map(self.table.methods.index, (method, other))
 
         def leads(scores: np.ndarray) -> np.ndarray:
-            own = scores[..., first, :] - scores[..., second, :]
-            return np.concatenate([own, own.mean(-1, keepdims=True)], axis=-1)
+            gaps = scores[..., first, :] - scores[..., second, :]
+            return np.concatenate([gaps, gaps.mean(-1, keepdims=True)], axis=-1)
 
         margins = _margin(leads(self.by_seed), leads(self.resampled))
         return list(zip(leads(self.table.values).tolist(), margins.tolist(), strict=True))
 
-    def tied(self, one: str, other: str) -> bool:
-        lead, margin = self.gap(one, other)
+    def tied(self, method: str, other: str) -> bool:
+        lead, margin = self.gap(method, other)
         return abs(lead) <= margin
 
     @cached_property

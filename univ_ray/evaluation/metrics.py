@@ -5,13 +5,15 @@ A metric takes `counts`, resamples x rows: how often each row occurs in each res
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from univ_ray.data.samples import Task
+from univ_ray.errors import InputError
 
+PER_CLASS = "mean_per_class_accuracy"
 RESAMPLES = 200
 _AT_ONCE = 20
 _TOP = 5
@@ -24,27 +26,25 @@ class Measured:
     scores: dict[str, float]  # the metric that counts comes first
     resamples: list[float]  # of that one
     groups: int = 0  # that were resampled
-    without_leaks: float | None = None  # its value on the groups that were not trained on
 
     @property
     def score(self) -> float:
         return next(iter(self.scores.values()))
 
 
-def averaged(draws: Sequence[Measured]) -> Measured:
+def average_draws(draws: Sequence[Measured]) -> Measured:
     names = [name for name in draws[0].scores if all(name in draw.scores for draw in draws)]
     means = {name: float(np.mean([draw.scores[name] for draw in draws])) for name in names}
     resamples = np.mean([draw.resamples for draw in draws], axis=0).tolist()
-    clean = [draw.without_leaks for draw in draws if draw.without_leaks is not None]
-    return Measured(means, resamples, draws[0].groups, float(np.mean(clean)) if clean else None)
+    return Measured(means, resamples, draws[0].groups)
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """The scored rows' groups, and which of those rows have a training row in their group."""
+    """The test rows' groups, and which rows have leaked into training and so do not count."""
 
     groups: np.ndarray
-    leaked: np.ndarray
+    leaked: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -58,66 +58,83 @@ class Grouping:
 
 def measure(metrics: Metrics, rows: int, grouping: Grouping | None = None) -> Measured:
     """Score, and bootstrap over groups. Resamples depend on those alone, so methods are paired."""
-    groups = np.unique(grouping.groups, return_inverse=True)[1] if grouping else np.arange(rows)
-    count = int(groups.max()) + 1
-    rng = np.random.default_rng(count)
-    found = []
+    is_clean = np.ones(rows, bool)
+    if grouping and grouping.leaked is not None:
+        is_clean = ~grouping.leaked
+    if not is_clean.any():
+        raise InputError("Every test image has leaked into training, so no score would be honest.")
+    groups = (grouping.groups if grouping else np.arange(rows))[is_clean]
+    resamples = []
+    for clean_counts in draw_resamples(groups):
+        counts = np.zeros((len(clean_counts), rows), int)
+        counts[:, is_clean] = clean_counts
+        resamples += next(iter(metrics(counts).values())).round(4).tolist()
+    scores = _point_estimates(metrics, is_clean.astype(int))
+    return Measured(scores, resamples, len(np.unique(groups)))
+
+
+def draw_resamples(groups: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield batches of a bootstrap over groups: how often each row occurs in each resample."""
+    names, numbers = np.unique(groups, return_inverse=True)
+    rng = np.random.default_rng(len(names))
     for _ in range(RESAMPLES // _AT_ONCE):
-        draws = [rng.integers(count, size=count) for _ in range(_AT_ONCE)]
-        counts = np.stack([np.bincount(draw, minlength=count)[groups] for draw in draws])
-        found += next(iter(metrics(counts).values())).round(4).tolist()
-    clean = None
-    if grouping and 0 < grouping.leaked.sum() < rows:
-        clean = float(next(iter(metrics(1 - grouping.leaked[None]).values()))[0])
-    return Measured(_point_estimates(metrics, rows), found, count, clean)
+        draws = [rng.integers(len(names), size=len(names)) for _ in range(_AT_ONCE)]
+        yield np.stack([np.bincount(draw, minlength=len(names))[numbers] for draw in draws])
 
 
-def _point_estimates(metrics: Metrics, rows: int) -> dict[str, float]:
-    return {name: float(value[0]) for name, value in metrics(np.ones((1, rows), int)).items()}
+def _point_estimates(metrics: Metrics, counts: np.ndarray) -> dict[str, float]:
+    return {name: float(value[0]) for name, value in metrics(counts[None]).items()}
 
 
 @dataclass(frozen=True)
-class Answers:
-    """What the metrics need of a classifier's scores; with one label a row, only its rank."""
+class Predictions:
+    """The labels and a classifier's outputs, cut down to what the metrics need."""
 
     truth: np.ndarray  # class indices, or a multi-label matrix of 1, 0 and -1 (ignored)
-    found: np.ndarray
+    outputs: np.ndarray  # the scores if multi-label, and else the rank of the true class, from 0
     classes: int
     task: Task
 
     @classmethod
-    def of(cls, truth: np.ndarray, scores: np.ndarray, task: Task) -> Answers:
+    def of(cls, truth: np.ndarray, scores: np.ndarray, task: Task) -> Predictions:
         if task != "single-label":
             return cls(truth, scores, scores.shape[1], task)
         # Among equal scores the first class wins, as in `predict`.
-        own = scores[np.arange(len(truth)), truth, None]
+        true_score = scores[np.arange(len(truth)), truth, None]
         earlier = np.arange(scores.shape[1]) < truth[:, None]
-        ahead = np.count_nonzero(~(scores <= own) | ((scores == own) & earlier), axis=1)
+        ahead = np.count_nonzero(
+            ~(scores <= true_score) | ((scores == true_score) & earlier), axis=1
+        )
+        ahead[truth < 0] = scores.shape[1]  # A class that the classifier lacks is never predicted.
         return cls(truth, ahead, scores.shape[1], task)
 
     @classmethod
-    def joined(cls, parts: Sequence[Answers]) -> Answers:
+    def joined(cls, parts: Sequence[Predictions]) -> Predictions:
         truth = np.concatenate([part.truth for part in parts])
-        found = np.concatenate([part.found for part in parts])
-        return cls(truth, found, parts[0].classes, parts[0].task)
+        outputs = np.concatenate([part.outputs for part in parts])
+        return cls(truth, outputs, parts[0].classes, parts[0].task)
 
     def measured(self, metric: str, grouping: Grouping | None = None) -> Measured:
         return measure(lambda counts: self._metrics(counts, metric), len(self.truth), grouping)
 
     def score(self, metric: str) -> float:
-        scores = _point_estimates(lambda counts: self._metrics(counts, metric), len(self.truth))
-        return next(iter(scores.values()))
+        return float(self.resampled(metric, np.ones((1, len(self.truth)), int))[0])
+
+    def resampled(self, metric: str, counts: np.ndarray) -> np.ndarray:
+        """Return the score in each resample."""
+        return next(iter(self._metrics(counts, metric).values()))
 
     def _metrics(self, counts: np.ndarray, first: str) -> dict[str, np.ndarray]:
         if self.task != "single-label":
             eleven_point = self.task == "voc2007"
-            return {"map": mean_average_precision(self.truth, self.found, eleven_point, counts)}
+            return {"map": mean_average_precision(self.truth, self.outputs, eleven_point, counts)}
         every = {
-            "accuracy": weighted_mean(self.found == 0, counts),
-            "mean_per_class_accuracy": mean_per_class(self.truth, self.found == 0, counts),
+            "accuracy": weighted_mean(self.outputs == 0, counts),
+            PER_CLASS: mean_per_class(self.truth, self.outputs == 0, counts),
         }
         if self.classes > _TOP:
-            every["top5_accuracy"] = weighted_mean(self.found < _TOP, counts)
+            every["top5_accuracy"] = weighted_mean(self.outputs < _TOP, counts)
+        first = first if first in every else "accuracy"
         return {first: every.pop(first), **every}
 
 
@@ -127,6 +144,7 @@ def weighted_mean(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def mean_per_class(labels: np.ndarray, right: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Average the accuracy of the classes that have an example."""
+    labels = labels - labels.min(initial=0)  # -1 is a class that corrections have emptied.
     sizes = np.stack([np.bincount(labels, row) for row in counts])
     hits = np.stack([np.bincount(labels, row * right) for row in counts])
     return 100 * (hits / sizes.clip(min=1)).sum(1) / (sizes > 0).sum(1).clip(min=1)
@@ -143,12 +161,12 @@ def average_precision(
     ends = np.flatnonzero(np.append(scores[order][1:] != scores[order][:-1], True))
     ends = ends[np.diff(np.cumsum(positive[order])[ends], prepend=0) > 0]  # where recall rises
     counts = counts[:, order]
-    found = np.cumsum(counts * positive[order], axis=1)[:, ends]
-    precision = found / np.cumsum(counts, axis=1)[:, ends].clip(min=1)
-    total = found[:, -1:]
+    hits = np.cumsum(counts * positive[order], axis=1)[:, ends]
+    precision = hits / np.cumsum(counts, axis=1)[:, ends].clip(min=1)
+    total = hits[:, -1:]
     if eleven_point:
-        return 100 * np.mean([(precision * (10 * found >= t * total)).max(1) for t in range(11)], 0)
-    return 100 * (precision * np.diff(found, prepend=0) / total.clip(min=1)).sum(1)
+        return 100 * np.mean([(precision * (10 * hits >= t * total)).max(1) for t in range(11)], 0)
+    return 100 * (precision * np.diff(hits, prepend=0) / total.clip(min=1)).sum(1)
 
 
 def mean_average_precision(

@@ -1,7 +1,8 @@
-"""A classifier's answer for each test image, and the summary of where it is wrong."""
+"""A classifier's prediction for each test image, and the summary of where it is wrong."""
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import pyarrow as pa
 from univ_ray.evaluation.calibration import Calibration, reliability
 from univ_ray.evaluation.metrics import average_precision
 
-Tested = tuple[Sequence[str], np.ndarray, np.ndarray]  # ids, margins and truth
+Batch = tuple[Sequence[str], np.ndarray, np.ndarray]  # ids, margins and truth
 
 SEVERAL = ";"  # between an image's classes
 _CONFUSIONS, _ERRORS = 10, 12
@@ -46,10 +47,10 @@ class Mistakes:
     reliability: list[tuple[float, float, int]]  # of the likeliest class
 
 
-def answered(
-    batches: Iterable[Tested], classes: Sequence[str], calibration: Calibration
+def tabulate_predictions(
+    batches: Iterable[Batch], classes: Sequence[str], calibration: Calibration
 ) -> tuple[pa.Table, Mistakes]:
-    """Give a row for each test image, and the mistakes among them."""
+    """Return a row for each test image, and the mistakes among them."""
     names = np.array(classes, object)
     tables, kept = [], []
     sizes, hits = np.zeros((2, len(classes)), int)
@@ -62,27 +63,28 @@ def answered(
         hits += (present & chosen).sum(0)
         for row in np.flatnonzero(wrong.any(1)):
             missed, added = names[wrong[row] & present[row]], names[wrong[row] & chosen[row]]
-            confusions.update((one, other) for one in missed for other in added)
-        sureness = np.where(chosen, chances, (1 - chances) * (truth.ndim == 2))
+            confusions.update(itertools.product(missed, added))
+        confidence = np.where(chosen, chances, (1 - chances) * (truth.ndim == 2))
         columns = {
             "id": pa.array(ids, pa.string()),
             "label": [SEVERAL.join(names[row]) for row in present],
             "predicted": [SEVERAL.join(names[row]) for row in chosen],
-            "probability": chances.max(1).astype(np.float32),
+            "probability": chances[np.arange(len(truth)), margins.argmax(1)].astype(np.float32),
             "correct": ~wrong.any(1),
             "first_is_right": present[np.arange(len(truth)), margins.argmax(1)],
-            "sureness": (sureness * wrong).max(1),
+            "confidence": (confidence * wrong).max(1),
         }
         tables.append(pa.table(columns))
-        kept += [(margins, truth)] * (truth.ndim == 2)
+        if truth.ndim == 2:
+            kept.append((margins, truth))
 
     table = pa.concat_tables(tables)
     scores = _precisions(*map(np.concatenate, zip(*kept, strict=True))) if kept else None
     scores = 100 * hits / sizes.clip(min=1) if scores is None else scores
     order = [index for index in np.argsort(scores, kind="stable") if sizes[index]]
-    errors = table.filter(~table["correct"].to_numpy()).sort_by([("sureness", "descending")])
-    shown = errors[:_ERRORS].select(["id", "label", "predicted", "sureness"]).to_pylist()
-    return table.drop_columns(["first_is_right", "sureness"]), Mistakes(
+    errors = table.filter(~table["correct"].to_numpy()).sort_by([("confidence", "descending")])
+    shown = errors[:_ERRORS].select(["id", "label", "predicted", "confidence"]).to_pylist()
+    return table.drop_columns(["first_is_right", "confidence"]), Mistakes(
         [ClassScore(classes[index], int(sizes[index]), float(scores[index])) for index in order],
         [Confusion(*pair, count) for pair, count in confusions.most_common(_CONFUSIONS)],
         [Error(*row.values()) for row in shown],
@@ -93,7 +95,9 @@ def answered(
 def _precisions(margins: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return np.array(
         [
-            average_precision(known == 1, own, False, (known >= 0)[None])[0] if 1 in known else 0
-            for own, known in zip(margins.T, truth.T, strict=True)
+            average_precision(labels == 1, scores, False, (labels >= 0)[None])[0]
+            if 1 in labels
+            else 0
+            for scores, labels in zip(margins.T, truth.T, strict=True)
         ]
     )

@@ -2,36 +2,103 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from univ_ray.data.samples import Samples, single_labels
 from univ_ray.errors import suggest
 from univ_ray.evaluation import metrics
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.target import Outcome, Target
+from univ_ray.evaluation.learning_curve import add_learning_curve, refits_of
+from univ_ray.evaluation.metrics import PER_CLASS
+from univ_ray.evaluation.out_of_distribution import OutOfDistributionDetector
+from univ_ray.evaluation.outcome import Outcome, calibrate_and_test
+from univ_ray.evaluation.target import Target
 from univ_ray.neighbours import cosine_search
 from univ_ray.settings import Listed, Section
 
 if TYPE_CHECKING:
     from univ_ray.linear import LinearProbe, SGDLinear
 
+STACKED = "stacked"  # Its stages are in `head_stages`, since it weighs layers and names too.
+_FOLDS = 10
+_ENOUGH_HELD_OUT = 1000  # rows for one temperature; further folds are not fitted
+_MORE_IF_UNEQUAL = 5  # times as many, so that rare classes are among them
+_MOST_HELD_OUT = 20_000  # rows of a fold; they are in a shuffled order
+_UNEQUAL = 3  # the largest class's size over the smallest's, from which scores are per class
 _NEIGHBOUR_COUNTS = (1, 3, 5, 10, 20, 50)
 _VOTE_TEMPERATURE = 0.07
 _UNVOTED = 0.01  # is added to each share of the votes, so that it has a logarithm
 _DEPTHS = (1, 2, 5, 10, 20, 50, 100)  # of retrieval, for a curve up to the chosen one
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """What a protocol has learnt from the training and validation rows."""
+
+    details: dict[str, float]  # what it chose
+    margins: Callable[[np.ndarray], np.ndarray]  # of any features: rows x classes
+    # Learns in the same way from the masked training rows alone, and gives the features' margins.
+    # Without it, the protocol is a linear probe, which is cheap enough to cross-validate.
+    refit: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    classifier: Classifier | None = None
+
+
 def evaluate(target: Target, settings: ProbeSettings, seed: int, device: str = "cpu") -> Outcome:
+    """Score a target's features by the protocol that the settings name."""
     return PROTOCOLS[settings.protocol].run(target, settings, seed, device)
 
 
+def _calibrate_and_test(
+    target: Target, fitted: Fitted, settings: ProbeSettings, device: str
+) -> Outcome:
+    """Calibrate on out-of-fold margins of the training rows, then predict the test rows."""
+    from univ_ray.linear.base import stratified_folds
+
+    train, test = target.of(target.splits != "test"), target.of(target.splits == "test")
+    loss = "logistic" if settings.protocol == "logistic" else "squared_hinge"
+    penalty = fitted.details.get("lambda", 1 / len(train.truth)) * len(train.truth)
+    refits = refits_of(train, loss, penalty, settings.metric, device)
+    folds = [train.splits == "val"]
+    if not fitted.refit:
+        folds = stratified_folds(train.truth, _FOLDS, train.groups, seed=0) or folds
+    # A network is too sure of the images that it was trained on.
+    is_unseen = np.ones(len(train.truth), bool)
+    if train.trained_on is not None and (~train.trained_on & np.any(folds, axis=0)).any():
+        is_unseen = ~train.trained_on
+    enough = _ENOUGH_HELD_OUT * (_MORE_IF_UNEQUAL if settings.metric == PER_CLASS else 1)
+    held_rows: list[np.ndarray] = []
+    held_margins = []
+    for fold in folds:
+        rows = np.flatnonzero(fold & is_unseen)[:_MOST_HELD_OUT]
+        if len(rows) and sum(map(len, held_rows)) < enough:
+            held_rows.append(rows)
+            held_margins.append((fitted.refit or refits.margins)(~fold, train.features[rows]))
+    classifier = fitted.classifier
+    if classifier:
+        classifier = replace(classifier, detector=OutOfDistributionDetector.fit(train, is_unseen))
+    outcome = calibrate_and_test(
+        (train.of(np.concatenate(held_rows)), np.concatenate(held_margins)),
+        [(test, fitted.margins(test.features))],
+        settings.metric,
+        classifier,
+        train.class_sizes(),
+    )
+    add_learning_curve(outcome, refits, train, test, settings.metric, classifier is not None)
+    return replace(outcome, details=fitted.details, labels=len(train.truth))
+
+
 def _fit(
-    target: Target, rows: np.ndarray, probe: LinearProbe | SGDLinear, metric: str | None = None
+    target: Target,
+    rows: np.ndarray,
+    probe: LinearProbe | SGDLinear,
+    metric: str | None = None,
+    **options: Any,
 ) -> Classifier:
     """Fit the probe on `rows`. It chooses by `metric` on the validation split, or else by folds."""
     multi_label = target.task != "single-label"
@@ -47,17 +114,21 @@ def _fit(
         return target.answers("val", complete).score(by)
 
     if metric:
-        probe.fit(target.features[rows], truth, target.splits[rows] == "val", partial(rate, metric))
+        is_val = target.splits[rows] == "val"
+        probe.fit(target.features[rows], truth, is_val, partial(rate, metric), **options)
     else:
         groups = None if target.groups is None else target.groups[rows]
-        probe.fit(target.features[rows], truth, groups=groups)
+        probe.fit(target.features[rows], truth, groups=groups, **options)
     weights = np.zeros((len(target.classes), probe.coef_.shape[1]), np.float32)
     biases = np.full(len(target.classes), -np.inf, np.float32)
     weights[fitted], biases[fitted] = probe.coef_, probe.intercept_
     return Classifier(weights, biases, target.classes, multi_label, getattr(probe, "loss", "hinge"))
 
 
-def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+def fit_linear_probe(
+    target: Target, settings: ProbeSettings, device: str
+) -> tuple[Classifier, dict[str, float]]:
+    """Fit SVMs or a logistic regression on all but the test rows. Return what it chose, too."""
     from univ_ray.linear.probe import LinearProbe, cross_validates
 
     is_logistic = settings.protocol == "logistic"
@@ -65,15 +136,24 @@ def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> 
         settings.lam,
         "logistic" if is_logistic else "squared_hinge",
         device,
-        per_class=settings.metric == "mean_per_class_accuracy",
     )
-    known = target.splits != "test"
-    by_folds = cross_validates(int(known.sum()), len(target.classes))
-    classifier = _fit(target, known, probe, None if by_folds else settings.metric)
+    train = target.splits != "test"
+    by_folds = cross_validates(int(train.sum()), len(target.classes)) or "val" not in target.splits
+    weights = None
+    if settings.metric == PER_CLASS and target.task == "single-label":
+        weights = 1 / np.bincount(target.truth[train])[target.truth[train]]
+    metric = None if by_folds else settings.metric
+    classifier = _fit(target, train, probe, metric, sample_weight=weights)
     details = {"lambda": probe.lam_}
     if probe.validation_scores_:
         details["validation"] = probe.validation_scores_[probe.lam_] * (100 if by_folds else 1)
-    return _tested(target, classifier, settings.metric, details)
+    return classifier, details
+
+
+def _linear(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+    classifier, details = fit_linear_probe(target, settings, device)
+    fitted = Fitted(details, classifier.margins, classifier=classifier)
+    return _calibrate_and_test(target, fitted, settings, device)
 
 
 def _sgd_probe(settings: ProbeSettings, seed: int, device: str) -> SGDLinear:
@@ -90,51 +170,63 @@ def _sgd_probe(settings: ProbeSettings, seed: int, device: str) -> SGDLinear:
     )
 
 
-def _descent(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
+def _sgd_protocol(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
     probe = _sgd_probe(settings, seed, device)
     classifier = _fit(target, target.splits != "test", probe, settings.metric)
     details = {"step": probe.step_, "epochs": probe.n_iter_}
     if probe.validation_scores_:
         details["validation"] = max(probe.validation_scores_)
-    return _tested(target, classifier, settings.metric, details)
 
+    def refit(rows: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        again = _sgd_probe(settings, seed, device)
+        again.set_params(step=probe.step_, epochs=max(1, probe.n_iter_), patience=None)
+        return _fit(target.of(target.splits != "test"), rows, again).margins(queries)
 
-def _tested(
-    target: Target, classifier: Classifier, metric: str, details: dict[str, float]
-) -> Outcome:
-    scores = classifier.margins(target.features[target.splits == "test"])
-    return Outcome(target.tested(scores, metric), details, classifier)
+    fitted = Fitted(details, classifier.margins, refit, classifier)
+    return _calibrate_and_test(target, fitted, settings, device)
 
 
 def _few_shot(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
-    test_features = target.features[target.splits == "test"]
-    fitted = _on_shots(target, target.splits != "test", settings, seed, device)
-    draws = [target.tested(one.margins(test_features), settings.metric) for one in fitted]
-    spread = float(np.std([draw.score for draw in draws], ddof=1))
-    return Outcome(metrics.averaged(draws), {"std_over_draws": spread})
+    """Average the scores of all draws. The predictions are those of the first."""
+    is_train = target.splits != "test"
+    classifiers = list(_fit_on_shots(target, is_train, settings, seed, device))
+    test_features = target.features[~is_train]
+    draws = [target.measure(probe.margins(test_features), settings.metric) for probe in classifiers]
+    details = {"std_over_draws": float(np.std([draw.score for draw in draws], ddof=1))}
+
+    def refit(rows: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        return next(_fit_on_shots(target.of(is_train), rows, settings, seed, device)).margins(
+            queries
+        )
+
+    fitted = Fitted(details, classifiers[0].margins, refit)
+    # Each class has as many shots, so its decisions are balanced already.
+    as_drawn = settings.model_copy(update={"metric": "accuracy"})
+    outcome = _calibrate_and_test(target, fitted, as_drawn, device)
+    return replace(outcome, measured=metrics.average_draws(draws))
 
 
-def _on_shots(
-    target: Target, known: np.ndarray, settings: ProbeSettings, seed: int, device: str
+def _fit_on_shots(
+    target: Target, train: np.ndarray, settings: ProbeSettings, seed: int, device: str
 ) -> Iterator[Classifier]:
     """Fit an SVM on each draw, at a fixed penalty: validating takes more labels than the shots."""
     from univ_ray.linear import LinearProbe
 
     rng = np.random.default_rng(seed)
-    pool = np.flatnonzero(known)
+    pool = np.flatnonzero(train)
     members = [pool[places] for places in target.members(pool)]
     for _ in range(settings.draws):
         rows = np.unique(np.concatenate([rng.permutation(m)[: settings.shots] for m in members]))
         yield _fit(target, rows, LinearProbe(settings.lam or 1 / len(rows), device=device))
 
 
-def _votes(
-    target: Target, known: np.ndarray, asked: np.ndarray, counts: tuple[int, ...]
+def _vote(
+    target: Target, train: np.ndarray, queries: np.ndarray, counts: tuple[int, ...]
 ) -> list[np.ndarray]:
     """Vote for each number of neighbours, weighted by cosine similarity (Wu et al., 2018)."""
-    similarity, index = cosine_search(target.features[known], asked, max(counts))
+    similarity, index = cosine_search(target.features[train], queries, max(counts))
     weights = np.exp((similarity - 1) / _VOTE_TEMPERATURE)
-    positives = target.positives(known)
+    positives = target.positives(train)
     sums = np.zeros((len(index), len(target.classes)), np.float32)
     tallies = {}
     for rank in range(index.shape[1]):
@@ -146,12 +238,17 @@ def _votes(
 
 def _nearest_neighbours(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
     train, val, test = (target.splits == split for split in ("train", "val", "test"))
-    validated = _votes(target, train, target.features[val], _NEIGHBOUR_COUNTS)
+    validated = _vote(target, train, target.features[val], _NEIGHBOUR_COUNTS)
     rated = [target.answers("val", scores).score(settings.metric) for scores in validated]
     count = _NEIGHBOUR_COUNTS[int(np.argmax(rated))]
-    (scores,) = _votes(target, train | val, target.features[test], (count,))
+
+    def refit(rows: np.ndarray, queries: np.ndarray) -> np.ndarray:
+        (shares,) = _vote(target.of(~test), rows, queries, (count,))
+        return np.log(shares + _UNVOTED)
+
     details = {"neighbours": count, "validation": max(rated)}
-    return Outcome(target.tested(scores, settings.metric), details)
+    fitted = Fitted(details, partial(refit, np.ones(np.sum(~test), bool)), refit)
+    return _calibrate_and_test(target, fitted, settings, device)
 
 
 def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) -> Outcome:
@@ -178,52 +275,24 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
 
 
 @dataclass(frozen=True)
-class Refit:
-    """Fits a protocol's classifier as it was chosen, on the masked rows, and scores `asked`."""
-
-    target: Target
-    settings: ProbeSettings
-    details: Mapping[str, float]
-    seed: int
-    device: str
-
-    def by_descent(self, rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
-        probe = _sgd_probe(self.settings, self.seed, self.device)
-        epochs = max(1, int(self.details["epochs"]))
-        probe.set_params(step=self.details["step"], epochs=epochs, patience=None)
-        return _fit(self.target, rows, probe).margins(asked)
-
-    def by_first_draw(self, rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
-        fitted = _on_shots(self.target, rows, self.settings, self.seed, self.device)
-        return next(fitted).margins(asked)
-
-    def by_votes(self, rows: np.ndarray, asked: np.ndarray) -> np.ndarray:
-        (shares,) = _votes(self.target, rows, asked, (int(self.details["neighbours"]),))
-        return np.log(shares + _UNVOTED)
-
-
-@dataclass(frozen=True)
 class Protocol:
     about: str  # completes "Scored by"
     run: Callable[[Target, ProbeSettings, int, str], Outcome]
     reads: str  # the settings that it uses, beside `metric`
     draws: bool = False  # whether the seed matters
     uses_gpu: bool = True
-    # How to fit it again on fewer rows, unless it is a `LinearProbe` or no classifier.
-    refit: Callable[[Refit, np.ndarray, np.ndarray], np.ndarray] | None = None
 
     @property
     def is_sgd(self) -> bool:
-        return self.run is _descent
+        return self.run is _sgd_protocol
 
 
 def _sgd(about: str, reads: str = "") -> Protocol:
     return Protocol(
         about,
-        _descent,
+        _sgd_protocol,
         f"lam step decay average epochs patience {reads}",
         draws=True,
-        refit=Refit.by_descent,
     )
 
 
@@ -235,14 +304,12 @@ PROTOCOLS = {
         _nearest_neighbours,
         "",
         uses_gpu=False,
-        refit=Refit.by_votes,
     ),
     "kshot": Protocol(
         "linear SVMs on a few examples of each class, averaged over repeated draws",
         _few_shot,
         "lam shots draws",
         draws=True,
-        refit=Refit.by_first_draw,
     ),
     "retrieval": Protocol(
         "cosine retrieval, with each image as a query", _retrieval, "retrieved", uses_gpu=False
@@ -257,26 +324,42 @@ PROTOCOLS = {
 
 class ProbeSettings(Section):
     protocol: str = "svm"
-    metric: Literal["accuracy", "mean_per_class_accuracy"] = "accuracy"
+    """How features are scored: `stacked`, `svm`, `logistic`, `knn`, `kshot`, `retrieval`, or one of
+    the SGD objectives `u-ovr`, `w-ovr`, `mul`, `rnk` and `war`."""
+    metric: Literal["auto", "accuracy", "mean_per_class_accuracy"] = "auto"
+    """What is scored, and what decisions aim at. `auto` is per class if the largest class has at
+    least three times the images of the smallest. Multi-label targets are scored by mAP."""
     parts: Literal["all", "chosen"] = "all"
+    """`chosen` weighs a model's networks and inner layers for each target, by cross-validation."""
     lam: PositiveFloat | None = None
+    """The L2 penalty. By default `svm` and `logistic` choose it, and SGD has none."""
     rho: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """For `w-ovr`, the weight of a class's positives together."""
     step: Annotated[Listed[PositiveFloat], Field(min_length=1)] | None = None
+    """SGD's step, or several to choose among. By default one that suits the objective."""
     decay: bool = False
+    """Shrink SGD's step as 1 / (lam * t)."""
     average: bool = True
+    """Return the running average of SGD's weights."""
     epochs: PositiveInt = 50
+    """The most passes of SGD over the rows."""
     patience: NonNegativeInt = 3
+    """SGD stops after this many epochs without a gain on the validation split; 0 never stops."""
     shots: PositiveInt = 5
+    """For `kshot`, the examples of each class."""
     draws: Annotated[int, Field(ge=2)] = 10
+    """For `kshot`, how often they are drawn."""
     retrieved: PositiveInt = 10
+    """For `retrieval`, the K of mAP@K."""
+
     always_keyed = (
         "protocol metric lam rho step decay average epochs patience shots draws retrieved"
     )
 
     @model_validator(mode="after")
     def _consistent(self) -> ProbeSettings:
-        if self.protocol not in PROTOCOLS:
-            remedy = suggest(self.protocol, PROTOCOLS).removesuffix(".")
+        if self.protocol not in PROTOCOLS and not self.is_stacked:
+            remedy = suggest(self.protocol, [STACKED, *PROTOCOLS]).removesuffix(".")
             raise ValueError(f"there is no protocol {self.protocol!r}. {remedy}")
         if self.decay and not self.lam:
             raise ValueError("a decaying step is 1 / (lam * t), so decay needs lam. Set it")
@@ -284,15 +367,38 @@ class ProbeSettings(Section):
             raise ValueError("choosing among steps needs validation, so patience must be above 0")
         return self
 
+    def for_target(self, samples: Samples) -> ProbeSettings:
+        """Return these settings with `metric=auto` decided, by the target's training labels."""
+        if self.metric != "auto":
+            return self
+        sizes = np.bincount(single_labels(samples.table.filter(samples.splits() != "test")))
+        is_unequal = sizes.max() >= _UNEQUAL * sizes[sizes > 0].min()
+        is_per_class = is_unequal and samples.task == "single-label"
+        return self.model_copy(update={"metric": PER_CLASS if is_per_class else "accuracy"})
+
     @property
     def measures(self) -> str:
         return f"map@{self.retrieved}" if self.protocol == "retrieval" else self.metric
 
     @property
+    def is_stacked(self) -> bool:
+        return self.protocol == STACKED
+
+    @property
     def about(self) -> str:
+        if self.is_stacked:
+            return "linear classifiers on layers and class names, stacked by cross-validation"
         return PROTOCOLS[self.protocol].about
 
     def in_effect(self) -> dict[str, Any]:
-        """Give only what the protocol reads, so that changing the rest computes nothing anew."""
-        own = PROTOCOLS[self.protocol].reads.split()
-        return self.model_dump(include={"protocol", "metric", *own})
+        """Return only what the protocol reads, so that changing the rest computes nothing anew."""
+        reads = [] if self.is_stacked else PROTOCOLS[self.protocol].reads.split()
+        return self.model_dump(include={"protocol", "metric", *reads})
+
+
+class HeadSettings(ProbeSettings):
+    """The same settings, for a job whose default is the stacked head."""
+
+    protocol: str = STACKED
+    """How features are scored. `stacked` weighs layers and class names, and needs no test split.
+    The others are those of `transfer`, and are scored on a test split, drawn if need be."""

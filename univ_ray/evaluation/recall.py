@@ -22,15 +22,15 @@ def ranks(
         return part @ texts.T, owners == np.arange(start, start + len(part))[:, None]
 
     # From the same products as the comparison, since another order of sums would break ties.
-    own = np.zeros(len(texts), images.dtype)
+    true_scores = np.zeros(len(texts), images.dtype)
     for scores, right in map(block, starts):
-        own[right.any(0)] = scores.T[right.T]
+        true_scores[right.any(0)] = scores.T[right.T]
     of_images = []
     of_texts = np.zeros(len(texts), int)
     for scores, right in map(block, starts):
         best = np.where(right, scores, -np.inf).max(1, keepdims=True)
         of_images.append(np.sum(~(scores < best) & ~right, axis=1))
-        of_texts += np.sum(~(scores < own) & ~right, axis=0)
+        of_texts += np.sum(~(scores < true_scores) & ~right, axis=0)
     return np.concatenate(of_images), of_texts
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from univ_ray.data.tables import Row, column_name, is_number, number_in, padded, read_rows
+from univ_ray.data.tables import Row, column_name, is_number, number_in, pad_row, read_rows
 from univ_ray.errors import InputError, some
 from univ_ray.evaluation.universality import AGGREGATES, ScoreTable
 from univ_ray.storage import Location
@@ -103,7 +103,7 @@ def _header_and_rows(file: Location) -> tuple[list[str], list[Row]]:
     if rows[end:] and len(rows[end].cells) > 1 and rows[end].line == rows[end - 1].line + 1:
         end += 1
     body = [row for row in rows[start + 1 : end] if row.cells != header]
-    return header, [Row(row.line, padded(row, len(header), file)) for row in body]
+    return header, [Row(row.line, pad_row(row, len(header), file)) for row in body]
 
 
 def _column(header: list[str], kind: tuple[str, ...]) -> int | None:
@@ -155,4 +155,4 @@ def _sums_up(rows: list[Row], columns: list[int]) -> bool:
         return True
     values = np.array([[number_in(row.cells[column]) for column in columns] for row in rows])
     summaries = (summary(values[:-1], axis=0) for summary in (np.mean, np.median, np.sum))
-    return any(np.allclose(values[-1], found, rtol=0.005) for found in summaries)
+    return any(np.allclose(values[-1], summary, rtol=0.005) for summary in summaries)

@@ -26,12 +26,12 @@ class ScoreTable:
         return self.values[self.methods.index(self.reference)]
 
     def gains(self) -> np.ndarray:
-        """Give the percentage of the reference's error that a method removes; NaN if none."""
+        """Return the percentage of the reference's error that a method removes; NaN if none."""
         room = 100 - self.base
         return 100 * (self.values - self.base) / np.where(room > 0, room, np.nan)
 
     def universality(self) -> dict[str, dict[str, float]]:
-        """Give each method's aggregates, by name."""
+        """Return each method's aggregates, by name."""
         pairs = zip(self.methods, self.aggregates().tolist(), strict=True)
         return {method: dict(zip(AGGREGATES, row, strict=True)) for method, row in pairs}
 

@@ -1,20 +1,21 @@
 """What every job plans: methods, and for each seed and target the stage that scores them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from univ_ray.data.ingest import Ingest
+from univ_ray.data.leaks import read_training_images, training_images_file
 from univ_ray.data.samples import Samples
 from univ_ray.data.shards import Codec
-from univ_ray.evaluation.choice import PartChoice
-from univ_ray.evaluation.examination import Examinable, Examination
-from univ_ray.evaluation.stage import Probe, Vectors
-from univ_ray.evaluation.target import Scored
+from univ_ray.evaluation.head_stages import CrossValidation, evaluate_candidate
+from univ_ray.evaluation.outcome import Scored
+from univ_ray.evaluation.stage import Evaluation, Probe
+from univ_ray.evaluation.vectors import Vectors
 from univ_ray.jobs.settings import JobSettings, TargetSettings
 from univ_ray.models.features import Features
-from univ_ray.models.stages import NetworkStage
-from univ_ray.report.findings import Section
-from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.models.stages import Import, NetworkStage, training_tables
+from univ_ray.report.findings import Recommendation, Section
+from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.storage import Location
 
 
@@ -24,6 +25,16 @@ class Model:
 
     networks: Sequence[NetworkStage] = ()
     normalize: bool = False
+
+    def training_images(self) -> bytes | None:
+        """Serialise the hashes of all images that its networks have ever learnt from."""
+        imports = [
+            stage for stage in in_dependency_order(self.networks) if isinstance(stage, Import)
+        ]
+        recorded = (read_training_images(Location.of(stage.network.name)) for stage in imports)
+        inherited = [hashes for hashes in recorded if hashes is not None]
+        tables = training_tables(self.networks)
+        return training_images_file(tables, inherited) if tables or inherited else None
 
 
 @dataclass(frozen=True)
@@ -37,17 +48,17 @@ class Method:
     attachments: Sequence[Location] = ()  # files that are saved with the model
     saves_probes: bool = True
 
-    def examinations(self) -> dict[str, Examination]:
-        """Describe what follows the first seed's scores, on the targets that have a classifier."""
+    def evaluations(self) -> dict[str, Evaluation]:
+        """Return the first seed's evaluations that predict classes, by target."""
         return {
-            target: Examination(scorer)
+            target: scorer
             for target, scorer in self.scorers[0].items()
-            if isinstance(scorer, Examinable) and scorer.classifies
+            if isinstance(scorer, Evaluation) and scorer.classifies
         }
 
     def stages(self) -> list[Stage]:
         scorers = (scorer for row in self.scorers for scorer in row.values())
-        return [*scorers, *self.models[0].networks, *self.examinations().values()]
+        return [*scorers, *self.models[0].networks]
 
 
 @dataclass(frozen=True)
@@ -57,16 +68,19 @@ class Comparison:
     methods: Sequence[Method]
     reference: str
     sources: Sequence[Ingest] = ()
-    download: str | None = None  # the method that needs no training, if others start from it
+    pretrained_baseline: str | None = (
+        None  # the method that needs no training, if others start from it
+    )
     remarks: Sequence[str] = ()  # under the report's headline
     # What else the job runs, and the parts of the report that are made once all is done.
     more_stages: Sequence[Stage] = ()
     sections: Callable[[], list[Section]] = field(default=list)
     bounds: Mapping[str, float] = field(default_factory=dict)  # for the ready search spaces
+    recommendation: Recommendation | None = None
 
     def stages(self) -> list[Stage]:
-        own = (stage for method in self.methods for stage in method.stages())
-        return with_needs([*own, *self.more_stages])
+        stages = (stage for method in self.methods for stage in method.stages())
+        return in_dependency_order([*stages, *self.more_stages])
 
 
 def stage_store(settings: JobSettings) -> Location:
@@ -96,10 +110,11 @@ def probes(
     """Plan a probe on each target, for each seed's model."""
 
     def probe(model: Model, name: str, seed: int) -> Stage:
-        found = vectors(model, name, targets[name], settings)
-        if settings.probe.parts == "chosen" and found.features:
-            found = PartChoice(method, found).chosen
-        return Probe(method, found, settings.probe, seed)
+        features = vectors(model, name, targets[name], settings)
+        if settings.probe.is_stacked or (settings.probe.parts == "chosen" and features.features):
+            cv = CrossValidation(method, features, settings.probe)
+            return evaluate_candidate(method, cv, replace(features, choice=cv), seed)
+        return Probe(method, features, settings.probe, seed)
 
     return [
         {name: probe(model, name, seed) for name in targets}

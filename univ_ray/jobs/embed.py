@@ -3,47 +3,59 @@
 import contextlib
 import hashlib
 
-from univ_ray.data.catalogue import range_note
-from univ_ray.data.embeddings import writing
+from univ_ray.data.embeddings import EMBEDDINGS_FORMAT, writing
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate
 from univ_ray.data.reading import check_unreadable
 from univ_ray.data.shards import vector_codec
+from univ_ray.jobs.outputs import Inputs, OutputFile
 from univ_ray.jobs.settings import RunSettings
-from univ_ray.models.descriptors.options import descriptor_named
+from univ_ray.migrate import dated_identity
+from univ_ray.models.checkpoints import is_model_folder
+from univ_ray.models.descriptors.options import parse_descriptor
 from univ_ray.models.features import IMAGES_PER_TASK, stream_features
-from univ_ray.models.names import is_saved_model, members
+from univ_ray.models.names import NamedNetwork, identify, is_saved_model, members
+from univ_ray.models.spec import split_size
 from univ_ray.runtime.plan import SMALL_COST, Demand
 from univ_ray.runtime.preflight import check_cluster
-from univ_ray.runtime.session import in_process, session
-from univ_ray.storage import Location, digest, replacing, stamps
+from univ_ray.runtime.session import plan_in_process, session
+from univ_ray.storage import Location, digest
 from univ_ray.terminal import Progress
 
 
-def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool = False) -> None:
+def embed(model: str, path: str, out: str, settings: RunSettings) -> None:
+    """Write the features of the images at `path` to the Parquet file `out`."""
+    write_features(model, path, OutputFile(out, Inputs([path], [model])), settings)
+
+
+def write_features(
+    model: str, path: str, output: OutputFile, settings: RunSettings, as_index: bool = False
+) -> None:
     """Write the images' features. An index keeps a sparse signature as its indices and values."""
     samples = read_samples(path, labelled=False)
     from univ_ray.models.onnx import in_int8
     from univ_ray.models.representation import open_model
 
-    representation = open_model(model, samples, settings.pixel_max)
+    representation = open_model(model, samples, settings.pixel_scale)
     codec = vector_codec(representation.width, as_index and representation.is_sparse)
     demand = Demand(-(-len(samples) // IMAGES_PER_TASK))
     cost = len(samples) * sum((net.spec.view.size / 32) ** 2 for net in representation.networks)
-    own = in_process(settings.resources, gpu=True) if cost <= SMALL_COST else None
+    local_plan = plan_in_process(settings.resources, gpu=True) if cost <= SMALL_COST else None
     written = 0
     skipped = []
     with (
-        replacing(out) as partial,
-        contextlib.nullcontext(own) if own else session(settings.resources, demand) as plan,
+        output.writing() as partial,
+        contextlib.nullcontext(local_plan)
+        if local_plan
+        else session(settings.resources, demand) as plan,
         writing(partial, codec, origin(model, path)) as write,
         Progress() as progress,
     ):
-        if not own:
+        if not local_plan:
             check_cluster(None, [samples.root], plan, progress.note)
-        if representation.pixel_max:
-            progress.note(f"{path}: {range_note(representation.pixel_max)}")
-        if any(options and not options.on for options in map(descriptor_named, members(model))):
+        if representation.pixel_scale and (scaling := representation.pixel_scale.describe()):
+            progress.note(f"{path}: {scaling}")
+        if any(options and not options.on for options in map(parse_descriptor, members(model))):
             progress.note(
                 f"{model} has learnt its vocabulary from these images, so its features compare "
                 "only within this file. To share one, add :on=FOLDER to its name."
@@ -52,8 +64,9 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
         if settings.precision == "int8" and plan.gpu:
             progress.note("int8 is for CPUs, so the GPU computes as with precision=auto")
         elif settings.precision == "int8":
-            progress.note((found := in_int8(representation, samples)).verdict)
-            graph = found.graph if found.accepted else None
+            quantized = in_int8(representation, samples)
+            progress.note(quantized.verdict)
+            graph = quantized.graph if quantized.accepted else None
         for ids, features, unreadable in stream_features(
             representation, samples, settings.precision, plan, graph
         ):
@@ -64,35 +77,47 @@ def embed(model: str, path: str, out: str, settings: RunSettings, as_index: bool
                 progress.note(f"skipped {name}: {reason}")
             progress.show((written + len(skipped)) / len(samples), [])
         check_unreadable(path, skipped, len(samples), settings.max_unreadable)
-    progress.note(f"{out}: {written:,} images, {representation.width:,} features each")
+    progress.note(f"{output.file}: {written:,} images, {representation.width:,} features each")
 
 
 def origin(model: str, path: str) -> dict[str, str]:
     """Record what a search needs to find the model and the images again, from any folder."""
     images = locate(path).uri
-    model = full_name(model, images)
-    return {"model": model, "weights": weights_digest(model), "images": images}
+    weights = weights_digest(model, images)
+    return {"model": full_name(model, images), "weights": weights, "images": images}
 
 
 def full_name(model: str, images: str) -> str:
+    """Name a model so that it is found from any folder. A descriptor gains its `images`."""
+
     def of_member(name: str) -> str:
-        if (options := descriptor_named(name)) and not options.on:
-            return f"{name}:on={images}"
-        return Location.of(name).uri if is_saved_model(name) else name
+        if options := parse_descriptor(name):
+            return name if options.on else f"{name}:on={images}"
+        bare, size = split_size(name)
+        if is_saved_model(name):
+            return Location.of(name).uri
+        if is_model_folder(bare):
+            return Location.of(bare).uri + (f"@{size}" if size else "")
+        return name
 
     return "+".join(map(of_member, members(model)))
 
 
-def weights_digest(model: str) -> str:
-    """Hash the saved parts' weights, which a later job may write over, and the others' names."""
+def weights_digest(model: str, images: str, index_format: int = EMBEDDINGS_FORMAT) -> str:
+    """Hash all that the model's features depend on, so that an index notices another model."""
     hasher = hashlib.sha256()
-    for name in members(model):
-        if not is_saved_model(name):
-            hasher.update(digest([name, stamps(name)]).encode())
-            continue
-        folder = Location.of(name)
-        hasher.update(digest((folder / "model.json").read_json()["networks"]).encode())
-        for file in folder.children():
-            if file.name.startswith(("network-", "space.")):
-                hasher.update(file.read_bytes())
+    for given in members(model):
+        name = full_name(given, images)
+        if is_saved_model(name):
+            folder = Location.of(name)
+            hasher.update(digest((folder / "model.json").read_json()["networks"]).encode())
+            for file in folder.children():
+                if file.name.startswith(("network-", "space.")):
+                    hasher.update(file.read_bytes())
+        elif index_format == 1:
+            hasher.update(dated_identity(name, given, bool(parse_descriptor(name))).encode())
+        elif parse_descriptor(name):  # A search learns its vocabulary again, from those images.
+            hasher.update(digest(NamedNetwork(name).identity()).encode())
+        else:
+            hasher.update(digest(identify(name)).encode())
     return hasher.hexdigest()[:16]

@@ -8,22 +8,22 @@ from univ_ray.data.ingest import Ingest
 from univ_ray.jobs.comparison import stage_store
 from univ_ray.jobs.settings import JobSettings
 from univ_ray.jobs.watcher import Watcher
+from univ_ray.runtime.autoscaler import forget_answers
 from univ_ray.runtime.cluster import plan_on_cluster
-from univ_ray.runtime.groups import Shape, warm_up
 from univ_ray.runtime.plan import ON_THE_DRIVER, SMALL_COST, Demand, Plan
 from univ_ray.runtime.preflight import check_cluster
+from univ_ray.runtime.remote import warm_up
 from univ_ray.runtime.repair import discard_damaged
-from univ_ray.runtime.scheduler import lane_for
-from univ_ray.runtime.session import in_process, intended, session
+from univ_ray.runtime.session import plan_in_process, preview_plan, session
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.training import TrainingStage
 from univ_ray.storage import Location
 from univ_ray.terminal import Progress, print_table, say
 from univ_ray.tracking.runs import Tracker
-from univ_ray.training.stage import Train
 
 
 def execute(stages: Sequence[Stage], settings: JobSettings, tracker: Tracker) -> None:
+    """Run all of a job's stages."""
     with Executor(settings, tracker) as executor:
         pending = executor.pending(stages)
         executor.note(f"{len(pending)} stages to run, {len(stages) - len(pending)} reused")
@@ -42,8 +42,10 @@ class Executor(contextlib.ExitStack):
         self._checked: set[str] = set()
         self._logged: set[str] = set()
         self._announced: set[str] = set()
+        self._said_in_process = False
         self._is_up = False
-        self._own_cores = in_process(settings.resources, gpu=False)
+        self.callback(forget_answers)
+        self._driver_plan = plan_in_process(settings.resources, gpu=False)
 
     def pending(self, stages: Sequence[Stage]) -> list[Stage]:
         """List the stages that have yet to run, the damaged ones among them."""
@@ -52,6 +54,7 @@ class Executor(contextlib.ExitStack):
         return [stage for stage in stages if not stage.done]
 
     def start(self) -> None:
+        """Start Ray, or join the cluster, if that has not happened yet."""
         if not self._is_up:
             self.plan(Demand())
 
@@ -68,11 +71,11 @@ class Executor(contextlib.ExitStack):
         return plan
 
     def run(
-        self, stages: Sequence[Stage], lanes: int | None = None, deadline: float | None = None
+        self, stages: Sequence[Stage], slots: int | None = None, deadline: float | None = None
     ) -> None:
         """Run the pending stages. Ingest is first, so that bad data is refused before any training.
 
-        `stages` is in the order that `with_needs` gives.
+        `stages` is in the order that `in_dependency_order` gives.
         """
         ingests = [stage for stage in stages if isinstance(stage, Ingest)]
         pending = self.pending(stages)
@@ -84,40 +87,43 @@ class Executor(contextlib.ExitStack):
         for stage in pending:
             if stage.on_driver:
                 stage.execute(ON_THE_DRIVER)
-        plan = reading = ON_THE_DRIVER
+        plan = ingest_plan = ON_THE_DRIVER
         if pending := [stage for stage in pending if not stage.on_driver]:
-            plan = reading = replace(self._plan_for(pending, lanes), deadline=deadline)
-            if self._own_cores and all(ingest.done or ingest.is_small for ingest in ingests):
-                reading = self._own_cores
-                _warm_up(pending, plan)
-        watcher.watch(ingests, reading)
+            plan = ingest_plan = replace(self._plan_for(pending, slots), deadline=deadline)
+            if self._driver_plan and all(ingest.done or ingest.is_small for ingest in ingests):
+                ingest_plan = self._driver_plan
+                if not (plan.in_process or plan.gpu or all(ingest.done for ingest in ingests)):
+                    warm_up(plan, _import_libraries)  # while the driver reads the images
+        watcher.watch(ingests, ingest_plan)
         for ingest in ingests:
             ingest.check(self.settings.max_unreadable)
         watcher.watch(stages, plan)
 
-    def _plan_for(self, pending: Sequence[Stage], lanes: int | None) -> Plan:
+    def _plan_for(self, pending: Sequence[Stage], slots: int | None) -> Plan:
         demand = demand_of(pending)
         if not self._is_up and (plan := without_ray(pending, self.settings)):
-            self.note(f"stages run {plan}")
+            if not self._said_in_process:
+                self.note(f"stages run {plan}")
+                self._said_in_process = True
             return plan
         reads = [where for stage in pending for where in stage.reads]
-        return self.plan(replace(demand, lanes=lanes or demand.lanes), reads)
+        return self.plan(replace(demand, slots=slots or demand.slots), reads)
 
 
 def without_ray(pending: Sequence[Stage], settings: JobSettings) -> Plan | None:
-    """Plan to run in this process, if nothing trains and Ray's start would be much of the time."""
-    trains = any(isinstance(stage, TrainingStage) for stage in pending)
+    """Plan to run in this process, if Ray's start would be much of the job's time."""
+    trainings = [stage for stage in pending if isinstance(stage, TrainingStage)]
+    needs_trainer = not all(stage.is_brief for stage in trainings)
     reads_much = any(isinstance(stage, Ingest) and not stage.is_small for stage in pending)
-    if trains or reads_much or sum(stage.cost for stage in pending) > SMALL_COST:
+    cost = sum(stage.cost for stage in pending if stage not in trainings)
+    if needs_trainer or reads_much or cost > SMALL_COST:
         return None
-    return in_process(settings.resources, any(stage.uses_gpu for stage in pending))
+    return plan_in_process(settings.resources, any(stage.uses_gpu for stage in pending))
 
 
-def _warm_up(pending: Sequence[Stage], plan: Plan) -> None:
-    """Start the first networks' worker groups, while the driver still reads the images."""
-    first = [stage for stage in _chains(pending) if isinstance(stage, Train)][: plan.lanes]
-    if first and plan.workers == 1 and not plan.spare:
-        warm_up(Shape.of(lane_for(first[0], plan, [])), first[0].store, len(first))
+def _import_libraries() -> None:
+    """Import what feature extraction needs, which takes a new process several seconds."""
+    import univ_ray.models.extractor  # noqa: F401
 
 
 def preview(stages: Sequence[Stage], settings: JobSettings) -> None:
@@ -129,21 +135,21 @@ def preview(stages: Sequence[Stage], settings: JobSettings) -> None:
     if pending and (plan := without_ray(pending, settings)):
         say(f"Resources: {plan}")
     elif pending:
-        say(f"Resources: {intended(settings.resources, demand_of(pending))[1]}")
+        say(f"Resources: {preview_plan(settings.resources, demand_of(pending))[1]}")
 
 
 def demand_of(pending: Sequence[Stage]) -> Demand:
-    """Ask for a lane for each network; if none trains, for each stage of the costliest step."""
-    leading = _chains(pending) or _costliest_step(pending)
+    """Ask for a slot for each network; if none trains, for each stage of the costliest step."""
+    leading = _chain_heads(pending) or _costliest_step(pending)
     workers = max((stage.max_workers for stage in leading), default=1)
     return Demand(len(leading), workers, any(stage.uses_gpu for stage in pending))
 
 
-def _chains(pending: Sequence[Stage]) -> list[Stage]:
+def _chain_heads(pending: Sequence[Stage]) -> list[Stage]:
     """List the trainings, without those that only continue another, as FSFT does."""
     keys = {stage.key for stage in pending}
-    later = {s.key for s in pending if isinstance(s, Train) and s.start and s.start.key in keys}
-    return [s for s in pending if isinstance(s, TrainingStage) and s.key not in later]
+    trainings = [stage for stage in pending if isinstance(stage, TrainingStage)]
+    return [stage for stage in trainings if not (stage.continues and stage.continues.key in keys)]
 
 
 def _costliest_step(pending: Sequence[Stage]) -> list[Stage]:

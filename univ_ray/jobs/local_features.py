@@ -1,7 +1,11 @@
 """Features for the commands that answer at once, and so start no Ray."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +16,9 @@ from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError
 from univ_ray.models.spec import Reading
 
+if TYPE_CHECKING:
+    from univ_ray.models.extractor import Extractor
+
 _IMAGES_AT_ONCE = 256
 
 
@@ -21,17 +28,20 @@ def image_features(
     """Build a reader of features: in fp32, or as a probe's `reading` says that they were scored."""
     from univ_ray.models.extractor import local_extractor
 
-    extractor = local_extractor(model, reading or Reading())
-    return lambda samples: (
-        extractor.of_files(samples.root, rows)
-        for rows in in_storage_order(samples.table, _IMAGES_AT_ONCE)
-    )
+    return partial(extract_features, local_extractor(model, reading or Reading()))
+
+
+def extract_features(extractor: Extractor, samples: Samples) -> Iterator[Part]:
+    """Yield the images' features, a batch at a time."""
+    for rows in in_storage_order(samples.table, _IMAGES_AT_ONCE):
+        yield extractor.of_files(samples.root, rows)
 
 
 def ready_features(width: int, samples: Samples) -> Iterator[Part]:
-    if (found := feature_width(samples)) != width:
+    """Yield the features that a Parquet file holds, a row group at a time."""
+    if (stored := feature_width(samples)) != width:
         raise InputError(
-            f"{samples.root}: {found:,} features a row, and the model takes {width:,}."
+            f"{samples.root}: {stored:,} features a row, and the model takes {width:,}."
         )
     codec = VectorCodec(width)
     for group in by_row_group(samples, samples.table):

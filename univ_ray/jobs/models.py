@@ -14,7 +14,7 @@ from univ_ray.storage import Location
 
 
 def model_names(models: Sequence[str], settings: JobSettings) -> dict[str, str]:
-    """Name the models: a pretrained one as it is, a folder by its name, a fusion by their ends."""
+    """Give each model a short name: a folder's last part, or a fusion's members joined by `+`."""
     parts = list(dict.fromkeys(part for model in models for part in members(model)))
     folders = [part for part in parts if is_saved_model(part) or Location.of(part).is_dir()]
     written = Path(str(Location.of(settings.out) / "models"))
@@ -23,17 +23,17 @@ def model_names(models: Sequence[str], settings: JobSettings) -> dict[str, str]:
             raise InputError(f"{folder}: this job would write over it. Choose another --out.")
     short = dict(zip(folders, short_names(folders), strict=True))
     names = [
-        short.get(own[0], own[0])
-        if len(own) == 1
-        else "+".join(short.get(part) or part.rpartition("/")[2] for part in own)
-        for own in map(members, models)
+        short.get(fused[0], fused[0])
+        if len(fused) == 1
+        else "+".join(short.get(part) or part.rpartition("/")[2] for part in fused)
+        for fused in map(members, models)
     ]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two models are both called {twice[0]!r}. Remove or rename one.")
     return dict(zip(models, names, strict=True))
 
 
-def imported(name: str, settings: JobSettings, images: Samples) -> Model:
+def import_model(name: str, settings: JobSettings, images: Samples) -> Model:
     """Plan a model's import. A descriptor that names no data learns its vocabulary on `images`."""
     networks, normalize = resolve(name, images)
     return Model([Import(stage_store(settings), network) for network in networks], normalize)
@@ -46,6 +46,6 @@ def as_one_network(model: Model) -> NetworkStage:
     return Composed(model.networks, config={"normalize": model.normalize})
 
 
-def described(model: Model) -> str:
+def describe_model(model: Model) -> str:
     specs = (network.spec for network in model.networks if isinstance(network, Import))
     return "; ".join(dict.fromkeys(f"{spec.backbone} at {spec.view.size} pixels" for spec in specs))

@@ -1,80 +1,143 @@
-"""The way of every job: plan a comparison, run its stages, and record what it found."""
+"""Running a job: plan a comparison, run its stages, and write and log the results."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar, get_type_hints
 
 from univ_ray import terminal
 from univ_ray.config import flatten
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.data.ingest import Ingest
-from univ_ray.errors import InputError, some
 from univ_ray.jobs import facts
 from univ_ray.jobs.comparison import Comparison, Method, stage_store
 from univ_ray.jobs.execution import execute, preview
+from univ_ray.jobs.output_folder import JOB_FILES, check_output, open_output, output_folder
 from univ_ray.jobs.predictions import write_predictions
+from univ_ray.jobs.saved_models import model_files, write_model
 from univ_ray.jobs.settings import JobSettings
-from univ_ray.models.features import FeatureStage
-from univ_ray.models.saving import save_model
-from univ_ray.models.spec import Reading, probe_file
-from univ_ray.report.findings import Findings
+from univ_ray.jobs.summary import print_one_target, suggest_command, write_summary
+from univ_ray.migrate import convert_store
+from univ_ray.models.recommended import SUMMARY_FILE
+from univ_ray.report.findings import Results
 from univ_ray.report.page import write_report
 from univ_ray.report.tables import print_findings, write_tables
-from univ_ray.runtime.locks import make_writable, sole_use
+from univ_ray.runtime.locks import lock_output, make_writable
 from univ_ray.runtime.memory import release_unused
-from univ_ray.runtime.stages import Stage
 from univ_ray.storage import Location, digest
 from univ_ray.tracking.runs import Tracker
 
 
+class JobPlan(Protocol):
+    """What a job will do. It may choose its later stages by the results of the earlier ones."""
+
+    @property
+    def methods(self) -> Sequence[Method]:
+        """The methods whose models it will save, as far as they are known beforehand."""
+
+    @property
+    def identity(self) -> Any:
+        """A JSON value that is equal for the runs that continue one another."""
+
+    def preview(self) -> None:
+        """Print what `run` would do."""
+
+    def run(self, tracker: Tracker, publish: Callable[[Comparison], object]) -> Comparison:
+        """Run the stages, and return the finished comparison. `publish` saves an interim one."""
+
+
 @dataclass(frozen=True)
-class Job:
-    """A command that compares methods. A feature gives only the function that plans it."""
+class _FixedPlan:
+    """The plan of a job whose stages are all known before any has run."""
+
+    comparison: Comparison
+
+    @property
+    def methods(self) -> Sequence[Method]:
+        return self.comparison.methods
+
+    @property
+    def identity(self) -> Any:
+        # Not the resources: a job that resumes on another machine is the same job.
+        names = [self.comparison.reference, *(method.name for method in self.methods)]
+        return [names, [stage.key for stage in self.comparison.stages()]]
+
+    def preview(self) -> None:
+        preview(self.comparison.stages(), self.comparison.settings)
+
+    def run(self, tracker: Tracker, publish: Callable[[Comparison], object]) -> Comparison:
+        execute(self.comparison.stages(), self.comparison.settings, tracker)
+        return self.comparison
+
+
+PlanT = TypeVar("PlanT", bound=Comparison | JobPlan)
+
+
+@dataclass(frozen=True)
+class Job(Generic[PlanT]):
+    """A command that compares methods. A feature gives only the function that plans it.
+
+    That returns a `Comparison` or, if the job plans as it goes, a `JobPlan` of its own.
+    """
 
     name: str
-    planner: Callable[[Any, Catalogue], Comparison]
+    planner: Callable[[Any, Catalogue], PlanT]
 
     @property
     def settings(self) -> type[JobSettings]:
         return get_type_hints(self.planner)["settings"]
 
-    def plan(self, settings: JobSettings, catalogue: Catalogue | None = None) -> Comparison:
-        """Check the inputs and describe the stages, without running any."""
-        output_folder(settings)
+    @property
+    def plans_ahead(self) -> bool:
+        """Whether all of its stages follow from its settings, so that `tune` can search those."""
+        return get_type_hints(self.planner)["return"] is Comparison
+
+    def plan(self, settings: JobSettings, catalogue: Catalogue | None = None) -> PlanT:
+        """Check the inputs and describe the work, without running any."""
         catalogue = catalogue or Catalogue(stage_store(settings), settings)
-        comparison = self.planner(settings, catalogue)
+        plan = self.planner(settings, catalogue)
         catalogue.check()
         release_unused()
-        return comparison
+        return plan
 
     def preview(self, settings: JobSettings) -> None:
-        catalogue = Catalogue(stage_store(settings), settings)
-        comparison = self.plan(settings, catalogue)
-        catalogue.announce()
-        preview(comparison.stages(), settings)
+        plan, _ = self._prepare(settings)
+        check_output(self.name, settings, plan.methods)
+        plan.preview()
 
-    def run(self, settings: JobSettings) -> Findings:
-        catalogue = Catalogue(stage_store(settings), settings)
-        comparison = self.plan(settings, catalogue)
-        catalogue.announce()
-        # Not the resources: a job that resumes on another machine is the same job.
-        names = [comparison.reference, *(method.name for method in comparison.methods)]
-        keys = [stage.key for stage in comparison.stages()]
-        with recording(self.name, settings, [names, keys]) as tracker:
+    def run(self, settings: JobSettings) -> Results:
+        plan, catalogue = self._prepare(settings)
+        with recording(self.name, settings, plan.identity, plan.methods) as tracker:
             catalogue.records.save()
-            return conclude(self.name, comparison, tracker)
+            return conclude(self.name, plan, tracker)
+
+    def _prepare(self, settings: JobSettings) -> tuple[JobPlan, Catalogue]:
+        output_folder(settings)
+        catalogue = Catalogue(stage_store(settings), settings)
+        plan = _as_plan(self.plan(settings, catalogue))
+        catalogue.announce()
+        return plan, catalogue
+
+
+def _as_plan(plan: Comparison | JobPlan) -> JobPlan:
+    return _FixedPlan(plan) if isinstance(plan, Comparison) else plan
 
 
 @contextlib.contextmanager
-def recording(job: str, settings: JobSettings, identity: Any) -> Iterator[Tracker]:
-    """Lock the job's output folder, and open the MLflow run of the job with this `identity`."""
-    out = output_folder(settings)
+def recording(
+    job: str, settings: JobSettings, identity: Any, methods: Sequence[Method] = ()
+) -> Iterator[Tracker]:
+    """Check and lock the output folder, and open the MLflow run of the job with this `identity`.
+
+    `methods` are those whose models the job will save.
+    """
+    check_output(job, settings, methods)
+    out = Location.of(settings.out)
     key = digest([job, str(out), identity])
     _warn_if_temporary(out)
-    with sole_use(out), contextlib.ExitStack() as stack:
+    with lock_output(out), contextlib.ExitStack() as stack:
         make_writable(stage_store(settings))
+        convert_store(stage_store(settings))
         yield stack.enter_context(Tracker(settings.tracking, out, job, key, parameters(settings)))
     _warn_if_temporary(out)  # Of a submitted job's log, people read the end.
 
@@ -88,8 +151,9 @@ def _warn_if_temporary(out: Location) -> None:
         )
 
 
-def conclude(job: str, comparison: Comparison, tracker: Tracker) -> Findings:
-    execute(comparison.stages(), comparison.settings, tracker)
+def conclude(job: str, plan: Comparison | JobPlan, tracker: Tracker) -> Results:
+    """Run a plan, and then write, print and log its results."""
+    comparison = _as_plan(plan).run(tracker, partial(publish, job))
     return publish(job, comparison).announce(tracker)
 
 
@@ -98,68 +162,45 @@ class Published:
     """What a job has left in its output folder."""
 
     out: Location
-    findings: Findings
+    findings: Results
     models: dict[str, Location]
     files: list[Location]
 
-    def announce(self, tracker: Tracker) -> Findings:
+    def announce(self, tracker: Tracker) -> Results:
         """Print it, and record it in MLflow."""
-        print_findings(self.findings)
+        findings, recommendation = self.findings, self.findings.recommendation
+        if recommendation and len(findings.table.targets) == 1:
+            print_one_target(findings, self.out)
+        else:
+            print_findings(findings)
         terminal.say(f"Report  {self.out / 'report.html'}")
-        terminal.say(f"Models  {self.out / 'models'}")
-        tracker.log_findings(self.findings, self.models, self.files)
+        if recommendation:
+            terminal.say(f"Model   {self.models[recommendation.method]}")
+        else:
+            terminal.say(f"Models  {self.out / 'models'}")
+        tracker.log_findings(findings, self.models, self.files)
         terminal.say(f"MLflow  {tracker.how_to_open}")
-        return self.findings
+        if recommendation:
+            terminal.say(f"Next    {suggest_command(findings, findings.settings['out'])}")
+        return findings
 
 
 def publish(job: str, comparison: Comparison) -> Published:
     """Write a finished comparison's models, tables and report."""
-    out = output_folder(comparison.settings)
+    output = open_output(comparison.settings)
+    methods = comparison.methods
     findings = facts.of_comparison(job, comparison, parameters(comparison.settings))
-    models = {
-        m.name: _save_model(m, comparison.sources, out / "models") for m in comparison.methods
-    }
-    files = [*write_tables(findings, out), *write_predictions(comparison, out)]
-    files.append(write_report(findings, out / "report.html"))
-    return Published(out, findings, models, files)
+    earlier = [*JOB_FILES, SUMMARY_FILE]
+    earlier += [name for method in methods for name in model_files(output, method.name)]
+    with output.writing(supersedes=earlier) as scratch:
+        models = {m.name: write_model(output, m, comparison.sources, scratch) for m in methods}
+        files = [*write_tables(findings, scratch), *write_predictions(comparison, scratch)]
+        files.append(write_report(findings, scratch / "report.html"))
+        if findings.recommendation:
+            files.append(write_summary(findings, scratch))
+    out = output.folder
+    return Published(out, findings, models, [out / file.name for file in files])
 
 
 def parameters(settings: JobSettings) -> dict[str, Any]:
     return flatten(settings.model_dump(exclude={"tracking": {"uri"}}))  # It may hold a password.
-
-
-def output_folder(settings: JobSettings) -> Location:
-    out = Location.of(settings.out)
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out}: this is a file, and --out must be a folder.")
-    return out
-
-
-def _save_model(method: Method, sources: Sequence[Ingest], models: Location) -> Location:
-    # A name may hold a path, in an option; its dots must not lead out of the folder.
-    folder = models / re.sub(r"(^|/)[./]+", r"\1_", method.name)
-    model = method.models[0]
-    readings = {target: _reading(scorer) for target, scorer in method.scorers[0].items()}
-    probes = {
-        target: (probe_file(stage.folder), readings[target])
-        for target, stage in method.examinations().items()
-        if method.saves_probes and method.scorers[0][target].result.has_classifier
-    }
-    ranges = [s.samples.pixel_max for s in sources] + [r.pixel_max for r in readings.values()]
-    pixel_max = next(filter(None, ranges), None)
-    networks = [network.folder for network in model.networks]
-    if lost := save_model(folder, networks, model.normalize, probes, method.attachments, pixel_max):
-        terminal.say(
-            f"{folder}: its networks have changed, so its probes for {some(lost)} no longer fit. "
-            "Give those targets again to fit new ones.",
-            stderr=True,
-        )
-    return folder
-
-
-def _reading(scorer: Stage) -> Reading:
-    features = next((need for need in scorer.needs if isinstance(need, FeatureStage)), None)
-    if not features:
-        return Reading()
-    precision = features.computed_in.replace("int8", "fp32")  # with which it was found to agree
-    return Reading(precision=precision, pixel_max=features.data.samples.pixel_max)

@@ -19,6 +19,8 @@ from univ_ray.training.stage import Train
 
 
 class Watcher:
+    """Runs stages, and reports their progress, notes and curves."""
+
     def __init__(
         self, pending: Sequence[Stage], progress: Progress, tracker: Tracker, announced: set[str]
     ) -> None:
@@ -34,17 +36,21 @@ class Watcher:
         """Run the stages."""
         release_unused()
         if not all(stage.done for stage in stages):
-            with self._ticking() if plan.in_process else contextlib.nullcontext():
-                for running in run_stages(stages, plan):
+            ticker = self._tick_in_background() if plan.in_process else contextlib.nullcontext()
+            with ticker, contextlib.closing(run_stages(stages, plan)) as updates:
+                for running in updates:
                     self._update(running, plan)
 
     @contextlib.contextmanager
-    def _ticking(self) -> Iterator[None]:
+    def _tick_in_background(self) -> Iterator[None]:
         """Keep the progress moving while a stage has this thread."""
         ended = threading.Event()
 
         def tick() -> None:
             while not ended.wait(1):
+                for stage in self.running:
+                    with contextlib.suppress(OSError):
+                        stage.refresh()
                 self._show()
 
         threading.Thread(target=tick, daemon=True).start()
@@ -62,7 +68,7 @@ class Watcher:
             while stage.notes:
                 self.progress.note(f"{stage.kind} {stage.label}: {stage.notes.pop(0)}")
         for stage in self.running:
-            if stage not in running:
+            if stage not in running and stage.done:
                 self.spent += stage.cost
                 self._announce(stage)
         self.running = running
@@ -87,14 +93,15 @@ class Watcher:
         if isinstance(stage, Ingest) and stage.samples.fingerprint not in self.announced:
             self.announced.add(stage.samples.fingerprint)  # Each input size has an ingest.
             data = facts.of_data(stage, "")
-            skipped = f", {len(data.skipped):,} skipped (skipped.csv will list them)"
-            skipped *= bool(data.skipped)
-            classes = f" in {data.classes:,} classes" * bool(data.classes)
-            counts = f"{stage.rows():,} images{classes}{skipped}."
-            self.progress.note(" ".join([f"{stage.label}: {counts}", *data.notes, *data.warnings]))
+            counts = f"{stage.rows():,} images"
+            if data.classes:
+                counts += f" in {data.classes:,} classes"
+            if data.skipped:
+                counts += f", {len(data.skipped):,} skipped (skipped.csv will list them)"
+            self.progress.note(" ".join([f"{stage.label}: {counts}.", *data.notes, *data.warnings]))
         if isinstance(stage, TrainingStage):
             self.log_curve(stage)
-        if isinstance(stage, Train):
+        if isinstance(stage, Train) and stage.validates:
             network = facts.of_network(stage)
             self.progress.note(
                 f"trained {network.name} in {duration(network.seconds)}: "

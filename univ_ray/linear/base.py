@@ -45,50 +45,50 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         best = np.argsort(-self.class_scores(X), axis=1, kind="stable")[:, :k]
         return float(np.mean((self.classes_[best] == np.asarray(y)[:, None]).any(1)))
 
-    def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[torch.Tensor, np.ndarray]:
-        """The features on the device, and class indices or a multi-label matrix."""
-        several = y is not None and np.asarray(y).ndim == 2 and np.asarray(y).shape[1] > 1
+    def _check_data(self, X: ArrayLike, y: ArrayLike) -> tuple[torch.Tensor, np.ndarray]:
+        """Set `classes_`. Return features on the device, and class indices or a label matrix."""
+        multi_label = y is not None and np.asarray(y).ndim == 2 and np.asarray(y).shape[1] > 1
         features, labels = validate_data(
-            self, X, y, dtype=[np.float32, np.float64], multi_output=several
+            self, X, y, dtype=[np.float32, np.float64], multi_output=multi_label
         )
-        self.multi_label_ = several
-        if several:
+        self.multi_label_ = multi_label
+        if multi_label:
             if not np.isin(labels, (-1, 0, 1)).all() or not (labels == 0).any():
                 raise ValueError("A multi-label matrix holds 1 (yes), 0 (no) and -1 (ignored).")
             self.classes_ = np.arange(labels.shape[1])
-            truth = labels.astype(np.int8)
+            y_true = labels.astype(np.int8)
         else:
             check_classification_targets(labels)
-            self.classes_, truth = np.unique(labels, return_inverse=True)
+            self.classes_, y_true = np.unique(labels, return_inverse=True)
             if len(self.classes_) < 2:
                 raise ValueError("y holds only one class, and a classifier needs two.")
         features = np.require(features, np.float32, ["C", "W"])
-        return torch.as_tensor(features, device=self.device), truth
+        return torch.as_tensor(features, device=self.device), y_true
 
-    def _seed(self) -> int:
+    def _draw_seed(self) -> int:
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _held_out(
+    def _validation_mask(
         self,
-        truth: np.ndarray,
+        y_true: np.ndarray,
         validation: ArrayLike | None,
         share: float,
         groups: np.ndarray | None,
     ) -> np.ndarray:
         if validation is None:
-            rng = np.random.default_rng(self._seed())
-            return stratified_choice(_strata(truth), share, rng, groups)
-        held = np.asarray(validation, bool)
-        if held.shape != (len(truth),) or held.all():
-            raise ValueError(f"validation must mask some of the {len(truth)} rows, not all.")
-        return held
+            rng = np.random.default_rng(self._draw_seed())
+            return stratified_choice(_strata(y_true), share, rng, groups)
+        held_out = np.asarray(validation, bool)
+        if held_out.shape != (len(y_true),) or held_out.all():
+            raise ValueError(f"validation must mask some of the {len(y_true)} rows, not all.")
+        return held_out
 
 
 def stratified_folds(
-    truth: np.ndarray, count: int, groups: np.ndarray | None, seed: int
+    y_true: np.ndarray, count: int, groups: np.ndarray | None, seed: int
 ) -> list[np.ndarray]:
-    """Draw masks of up to `count` stratified folds of whole groups; none if two cannot be."""
-    strata = _strata(truth)
+    """Return masks of up to `count` stratified folds that keep groups whole, or none at all."""
+    strata = _strata(y_true)
     count = min(count, int(np.bincount(strata).max()))
     if groups is not None:
         count = min(count, len(np.unique(groups)))
@@ -98,9 +98,9 @@ def stratified_folds(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")
         splits = kind(count, shuffle=True, random_state=seed).split(strata, strata, groups)
-        folds = [held for _, held in splits]
-    rows = np.arange(len(truth))
-    return [np.isin(rows, held) for held in folds if 0 < len(held) < len(rows)]
+        folds = [held_out for _, held_out in splits]
+    rows = np.arange(len(y_true))
+    return [np.isin(rows, held_out) for held_out in folds if 0 < len(held_out) < len(rows)]
 
 
 def numbered_groups(groups: ArrayLike | None, rows: int) -> np.ndarray | None:
@@ -114,25 +114,25 @@ def numbered_groups(groups: ArrayLike | None, rows: int) -> np.ndarray | None:
 
 
 def full_precision(device: str) -> torch.autocast:
-    """Suspend a caller's autocast, whose 16 bits are too few for the solvers."""
+    """Turn off a caller's autocast: the solvers need float32."""
     return torch.autocast(torch.device(device).type, enabled=False)
 
 
-def _strata(truth: np.ndarray) -> np.ndarray:
-    return truth.argmax(1) if truth.ndim == 2 else truth
+def _strata(y_true: np.ndarray) -> np.ndarray:
+    return y_true.argmax(1) if y_true.ndim == 2 else y_true
 
 
-def default_scorer(truth: np.ndarray, weights: np.ndarray | None = None) -> Scorer:
+def default_scorer(y_true: np.ndarray, weights: np.ndarray | None = None) -> Scorer:
     """Build a scorer of accuracy, by the rows' `weights`, or of mAP for a multi-label matrix."""
 
-    def rate(scores: np.ndarray) -> float:
-        if truth.ndim == 1:
-            return float(np.average(scores.argmax(1) == truth, weights=weights))
+    def score(scores: np.ndarray) -> float:
+        if y_true.ndim == 1:
+            return float(np.average(scores.argmax(1) == y_true, weights=weights))
         precisions = [
-            average_precision_score(known[known >= 0], column[known >= 0])
-            for known, column in zip(truth.T, scores.T, strict=True)
-            if (known == 1).any()
+            average_precision_score(labels[labels >= 0], column[labels >= 0])
+            for labels, column in zip(y_true.T, scores.T, strict=True)
+            if (labels == 1).any()
         ]
         return float(np.mean(precisions or [0]))
 
-    return rate
+    return score

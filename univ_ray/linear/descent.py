@@ -1,4 +1,4 @@
-"""Stochastic gradient descent on batches from anywhere: an array, or a stream of shards."""
+"""SGD on batches from anywhere: an array, or a stream of shards."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ LARGEST_STEP = torch.finfo(torch.float32).max  # torch refuses a larger factor
 
 @dataclass(frozen=True)
 class Moments:
-    """What one pass over the training rows tells."""
+    """The training rows' statistics, which SGD needs for scaling and for weighing classes."""
 
     rows: int
     mean: Tensor
@@ -45,11 +45,11 @@ class Moments:
             # Merged batch by batch (Chan et al., 1979), so that a large mean costs no precision.
             exact = features.double()
             count = len(features)
-            own = exact.mean(0)
-            spread += float((exact - own).square_().sum())
-            spread += float((own - mean).square().sum()) * rows * count / (rows + count)
+            batch_mean = exact.mean(0)
+            spread += float((exact - batch_mean).square_().sum())
+            spread += float((batch_mean - mean).square().sum()) * rows * count / (rows + count)
             rows += count
-            mean = mean + (own - mean) * (count / rows)
+            mean = mean + (batch_mean - mean) * (count / rows)
             if labels.ndim == 2:
                 positives = positives + (labels == 1).sum(0)
                 ignored = ignored + (labels < 0).sum(0)
@@ -60,7 +60,9 @@ class Moments:
 
 
 @dataclass(frozen=True)
-class Rules:
+class SGDSettings:
+    """The settings of SGD, apart from the step size."""
+
     objective: str = "w-ovr"
     lam: float = 0.0
     rho: float = 0.1
@@ -68,10 +70,10 @@ class Rules:
     average: bool = True
 
 
-class Descent:
-    """One run with one step size, which is per row: a batch of one is the textbook update."""
+class SGDRun:
+    """SGD with one step size. The step is for one row, so a batch of one is textbook SGD."""
 
-    def __init__(self, rules: Rules, step: float, moments: Moments) -> None:
+    def __init__(self, rules: SGDSettings, step: float, moments: Moments) -> None:
         self.rules = rules
         self.step = step
         self.moments = moments
@@ -92,11 +94,13 @@ class Descent:
         """Take one step on a batch, whose `features` are centred and scaled."""
         lam = self.rules.lam
         step = self.step / (1 + self.rules.decay * lam * self.step * self.rows_seen)
-        pulls = self.rule(torch.addmm(self.biases, features, self.weights.T), signs, self.generator)
+        negative_gradients = self.rule(
+            torch.addmm(self.biases, features, self.weights.T), signs, self.generator
+        )
         shrink = max(0.0, 1 - step * lam) ** len(features)
-        self.weights.addmm_(pulls.T, features, beta=shrink, alpha=step)
+        self.weights.addmm_(negative_gradients.T, features, beta=shrink, alpha=step)
         # The mean: all rows push a bias the same way, and their sum would overshoot.
-        self.biases.add_(pulls.mean(0), alpha=step)
+        self.biases.add_(negative_gradients.mean(0), alpha=step)
         self.rows_seen += len(features)
         self.updates += 1
         update_averages(self.averages, self.current, self.updates)
@@ -126,14 +130,16 @@ class Epoch(NamedTuple):
 
 
 class StepSearch:
-    """A descent for each step size, on the same batches. Each ends when it no longer gains."""
+    """Runs SGD with several step sizes on the same batches, and stops each one early."""
 
-    def __init__(self, rules: Rules, steps: Sequence[float], moments: Moments, seed: int) -> None:
+    def __init__(
+        self, rules: SGDSettings, steps: Sequence[float], moments: Moments, seed: int
+    ) -> None:
         self.moments = moments
         self.seed = seed
         self.epoch = 0
         self.steps = list(dict.fromkeys(steps))
-        self.running = [Descent(rules, s, moments) for s in self.steps if s <= LARGEST_STEP]
+        self.running = [SGDRun(rules, s, moments) for s in self.steps if s <= LARGEST_STEP]
         if not self.running:
             raise divergence(self.steps)
         self.best: Best | None = None
@@ -143,25 +149,25 @@ class StepSearch:
         self,
         batches: Callable[[int], Iterable[Rows]],
         epochs: int,
-        rate: Callable[[Weights], float] | None = None,
+        validate: Callable[[Weights], float] | None = None,
         patience: int = 0,
         workers: int = 1,
     ) -> Iterator[Epoch]:
         """Train on `batches(epoch)`, and yield after each epoch.
 
-        With `patience`, `rate` scores weights on validation data. Several `workers` of a process
-        group average their weights after each epoch. A step that diverges drops out, and it is an
-        error if all do.
+        With `patience`, `validate` scores the weights after each epoch. Several `workers` of a
+        process group average their weights first. A step size that diverges drops out, and it is
+        an error if all do.
         """
         while self.running and self.epoch < epochs:
             started = time.time()
             self._run_epoch(batches(self.epoch))
-            for tensor in self.learnt() if workers > 1 else ():
+            for tensor in self.parameters() if workers > 1 else ():
                 torch.distributed.all_reduce(tensor)
                 tensor.div_(workers)
             span = started, time.time()
             self._drop_diverged()  # after the averaging, so that all workers agree
-            yield Epoch(span, self._judge(rate, patience) if rate and patience else None)
+            yield Epoch(span, self._validate(validate, patience) if validate and patience else None)
 
     @property
     def chosen(self) -> Best:
@@ -171,55 +177,57 @@ class StepSearch:
         return Best(math.nan, self.running[0].step, self.epoch, self.running[0].classifier())
 
     def _run_epoch(self, batches: Iterable[Rows]) -> None:
-        for descent in self.running:  # By epoch, so that a resumed run repeats an undisturbed one.
-            descent.generator.manual_seed(hash((self.seed, self.epoch)) % 2**32)
+        for run in self.running:  # By epoch, so that a resumed run repeats an undisturbed one.
+            run.generator.manual_seed(hash((self.seed, self.epoch)) % 2**32)
         for features, labels in batches:
             scaled = (features - self.moments.mean).div_(self.moments.scale)
             signs = objectives.signs_of(labels, len(self.moments.positives))
-            for descent in self.running:
-                descent.update(scaled, signs)
+            for run in self.running:
+                run.update(scaled, signs)
         self.epoch += 1
 
     def _drop_diverged(self) -> None:
-        for descent in [d for d in self.running if not d.is_finite()]:
-            self.running.remove(descent)
-            self.peaks.pop(descent.step, None)
+        for run in [run for run in self.running if not run.is_finite()]:
+            self.running.remove(run)
+            self.peaks.pop(run.step, None)
         if not self.running and not self.peaks:
             raise divergence(self.steps)
 
-    def _judge(self, rate: Callable[[Weights], float], patience: int) -> float:
-        """Rate the classifiers on validation data. Returns the epoch's best score."""
+    def _validate(self, validate: Callable[[Weights], float], patience: int) -> float:
+        """Score each run, stop those that are out of patience, and return the best score."""
         scores = []
-        for descent in self.running:
-            weights = descent.classifier()
-            scores.append(score := rate(weights))
+        for run in self.running:
+            weights = run.classifier()
+            scores.append(score := validate(weights))
             if self.best is None or score >= self.best.score:
-                self.best = Best(score, descent.step, self.epoch, weights)
-            if descent.step not in self.peaks or score > self.peaks[descent.step][0]:
-                self.peaks[descent.step] = score, self.epoch
-        self.running = [d for d in self.running if self.epoch - self.peaks[d.step][1] < patience]
+                self.best = Best(score, run.step, self.epoch, weights)
+            if run.step not in self.peaks or score > self.peaks[run.step][0]:
+                self.peaks[run.step] = score, self.epoch
+        self.running = [
+            run for run in self.running if self.epoch - self.peaks[run.step][1] < patience
+        ]
         return max(scores) if scores else self.chosen.score
 
-    def learnt(self) -> list[Tensor]:
-        return [tensor for d in self.running for tensor in (*d.current, *d.averages)]
+    def parameters(self) -> list[Tensor]:
+        return [tensor for run in self.running for tensor in (*run.current, *run.averages)]
 
     def checkpoint(self) -> bytes:
         best = self.best
         counters = {
             "epoch": self.epoch,
-            "running": [(d.step, d.rows_seen, d.updates) for d in self.running],
+            "running": [(run.step, run.rows_seen, run.updates) for run in self.running],
             "peaks": list(self.peaks.items()),
             "best": best and (best.score, best.step, best.epoch),
         }
         text = torch.tensor(list(json.dumps(counters).encode()), dtype=torch.uint8)
-        tensors = [text, *self.learnt(), *(best.weights if best else ())]
+        tensors = [text, *self.parameters(), *(best.weights if best else ())]
         return safetensors.torch.save({str(i): tensor.cpu() for i, tensor in enumerate(tensors)})
 
     def restore(self, checkpoint: bytes) -> None:
         stored = safetensors.torch.load(checkpoint)
         text, *tensors = (stored[str(i)].to(self.moments.mean.device) for i in range(len(stored)))
         counters = json.loads(bytes(text.tolist()))
-        by_step = {d.step: d for d in self.running}
+        by_step = {run.step: run for run in self.running}
         self.epoch = counters["epoch"]
         self.running = []
         self.peaks = {step: (score, epoch) for step, (score, epoch) in counters["peaks"]}
@@ -227,7 +235,7 @@ class StepSearch:
             by_step[step].rows_seen = rows_seen
             by_step[step].updates = updates
             self.running.append(by_step[step])
-        for tensor, value in zip(self.learnt(), tensors, strict=False):
+        for tensor, value in zip(self.parameters(), tensors, strict=False):
             tensor.copy_(value)
         if counters["best"]:
             score, step, epoch = counters["best"]
@@ -235,7 +243,7 @@ class StepSearch:
 
 
 def divergence(steps: Sequence[float]) -> InputError:
-    """Build the error for a descent whose numbers overflowed."""
+    """Build the error for SGD whose numbers overflowed."""
     tried = ", ".join(f"{step:g}" for step in steps)
     return InputError(
         f"SGD diverged with step={tried}: its weights or scores are not finite. "
@@ -249,5 +257,5 @@ def update_averages(averages: list[Tensor], current: list[Tensor], updates: int)
 
 
 def default_batch_size(rows: int) -> int:
-    """Large enough for fast matrix products, and small enough for many steps in an epoch."""
+    """Return a size that gives fast matrix products, and still many steps in an epoch."""
     return min(256, max(1, rows // 32))

@@ -19,7 +19,7 @@ class ProductQuantizer:
 
     @classmethod
     def fit(cls, features: np.ndarray, run: int, seed: int = 0) -> ProductQuantizer:
-        points = _padded(features, run)
+        points = _pad(features, run)
         runs = points.shape[1] // run
         if len(points) <= _CENTROIDS:  # Each row can be a centroid of its own.
             every = np.resize(points, (_CENTROIDS, runs, run))
@@ -27,7 +27,7 @@ class ProductQuantizer:
         return cls(train_codebooks(points, runs, _ITERATIONS, seed), features.shape[1])
 
     def encode(self, features: np.ndarray) -> np.ndarray:
-        return quantize(_padded(features, self.centroids.shape[2]), self.centroids)
+        return quantize(_pad(features, self.centroids.shape[2]), self.centroids)
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         runs, _, run = self.centroids.shape
@@ -35,6 +35,6 @@ class ProductQuantizer:
         return rows.reshape(len(codes), -1)[:, : self.width]
 
 
-def _padded(features: np.ndarray, run: int) -> np.ndarray:
+def _pad(features: np.ndarray, run: int) -> np.ndarray:
     padding = -features.shape[1] % run
     return np.ascontiguousarray(np.pad(features, [(0, 0), (0, padding)]), np.float32)

@@ -105,53 +105,59 @@ class SGDLinear(LinearClassifier):
         scorer: Scorer | None,
         groups: ArrayLike | None,
     ) -> None:
-        steps = self._steps()
-        features, truth = self._checked(X, y)
-        groups = numbered_groups(groups, len(truth))
-        data = features, torch.as_tensor(truth, device=self.device)
+        steps = self._check_settings()
+        features, y_true = self._check_data(X, y)
+        groups = numbered_groups(groups, len(y_true))
+        data = features, torch.as_tensor(y_true, device=self.device)
         self.step_ = steps[0]
         self.n_iter_ = self.epochs
         self.validation_scores_: list[float] = []
         best = None
-        if self.patience and (held := self._held_out(truth, validation, 0.1, groups)).any():
-            score = scorer or default_scorer(truth[held])
-            held_features = features[held]
+        held_out = np.zeros(len(y_true), bool)
+        if self.patience:
+            held_out = self._validation_mask(y_true, validation, 0.1, groups)
+        if held_out.any():
+            score = scorer or default_scorer(y_true[held_out])
+            held_out_features = features[held_out]
 
-            def rate(weights: descent.Weights) -> float:
-                return score(torch.addmm(weights[1], held_features, weights[0].T).cpu().numpy())
+            def validate(weights: descent.Weights) -> float:
+                return score(torch.addmm(weights[1], held_out_features, weights[0].T).cpu().numpy())
 
-            best = self._descend(data, np.flatnonzero(~held), steps, rate)
+            best = self._run_sgd(data, np.flatnonzero(~held_out), steps, validate)
             self.step_ = best.step
             self.n_iter_ = best.epoch
         if best is None or self.refit:
-            best = self._descend(data, np.arange(len(truth)), [self.step_])
+            best = self._run_sgd(data, np.arange(len(y_true)), [self.step_])
         self.coef_, self.intercept_ = (part.cpu().numpy() for part in best.weights)
 
-    def _descend(
+    def _run_sgd(
         self,
         data: descent.Rows,
         rows: np.ndarray,
         steps: list[float],
-        rate: Callable[[descent.Weights], float] | None = None,
+        validate: Callable[[descent.Weights], float] | None = None,
     ) -> descent.Best:
         def batches(order: np.ndarray, size: int) -> Iterator[descent.Rows]:
             for block in torch.as_tensor(order, device=self.device).split(size):
                 yield data[0].index_select(0, block), data[1].index_select(0, block)
 
-        seed = self._seed()
+        seed = self._draw_seed()
         rng = np.random.default_rng(seed)
         size = self.batch_size or descent.default_batch_size(len(rows))
         moments = descent.Moments.of(batches(rows, _ROWS_PER_PASS), len(self.classes_))
-        rules = descent.Rules(self.objective, self.lam, self.rho, self.decay, self.average)
+        rules = descent.SGDSettings(self.objective, self.lam, self.rho, self.decay, self.average)
         search = descent.StepSearch(rules, steps, moments, seed)
         epochs = search.run(
-            lambda _: batches(rng.permutation(rows), size), self.n_iter_, rate, self.patience or 0
+            lambda _: batches(rng.permutation(rows), size),
+            self.n_iter_,
+            validate,
+            self.patience or 0,
         )
         self.validation_scores_ += [epoch.score for epoch in epochs if epoch.score is not None]
         return search.chosen
 
-    def _steps(self) -> list[float]:
-        """Also checks the settings, which scikit-learn leaves to `fit`."""
+    def _check_settings(self) -> list[float]:
+        """Check the settings, which scikit-learn leaves to `fit`, and return the steps to try."""
         defaults = descent.DEFAULT_STEPS
         if self.objective not in defaults:
             raise ValueError(f"objective={self.objective!r}; choose from {list(defaults)}.")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from univ_ray.linear.losses import Logistic, Loss, Softmax, SquaredHinge
+from univ_ray.linear.losses import Logistic, Loss, Softmax, SquaredHinge, Weighted
 from univ_ray.linear.objectives import signs_of
 
 _MAX_ITERATIONS = 1000
@@ -26,27 +26,30 @@ class Problem:
 
     rows: Tensor
     variances: Tensor
-    truth: Tensor
+    y_true: Tensor
     classes: int
     loss: str
+    weights: Tensor | None = None  # of the rows; their mean is about one
 
     @property
     def kind(self) -> type[Loss]:
-        logistic = Logistic if self.truth.ndim == 2 else Softmax
+        logistic = Logistic if self.y_true.ndim == 2 else Softmax
         return SquaredHinge if self.loss == "squared_hinge" else logistic
 
     def of(self, rows: Tensor | slice) -> "Problem":
-        return replace(self, rows=self.rows[rows], truth=self.truth[rows])
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(self, rows=self.rows[rows], y_true=self.y_true[rows], weights=weights)
 
     def loss_of(self, classes: range) -> Loss:
-        return self.kind(signs_of(self.truth, classes))
+        loss = self.kind(signs_of(self.y_true, classes))
+        return loss if self.weights is None else Weighted(loss, self.weights[:, None])
 
     def zeros(self) -> Tensor:
         return self.rows.new_zeros(self.rows.shape[1], self.classes)
 
 
 def spectrum(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """Compute rising eigenvalues and their vectors. It changes `gram`.
+    """Return the eigenvalues, in ascending order, and eigenvectors. It overwrites `gram`.
 
     LAPACK fails to converge where many features are constant. A shift keeps the vectors.
     """
@@ -57,10 +60,10 @@ def spectrum(gram: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Design:
-    """Features centred, scaled to a mean squared norm of one, and turned to their principal axes.
+    """Features centred, scaled to a mean squared norm of one, and rotated to their principal axes.
 
-    The penalty does not notice the turn, and along those axes a diagonal preconditioner is good.
-    Its `rows` are the only copy that it makes of many features; they are in the given `order`.
+    Rotation leaves the penalty unchanged, and makes a diagonal preconditioner effective.
+    `rows` holds the result, in the given `order`. It is the only copy made of a tall matrix.
     """
 
     def __init__(self, features: Tensor, order: Tensor | None = None) -> None:
@@ -88,14 +91,14 @@ class Design:
         self.rows = features.new_empty(count, self.axes.shape[1] + 1)
         self.variances = features.new_zeros(self.rows.shape[1])
         order = torch.arange(count, device=features.device) if order is None else order
-        for block, own in zip(self.rows.split(step), order.split(step), strict=True):
-            block.copy_(self.project(features[own]))
+        for block, indices in zip(self.rows.split(step), order.split(step), strict=True):
+            block.copy_(self.project(features[indices]))
             self.variances += block.square().sum(0) / count
 
     def project(self, features: Tensor) -> Tensor:
         """Map features to the solver's coordinates, with a last column of ones (the intercept)."""
-        turned = (features - self.mean).div_(self.scale) @ self.axes
-        return torch.cat([turned, turned.new_ones(len(turned), 1)], dim=1)
+        rotated = (features - self.mean).div_(self.scale) @ self.axes
+        return torch.cat([rotated, rotated.new_ones(len(rotated), 1)], dim=1)
 
     def unproject(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return coefficients, d x C, and intercepts for the features as they were given."""
@@ -109,17 +112,21 @@ def solve(problem: Problem, lam: float, start: Tensor, tolerance: float) -> Tens
     blocks = -(-len(problem.rows) * problem.classes // room)
     if problem.kind.couples_classes and blocks > 1:
         scores = _RecomputedScores(problem, start, max(1, room // problem.classes))
-        return _descend(problem, scores, lam, start, tolerance)
+        return _conjugate_gradients(problem, scores, lam, start, tolerance)
     step = -(-problem.classes // blocks)
-    found = []
-    for first, own in zip(range(0, problem.classes, step), start.split(step, 1), strict=True):
-        classes = range(first, first + own.shape[1])
-        found.append(_descend(problem, _Scores(problem, classes, own), lam, own, tolerance))
-    return torch.cat(found, 1)
+    solved = []
+    for first, initial in zip(range(0, problem.classes, step), start.split(step, 1), strict=True):
+        classes = range(first, first + initial.shape[1])
+        solved.append(
+            _conjugate_gradients(
+                problem, _Scores(problem, classes, initial), lam, initial, tolerance
+            )
+        )
+    return torch.cat(solved, 1)
 
 
 class _Scores:
-    """The scores of some classes, kept while the weights move."""
+    """The scores of a block of classes, updated in place as the weights change."""
 
     def __init__(self, problem: Problem, classes: range, weights: Tensor) -> None:
         self.rows = problem.rows
@@ -131,15 +138,15 @@ class _Scores:
         self.derivatives = slopes, curvature = self.loss.derivatives(self.scores)
         return self.rows.T @ slopes, curvature.sum(0)
 
-    def aim(self, direction: Tensor) -> None:
+    def set_direction(self, direction: Tensor) -> None:
         self.move = self.rows @ direction
 
-    def along(self, step: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the first and second derivative, so far along the direction."""
-        # The first look is at a step of zero, where `gradient` has just been.
-        known = vars(self).pop("derivatives", None)
-        found = known or self.loss.derivatives(torch.addcmul(self.scores, self.move, step))
-        return self.loss.along(found, self.move)
+    def directional_derivatives(self, step: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss's first and second derivative at `step` along the direction."""
+        # The line search starts at a step of zero, where `gradient` has left the derivatives.
+        cached = vars(self).pop("derivatives", None)
+        derivatives = cached or self.loss.derivatives(torch.addcmul(self.scores, self.move, step))
+        return self.loss.directional_derivatives(derivatives, self.move)
 
     def advance(self, step: Tensor) -> float:
         """Take the step, and return the root mean square of what it did to the scores."""
@@ -148,7 +155,7 @@ class _Scores:
 
 
 class _RecomputedScores:
-    """The same for a softmax whose scores are too many to keep: a block of rows at a time."""
+    """Like `_Scores`, for a softmax with too many scores to keep. It recomputes them by blocks."""
 
     def __init__(self, problem: Problem, weights: Tensor, rows: int) -> None:
         starts = range(0, len(problem.rows), rows)
@@ -157,17 +164,17 @@ class _RecomputedScores:
         self.weights = weights
 
     def gradient(self) -> tuple[Tensor, Tensor]:
-        return _summed(block.gradient() for block in self._blocks())
+        return _sum_pairs(block.gradient() for block in self._blocks())
 
-    def aim(self, direction: Tensor) -> None:
+    def set_direction(self, direction: Tensor) -> None:
         self.direction = direction
 
-    def along(self, step: Tensor) -> tuple[Tensor, Tensor]:
-        def of(block: _Scores) -> tuple[Tensor, Tensor]:
-            block.aim(self.direction)
-            return block.along(step)
+    def directional_derivatives(self, step: Tensor) -> tuple[Tensor, Tensor]:
+        def derivatives(block: _Scores) -> tuple[Tensor, Tensor]:
+            block.set_direction(self.direction)
+            return block.directional_derivatives(step)
 
-        return _summed(map(of, self._blocks()))
+        return _sum_pairs(map(derivatives, self._blocks()))
 
     def advance(self, step: Tensor) -> float:
         change = self.direction * step
@@ -178,15 +185,15 @@ class _RecomputedScores:
         return (_Scores(part, range(part.classes), self.weights) for part in self.parts)
 
 
-def _summed(pairs: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def _sum_pairs(pairs: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     first, second = next(pairs)
-    for one, other in pairs:
-        first += one
-        second += other
+    for next_first, next_second in pairs:
+        first += next_first
+        second += next_second
     return first, second
 
 
-def _descend(
+def _conjugate_gradients(
     problem: Problem,
     scores: _Scores | _RecomputedScores,
     lam: float,
@@ -198,9 +205,9 @@ def _descend(
         return per_class.sum().expand_as(per_class) if problem.kind.couples_classes else per_class
 
     def derivatives(step: Tensor) -> tuple[Tensor, Tensor]:
-        slope, bend = scores.along(step)
+        slope, curvature = scores.directional_derivatives(step)
         slope += (penalty * torch.addcmul(weights, direction, step) * direction).sum(0)
-        return total(slope), total(bend + (penalty * direction**2).sum(0)) + 1e-30
+        return total(slope), total(curvature + (penalty * direction**2).sum(0)) + 1e-30
 
     variances = problem.variances[:, None]
     penalty = torch.full_like(variances, lam * len(problem.rows))
@@ -220,7 +227,7 @@ def _descend(
         previous = gradient
         previous_size = total((scaled * gradient).sum(0)) + 1e-30
 
-        scores.aim(direction)
+        scores.set_direction(direction)
         step = _line_search(derivatives, torch.zeros_like(weights[0]))
         weights.addcmul_(direction, step)
         if scores.advance(step) < tolerance:
@@ -232,9 +239,9 @@ def _line_search(derivatives: Callable[[Tensor], tuple[Tensor, Tensor]], step: T
     """Find each class's step, by Newton's method on the slope within a shrinking bracket."""
     low, high = step, torch.full_like(step, torch.inf)
     for _ in range(10):
-        slope, bend = derivatives(step)
+        slope, curvature = derivatives(step)
         low, high = torch.where(slope <= 0, step, low), torch.where(slope > 0, step, high)
-        newton = step - slope / bend
+        newton = step - slope / curvature
         inside = (newton >= low) & (newton <= high)
         step, before = torch.where(inside, newton, (low + high) / 2), step
         if bool(((step - before).abs() <= 0.25 * step + 1e-3).all()):

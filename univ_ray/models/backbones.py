@@ -44,7 +44,7 @@ def build_backbone(spec: NetworkSpec) -> nn.Module:
     if library == "descriptor":
         return Descriptor(DescriptorOptions.model_validate(spec.config))
     if library == "timm":
-        return timm_backbone(name, spec.view.size)
+        return timm_backbone(name, spec.view.size, **(spec.config or {}).get("model_args", {}))
     if library == "torchvision":
         return torchvision_backbone(name, spec.view.size)
     return TransformersBackbone.from_config(spec.config or {})
@@ -69,12 +69,15 @@ def small_cnn() -> nn.Module:
     )
 
 
-def timm_backbone(name: str, size: int | None = None, pretrained: bool = False) -> nn.Module:
+def timm_backbone(name: str, size: int | None = None, **options: Any) -> nn.Module:
+    """Build a timm model without its classifier. `options` go to `timm.create_model`."""
     import timm
 
     config = timm.get_pretrained_cfg(name, allow_unregistered=True)
-    sized = {"img_size": size} if size and config and config.fixed_input_size else {}
-    return timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+    if size and ("img_size" in options or (config and config.fixed_input_size)):
+        options["img_size"] = size
+    # Options may come from a model.json, which must not be able to name a pickle.
+    return timm.create_model(name, num_classes=0, checkpoint_path=None, **options)
 
 
 def torchvision_backbone(name: str, size: int, weights: Any = None) -> nn.Module:
@@ -129,7 +132,11 @@ class TransformersBackbone(nn.Module):
     def from_config(cls, config: dict[str, Any]) -> TransformersBackbone:
         transformers = import_transformers()
         theirs = {key: value for key, value in config.items() if not key.startswith("univ_ray_")}
-        settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(theirs)))
+        theirs = json.loads(json.dumps(theirs))  # a copy, since transformers changes it
+        if name := config.get("univ_ray_class"):
+            model_class = getattr(transformers, name)
+            return cls(model_class(model_class.config_class(**theirs)), config)
+        settings = transformers.AutoConfig.for_model(**theirs)
         encoder = transformers.AutoModel.from_config(settings, trust_remote_code=False)
         return cls(encoder, config)
 
@@ -150,13 +157,9 @@ class TransformersBackbone(nn.Module):
 
 
 def import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise InputError(
-            "Hugging Face models need the `huggingface` extra. Run `make install`, or "
-            "`pip install transformers`."
-        ) from None
+    """Import transformers, without its warnings and progress bars."""
+    import transformers
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers

@@ -1,15 +1,16 @@
 """Putting modules and images on a device, in its fastest layout and precision."""
 
-import io
+import functools
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import safetensors.torch
 import torch
-from PIL import Image
 from torch import nn
 
 from univ_ray.data.images import square_of
@@ -29,7 +30,7 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def uploaded(
+def upload_batches(
     batches: Iterable[Sequence[np.ndarray]], device: torch.device
 ) -> Iterator[list[torch.Tensor]]:
     """Yield the batches on the device. For a GPU, another thread and stream work one ahead."""
@@ -55,20 +56,13 @@ def uploaded(
 
 
 def _decoded(files: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Decode to squares, by nvJPEG on a GPU. A second column gives their places.
-
-    torchvision deprecated its decoder, so Pillow stands by.
-    """
+    """Decode JPEG files to their central squares, by nvJPEG on a GPU."""
     import torchvision.io
 
-    files, places = files.T if files.ndim == 2 else (files, [0.5] * len(files))
-    if not hasattr(torchvision.io, "decode_jpeg"):
-        arrays = (np.array(Image.open(io.BytesIO(file))) for file in files)
-        return upload(np.stack(list(map(square_of, arrays, places))), device)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # The bytes are read-only, and are only read.
         contents = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
         images = torchvision.io.decode_jpeg(contents, device=device)
-    return torch.stack(list(map(square_of, (image.permute(1, 2, 0) for image in images), places)))
+    return torch.stack([square_of(image.permute(1, 2, 0)) for image in images])
 
 
 def as_input(images: torch.Tensor) -> torch.Tensor:
@@ -76,7 +70,7 @@ def as_input(images: torch.Tensor) -> torch.Tensor:
     return images.permute(0, 3, 1, 2).float().div_(255)
 
 
-def standardized(images: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+def standardize(images: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
     """Subtract the mean and divide by the std, both 3 x 1 x 1."""
     # They are repeated along a row: a CPU cannot vectorise over three.
     mean, std = (
@@ -90,8 +84,15 @@ def has_bf16(device: torch.device) -> bool:
     """Say whether the hardware computes in bf16. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+@functools.cache
+def cpu_flags() -> frozenset[str]:
+    """Return the CPU's instruction sets as Linux names them, or none on another system."""
+    file = Path("/proc/cpuinfo")
+    flags = re.search(r"^flags\s*:(.*)", file.read_text(), re.MULTILINE) if file.exists() else None
+    return frozenset(flags[1].split() if flags else ())
 
 
 def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:

@@ -1,6 +1,8 @@
 """Feature extraction in one process: the set-up that every stage and command shares."""
 
+import time
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,13 +11,37 @@ import torch
 from univ_ray.data.images import central
 from univ_ray.data.reading import Part, read_views
 from univ_ray.errors import StageError, some
-from univ_ray.models.devices import as_input, has_bf16
+from univ_ray.models.bf16 import pack_for_bf16
+from univ_ray.models.devices import as_input, autocast, has_bf16
+from univ_ray.models.initialization import SkipRandomInit
 from univ_ray.models.int8 import Session
 from univ_ray.models.network import Network
 from univ_ray.models.representation import Representation, open_model
-from univ_ray.models.spec import Cut, Reading, ReadOut
-from univ_ray.models.trunk import Top, stored_output
+from univ_ray.models.spec import Reading, ReadOut, SplitPoint
+from univ_ray.models.split_point import TopBlocks, capture_activations
 from univ_ray.storage import Location
+
+_LENGTH_SCALE = 2**-24
+
+
+def join_layers(layers: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Concatenate the layers at unit length, and then their lengths, scaled to next to nothing.
+
+    So the check of int8, a cosine, is not decided by the layer with the largest values.
+    """
+    lengths = [layer.norm(dim=1, keepdim=True).clamp(min=1e-12) for layer in layers]
+    units = [layer / length for layer, length in zip(layers, lengths, strict=True)]
+    return torch.cat([*units, _LENGTH_SCALE * torch.cat(lengths, 1)], 1)
+
+
+def load_quickly(folder: Location, readout: ReadOut | None = None) -> Network:
+    """Load a network without drawing its weights first, which a training's seed would notice."""
+    with SkipRandomInit():
+        network = Network.load(folder)
+    if readout:
+        with autocast(torch.device("cpu")):  # It is run only for its shapes, and bf16 is faster.
+            network.read_out(readout)
+    return network
 
 
 class Extractor:
@@ -31,16 +57,15 @@ class Extractor:
     ) -> None:
         """`graph` is the model in int8, which then computes the features."""
         if isinstance(model, Location):
-            network = Network.load(model)
-            if readout:
-                network.read_out(readout)
-            model = Representation([network], normalize=False)
+            model = Representation([load_quickly(model, readout)], normalize=False)
         self.model = model.for_inference(torch.device(device))
         automatic = "bf16" if has_bf16(torch.device(device)) else "fp32"
         self.precision = automatic if precision in ("auto", "int8") else precision
         self._session = Session(graph, torch.get_num_threads()) if graph else None
         if graph:
             self.precision = "int8"
+        elif device == "cpu" and self.precision == automatic == "bf16":
+            self.model = pack_for_bf16(self.model)
 
     def of_pixels(self, images: np.ndarray) -> np.ndarray:
         """Embed the centres of stored images, uint8 n x side x side x 3."""
@@ -54,31 +79,61 @@ class Extractor:
             return [], np.empty((0, self.model.width), np.float32), skipped
         return kept["id"].to_pylist(), self.embed(images), skipped
 
-    def layer_by_layer(self, images: np.ndarray, cut: Cut | None, mirror: bool) -> list[np.ndarray]:
-        """Compute the features, the read-out's raw parts and, with a cut, the trunk's output."""
+    def with_layers(
+        self, images: np.ndarray, split_point: SplitPoint | None, mirror: bool
+    ) -> list[np.ndarray]:
+        """Compute the features, the layers' pooled outputs and any split point's activations."""
         (network,) = self.model.networks
+        centres = central(images, network.spec.view.size)
+        if self._session:
+            joined, widths = self.embed([centres[:, :, ::-1] if mirror else centres]), self._widths
+            units, lengths = np.split(joined, [sum(widths)], axis=1)
+            restored = units * np.repeat(lengths / _LENGTH_SCALE, widths, axis=1)
+            return [restored[:, : widths[0]], restored]
+        captured = [split_point.layer] if split_point else []
 
         def compute(pixels: torch.Tensor) -> list[torch.Tensor]:
             inputs = as_input(pixels.flip(2) if mirror else pixels)
-            with stored_output(network, [cut.layer] if cut else []) as maps:
-                parts = network.raw_parts(inputs)
-            return [parts[0], torch.cat(parts, 1), *maps]
+            with capture_activations(network, captured) as activations:
+                layers = network.raw_parts(inputs)
+            return [layers[0], torch.cat(layers, 1), *activations]
 
-        centres = central(images, network.spec.view.size)
-        return list(map(self._checked, self.model.in_batches(compute, [centres], self.precision)))
+        outputs = self.model.in_batches(compute, [centres], self.precision)
+        return [self._check_finite(output) for output in outputs]
 
-    def of_maps(self, maps: np.ndarray, cut: Cut) -> np.ndarray:
-        """Compute the features from the trunk's stored output."""
-        top = Top(self.model.networks[0], cut)
-        (features,) = self.model.in_batches(lambda own: [top(own).float()], [maps], self.precision)
-        return self._checked(features)
+    def of_activations(self, activations: np.ndarray, split_point: SplitPoint) -> np.ndarray:
+        """Compute the features from cached activations, running only the top blocks."""
+        top = TopBlocks(self.model.networks[0], split_point)
+        (features,) = self.model.in_batches(
+            lambda batch: [top(batch).float()], [activations], self.precision
+        )
+        return self._check_finite(features)
 
     def embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
         if self._session:
-            return self._checked(self._session.embed(images))
-        return self._checked(self.model.embed(images, self.precision))
+            return self._check_finite(self._session.embed(images))
+        return self._check_finite(self.model.embed(images, self.precision))
 
-    def _checked(self, features: np.ndarray) -> np.ndarray:
+    def measure_milliseconds(self) -> float:
+        """Time one image on one thread, in CPU time, so that other programs do not count."""
+        shapes = ((1, view.size, view.size, 3) for view in self.model.views)
+        image = [np.full(shape, 128, np.uint8) for shape in shapes]
+        threads, seconds = torch.get_num_threads(), []
+        torch.set_num_threads(1)
+        try:
+            for _ in range(3):
+                started = time.thread_time()
+                self.embed(image)
+                seconds.append(time.thread_time() - started)
+        finally:
+            torch.set_num_threads(threads)
+        return 1000 * min(seconds)
+
+    @cached_property
+    def _widths(self) -> tuple[int, ...]:
+        return self.model.networks[0].part_widths()
+
+    def _check_finite(self, features: np.ndarray) -> np.ndarray:
         if not np.isfinite(features).all():
             backbones = some(network.spec.backbone for network in self.model.networks)
             raise StageError(
@@ -91,4 +146,4 @@ class Extractor:
 def local_extractor(model: str, reading: Reading) -> Extractor:
     """Make a named model ready on this machine's GPU, or else on its CPU."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return Extractor(open_model(model, None, reading.pixel_max), device, reading.precision)
+    return Extractor(open_model(model, None, reading.pixel_scale), device, reading.precision)

@@ -1,55 +1,65 @@
-"""Feature extraction with Ray Data: into a stage, or streamed to the caller."""
+"""Feature extraction: as a stage that stores the features, or streamed to the caller."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
+from univ_ray.data.images import central
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.reading import Part, in_storage_order
-from univ_ray.data.reuse import Earlier, interleaved
+from univ_ray.data.reuse import Earlier
 from univ_ray.data.samples import Samples
 from univ_ray.data.shards import (
+    ArrayCodec,
     FusedShards,
-    Piece,
+    ScaledShards,
     Shards,
     VectorCodec,
-    from_jpegs,
     vector_codec,
-    write_shard,
 )
 from univ_ray.models import int8
-from univ_ray.models.graphs import INT8_FILE, Graph, quantize
-from univ_ray.models.spec import ReadOut
-from univ_ray.models.stages import NetworkStage
+from univ_ray.models.derived import Graph, MultiLayer, Scaled, SplitPointSearch
+from univ_ray.models.feature_shards import (
+    ACTIVATIONS_COLUMN,
+    Computation,
+    ExtractorSetup,
+    MultiLayerShards,
+    extract_shards,
+    load_extractor,
+)
+from univ_ray.models.spec import EVERY_LAYER, SplitPoint
+from univ_ray.models.stages import Import, NetworkStage
 from univ_ray.runtime.checksums import MARKER
-from univ_ray.runtime.datasets import Shared, map_in_lanes
-from univ_ray.runtime.plan import Plan
+from univ_ray.runtime.datasets import Shared, map_in_actors
+from univ_ray.runtime.plan import POOL_COST, Plan
 from univ_ray.runtime.remote import run_remotely
-from univ_ray.runtime.stages import Stage, damage_in
+from univ_ray.runtime.stages import Stage, find_damaged_files, in_dependency_order
 from univ_ray.storage import Location
-from univ_ray.threads import ahead
 
 if TYPE_CHECKING:
-    from univ_ray.models.extractor import Extractor
     from univ_ray.models.representation import Representation
 
 IMAGES_PER_TASK = 256
-_SHARDS_PER_RUN = 32
+_SHARDS_PER_TASK = 32
+_INT8_FILE = "int8.onnx"
+_LOAD_SECONDS_A_WEIGHT = 2e-8
+_SMALL_NETWORK_MULTIPLY_ADDS = 11.6e6  # for one 32-pixel image, the unit of `Stage.cost`
 
 
 @dataclass(frozen=True)
 class Extracted:
-    precision: str = "auto"  # what `auto` came to; version 0.1.0 did not record it
+    precision: str = "auto"  # what `auto` came to, where that was recorded
+    busy_seconds: float = 0  # for which a GPU or a core computed, summed over them
 
 
 class FeatureStage(Stage):
-    """A stage whose folder has a file of vectors for each shard of `data`, by the same name."""
+    """A stage that gives a vector for each row of `data`, in shards of the same names."""
 
     data: Ingest
     network: NetworkStage
@@ -66,11 +76,11 @@ class FeatureStage(Stage):
 
     @property
     def parts(self) -> Sequence[int]:
-        """The widths of the runs of features that a probe may choose among."""
+        """The widths of the blocks of features, usually layers, that a probe may weigh."""
         return [self.codec.width]
 
     def among(self, factors: Mapping[str, Sequence[float]]) -> Sequence[float]:
-        """Pick its parts' factors from those of several stages, which go by their keys."""
+        """Return this stage's layer weights, given those of several stages by their keys."""
         return factors[self.key]
 
     @property
@@ -78,40 +88,70 @@ class FeatureStage(Stage):
         return Shards(self.folder, self.codec, self.data.shards.pieces)
 
 
-class Computation:
-    """What a worker makes of a shard's contents: here, the features of its images."""
-
-    columns: tuple[str, ...] = ("features",)
-    readout: ReadOut | None = None  # that is put on the network
-
-    def __call__(self, extractor: Extractor, contents: np.ndarray) -> list[pa.Array]:
-        codec = vector_codec(extractor.model.width, extractor.model.is_sparse)
-        return [codec.encode(extractor.of_pixels(contents))]
-
-
 class Features(FeatureStage):
-    """One network's raw features of one data set, shared by every method that uses the network."""
+    """One network's features of one data set, shared by every method that uses the network.
 
-    kind = "features"
-    uses_gpu = True
+    It starts from the pixels or, to save work, from what the extractions `start_from` stored:
+
+    | `network` | starts from | runs |
+    |---|---|---|
+    | any | the pixels | the whole network |
+    | a fine-tuned copy of theirs | their activations at the split point | the top blocks |
+    | a `MultiLayer` of theirs | their layer outputs, plain and perhaps mirrored | nothing |
+    | a `Scaled` of theirs | their features | nothing |
+
+    Where nothing runs it is a view: nothing is stored, and `shards` are derived as they are read.
+
+    From the pixels it can store more than the features: with `layers`, each layer's pooled output,
+    and with `activations_at` also the activations at a split point. `mirror` flips the images.
+    """
 
     def __init__(
         self,
         network: NetworkStage,
         data: Ingest,
         precision: str,
-        more_needs: Sequence[Stage] = (),
-        **options: Any,
+        *,
+        start_from: Sequence[Features] = (),
+        layers: bool = False,
+        activations_at: SplitPointSearch | None = None,
+        mirror: bool = False,
     ) -> None:
-        label = f"{data.label} by {network.label}"
-        cost = network.forward_cost(len(data.samples))
-        inputs = {"precision": precision, **options}
-        self.graph = Graph(network) if precision == "int8" and type(self) is Features else None
-        more_needs = [self.graph] if self.graph else more_needs
-        super().__init__(network.store, label, inputs, [network, *more_needs, data], cost)
         self.network = network
         self.data = data
         self.precision = precision
+        self.start_from = start_from
+        self.layers = layers or mirror or activations_at is not None
+        self.activations_at = activations_at
+        self.mirror = mirror
+        self.is_view = bool(start_from) and isinstance(network, MultiLayer | Scaled)
+        self.uses_gpu = not self.is_view
+        self.on_driver = self.is_view and network.on_driver
+        self.graph: Graph | None = None
+
+        label = f"{data.label} by {network.label}{', mirrored' if mirror else ''}"
+        cost = network.forward_cost(len(data.samples))
+        inputs: dict[str, str | bool] = {"precision": precision}
+        needs: list[Stage | None]
+        if self.is_view:
+            self.kind = "scaled" if isinstance(network, Scaled) else "layers"
+            inputs, needs, cost = {}, [network, *start_from], 0
+        elif start_from:
+            self.kind, needs = "toppass", [network, *start_from, data]
+            cost *= start_from[0].split_point_search.share
+        elif self.layers:
+            if precision == "int8" and not activations_at:
+                self.graph = Graph(network, layers=True)
+            self.kind, needs = "pass", [network, activations_at, self.graph, data]
+            inputs["mirror"] = mirror
+        else:
+            self.graph = Graph(network) if precision == "int8" else None
+            self.kind, needs = "features", [network, self.graph, data]
+        super().__init__(network.store, label, inputs, list(filter(None, needs)), cost)
+
+    def continue_with(self, network: NetworkStage, *others: Features) -> Features:
+        """Describe a derived network's features, starting from what this and `others` store."""
+        return Features(network, self.data, self.precision, start_from=[self, *others])
 
     @property
     def codec(self) -> VectorCodec:
@@ -122,78 +162,159 @@ class Features(FeatureStage):
         return self.network.parts
 
     @property
-    def max_workers(self) -> int:
-        return -(-len(self.data.samples) // self.data.codec.rows_per_shard)
-
-    @property
     def computed_in(self) -> str:
+        if self.is_view:
+            return self.start_from[0].computed_in
         return self.result.precision if self.precision in ("auto", "int8") else self.precision
 
-    def work(self) -> tuple[Shards, Computation]:
-        """Give the shards that it reads, and what it makes of each."""
-        return self.data.shards, Computation()
+    @property
+    def shards(self) -> Shards:
+        if not self.is_view:
+            return super().shards
+        stored = [stage.shards for stage in self.start_from]
+        if isinstance(self.network, Scaled):
+            scales = np.repeat(self.network.scales, self.start_from[0].parts)
+            return ScaledShards.of_whole(stored[0], scales.astype(np.float32))
+        return MultiLayerShards.of_views(stored, self.parts)
 
-    def run(self, plan: Plan) -> Extracted:
-        shards, compute = self.work()
-        earlier, positions, precision = self._reusable()
+    def among(self, factors: Mapping[str, Sequence[float]]) -> Sequence[float]:
+        if not (self.is_view and isinstance(self.network, Scaled)):
+            return super().among(factors)
+        # They were chosen for the unscaled features.
+        pairs = zip(self.start_from[0].among(factors), self.network.scales, strict=True)
+        return [factor / scale for factor, scale in pairs if scale]
+
+    @property
+    def split_point_search(self) -> SplitPointSearch:
+        if not self.activations_at:
+            raise ValueError(f"{self.kind} {self.label} stores no activations")
+        return self.activations_at
+
+    @property
+    def split_point(self) -> SplitPoint:
+        return self.split_point_search.split_point
+
+    @property
+    def activations(self) -> Shards:
+        """The cached activations at the split point."""
+        codec = ArrayCodec(ACTIVATIONS_COLUMN, self.split_point.shape, "float16")
+        return replace(self.shards, codec=codec)
+
+    @property
+    def max_workers(self) -> int:
+        return 1 if self.is_view else -(-len(self.data.samples) // self.data.codec.rows_per_shard)
+
+    def estimate_seconds(self, units: int, rate: float) -> float:
+        if self.is_view:
+            return 0
+        pretrained = _find_import(self)
+        loading = _LOAD_SECONDS_A_WEIGHT * pretrained.size.parameters if pretrained else 0
+        computing = self._new_share * count_multiply_adds(self) / rate
+        return loading + (computing + super().estimate_seconds(units, rate)) / units
+
+    @cached_property
+    def _new_share(self) -> float:
+        """The share of the images that no extraction of an earlier version of the data holds."""
+        for images, positions in self.data.earlier(self.data.samples.table["content"].to_numpy()):
+            if (self._folder_for(images) / MARKER).exists():
+                return float(np.mean(positions < 0))
+        return 1
+
+    def _folder_for(self, images: Earlier) -> Location:
+        return self.folder_with([*(need.key for need in self.needs[:-1]), images.folder.name])
+
+    def run(self, plan: Plan) -> Extracted | None:
+        if self.is_view:
+            return None
+        shards = self.start_from[0].activations if self.start_from else self.data.shards
+        compute = Computation(
+            start_at=self.start_from[0].split_point if self.start_from else None,
+            layers=self.layers,
+            activations_at=self.split_point if self.activations_at else None,
+            mirror=self.mirror,
+        )
+        earlier, positions, precision = self._find_reusable()
         if precision == "int8":
-            precision = self._in_int8(plan, earlier)
-        graph = self.folder / INT8_FILE if precision == "int8" else None
-        model = Setup(self.network.folder, self.network.digest, plan.device, precision, graph)
-        unlisted = replace(shards.undecoded(), pieces=())
+            precision = self._prepare_int8(plan, earlier)
+        graph = self.folder / _INT8_FILE if precision == "int8" else None
+        network = self.network
+        setup = ExtractorSetup(network.folder, network.digest, plan.device, precision, graph)
+        reader = replace(
+            shards.without_decoding(), pieces=()
+        )  # Each task is sent only its own pieces.
         extract = partial(
-            extract_shards, model, compute, unlisted, earlier, self.folder, plan.threads
+            extract_shards, setup, compute, reader, earlier, self.folder, plan.threads
         )
         ends = np.cumsum([piece.stop for piece in shards.pieces])
         parts = list(zip(shards.pieces, np.split(positions, ends[:-1]), strict=True))
-        # Within a run, reading and writing overlap with the network. A CPU gains nothing by that.
-        step = min(_SHARDS_PER_RUN, -(-len(parts) // plan.workers)) if plan.gpu else 1
-        runs = [parts[start : start + step] for start in range(0, len(parts), step)]
-        # The lane's own process is warm, and a pool's actors would import torch anew.
-        if plan.workers > 1 and np.sum(positions < 0) > self.data.codec.rows_per_shard:
-            precisions = map_in_lanes(runs, extract, plan)
+        # Within a task, reading and writing overlap with the network. A CPU gains nothing by that.
+        step = min(_SHARDS_PER_TASK, -(-len(parts) // plan.workers)) if plan.gpu else 1
+        tasks = [parts[start : start + step] for start in range(0, len(parts), step)]
+        # The slot's own process is warm, and a pool's actors would import torch anew.
+        is_large = plan.workers > 1 or self.cost > POOL_COST
+        if is_large and np.sum(positions < 0) > self.data.codec.rows_per_shard:
+            outcomes = map_in_actors(tasks, extract, plan)
         else:
-            precisions = (run_remotely(plan, extract, run) for run in runs)
-        for number, used in enumerate(precisions, start=1):
+            outcomes = (run_remotely(plan, extract, task) for task in tasks)
+        busy_seconds = 0.0
+        for number, (used, seconds) in enumerate(outcomes, start=1):
+            busy_seconds += seconds * (1 if plan.gpu else plan.threads)
             self.fraction = ends[: number * step][-1] / shards.rows
             precision = used or precision
-            if number < len(runs):
+            if number < len(tasks):
                 plan.check_time()
-        return Extracted(precision)
+        return Extracted(precision, busy_seconds)
 
-    def warm_up(self, plan: Plan) -> None:
-        """Have the lane's worker load its libraries and the network, ahead of `run`."""
-        model = Setup(self.network.folder, self.network.digest, plan.device, self.precision, None)
-        run_remotely(plan, _load, model, self.work()[1].readout)
-
-    def _in_int8(self, plan: Plan, earlier: Earlier | None) -> str:
-        """Put the network's int8 graph into the folder, if that passes. Return the precision."""
-        file = self.folder / INT8_FILE
+    def _prepare_int8(self, plan: Plan, earlier: Earlier | None) -> str:
+        """Put an int8 graph into the folder, if it is accurate enough. Return the precision."""
+        file = self.folder / _INT8_FILE
         if earlier:
-            (earlier.folder / INT8_FILE).share_with(file)
+            (earlier.folder / _INT8_FILE).share_with(file)
             return "int8"
         if plan.gpu or not self.graph:
-            self.notes.append("int8 serves only a network's plain features on a CPU, so not these")
+            self.notes.append("int8 serves only a whole network on a CPU, and not its fine-tuning")
             return "auto"
-        shards = self.data.shards.of("val").span(0, int8.IMAGES)
-        more = self.data.shards.of("train").span(0, int8.IMAGES - shards.rows).pieces
-        sample = replace(shards, pieces=(*more, *shards.pieces))
-        given = self.graph.file, sample, self.network.view.size
-        self.notes.append(run_remotely(plan, quantize, *given, plan.threads, file))
+        validation = self.data.shards.of("val").span(0, int8.IMAGES)
+        training = self.data.shards.of("train").span(0, int8.IMAGES - validation.rows)
+        sample = replace(validation, pieces=(*training.pieces, *validation.pieces))
+        size = self.network.view.size
+        verdict = run_remotely(plan, _quantize, self.graph.file, sample, size, plan.threads, file)
+        self.notes.append(verdict)
         return "int8" if file.exists() else "auto"
 
-    def _reusable(self) -> tuple[Earlier | None, np.ndarray, str]:
-        """Find this network's features of an earlier version of the data, and their precision."""
+    def _find_reusable(self) -> tuple[Earlier | None, np.ndarray, str]:
+        """Find this extraction of an earlier version of the data.
+
+        Return it, each row's position in it (-1 for a new row), and its precision.
+        """
         contents = self.data.contents()
         for images, positions in [] if contents is None else self.data.earlier(contents):
-            folder = self.folder_with([*(need.key for need in self.needs[:-1]), images.folder.name])
-            if not damage_in(folder):
-                precision = self._parsed((folder / MARKER).read_json()["result"]).precision
+            folder = self._folder_for(images)
+            if not find_damaged_files(folder):
+                precision = self._parse_result((folder / MARKER).read_json()["result"]).precision
                 return replace(images, folder=folder), positions, precision
         return None, np.full(self.data.rows(), -1), self.precision
 
 
-def fused(features: Sequence[FeatureStage], normalize: bool) -> Shards:
+def count_multiply_adds(stage: Stage) -> float:
+    """Convert a stage's cost to multiply-adds, by the pretrained network that it rests on."""
+    if pretrained := _find_import(stage):
+        return stage.cost * pretrained.size.multiply_adds / pretrained.forward_cost(1)
+    return stage.cost * _SMALL_NETWORK_MULTIPLY_ADDS
+
+
+def measure_milliseconds(network: NetworkStage, precision: str) -> float:
+    """Time a network on one image and one CPU thread of this process."""
+    setup = ExtractorSetup(network.folder, network.digest, "cpu", precision, None)
+    return load_extractor(setup, EVERY_LAYER).measure_milliseconds()
+
+
+def _find_import(stage: Stage) -> Import | None:
+    return next((need for need in in_dependency_order([stage]) if isinstance(need, Import)), None)
+
+
+def fuse_shards(features: Sequence[FeatureStage], normalize: bool) -> Shards:
+    """Concatenate several networks' features of the same rows, as they are read."""
     width = sum(stage.codec.width for stage in features)
     return FusedShards.of_members([stage.shards for stage in features], width, normalize)
 
@@ -205,72 +326,21 @@ def stream_features(
 
     Each readable image is in exactly one part.
     """
-    shared = Shared.of(graph, plan) if graph else None
-    setup = Setup(Shared.of(model, plan), "", plan.device, precision, shared)
-    embed = partial(_embed, setup, samples.root, plan.threads)
-    return map_in_lanes(in_storage_order(samples.table, IMAGES_PER_TASK), embed, plan)
+    shared_graph = Shared.of(graph, plan) if graph else None
+    setup = ExtractorSetup(Shared.of(model, plan), "", plan.device, precision, shared_graph)
+    embed = partial(_embed_files, setup, samples.root, plan.threads)
+    return map_in_actors(in_storage_order(samples.table, IMAGES_PER_TASK), embed, plan)
 
 
-class Setup(NamedTuple):
-    """What a process makes an `Extractor` from."""
-
-    model: Location | Shared
-    digest: str  # A process may outlive what a folder held.
-    device: str
-    precision: str
-    graph: Location | Shared | None
+def _embed_files(setup: ExtractorSetup, root: Location, threads: int, rows: pa.Table) -> Part:
+    return load_extractor(setup).of_files(root, rows, threads)
 
 
-@lru_cache(maxsize=2)  # A process serves many shards.
-def _extractor(setup: Setup, readout: ReadOut | None = None) -> Extractor:
-    from univ_ray.models.extractor import Extractor
-
-    model, _, device, precision, graph = setup
-    given = model.get() if isinstance(model, Shared) else model
-    content = graph.read_bytes() if isinstance(graph, Location) else graph.get() if graph else None
-    return Extractor(given, device, precision, readout, content)
-
-
-def _load(setup: Setup, readout: ReadOut | None) -> None:
-    _extractor(setup, readout)
-
-
-def extract_shards(
-    setup: Setup,
-    compute: Computation,
-    shards: Shards,
-    earlier: Earlier | None,
-    out: Location,
-    threads: int,
-    parts: Sequence[tuple[Piece, np.ndarray]],
-) -> str | None:
-    """Write shards' features, computing only the new rows'. Return the precision, if any were."""
-    precision = None
-
-    def read(part: tuple[Piece, np.ndarray]) -> tuple[pa.Table, np.ndarray]:
-        piece, positions = part
-        rows, contents = shards.read(piece)
-        contents = contents if (positions < 0).all() else contents[positions < 0]
-        is_encoded = contents.dtype == object and len(contents)
-        return rows, from_jpegs(contents, threads) if is_encoded else contents
-
-    def computed() -> Iterator[tuple[Piece, pa.Table]]:
-        nonlocal precision
-        for (piece, positions), (rows, new) in zip(parts, ahead(read, parts, 2, 2), strict=True):
-            names = compute.columns
-            columns = [earlier.cells(name, positions) if earlier else None for name in names]
-            if len(new):
-                extractor = _extractor(setup, compute.readout)
-                pairs = zip(columns, compute(extractor, new), strict=True)
-                columns = [interleaved(positions, *pair) for pair in pairs]
-                precision = extractor.precision
-            for name, column in zip(names, columns, strict=True):
-                rows = rows.append_column(name, column)
-            yield piece, rows
-
-    list(ahead(lambda made: write_shard(out / made[0].file, made[1]), computed(), 1, 2))
-    return precision
-
-
-def _embed(setup: Setup, root: Location, threads: int, rows: pa.Table) -> Part:
-    return _extractor(setup).of_files(root, rows, threads)
+def _quantize(graph: Location, sample: Shards, size: int, threads: int, out: Location) -> str:
+    """Write the graph in int8 if it passes the check on the sample, and return the verdict."""
+    quantized = int8.quantize_graph(
+        graph.read_bytes(), [central(sample.read_all()[1], size)], threads
+    )
+    if quantized.accepted:
+        out.write_bytes(quantized.graph)
+    return quantized.verdict

@@ -11,11 +11,13 @@ from univ_ray.models.devices import ModuleT
 
 
 @torch.no_grad()
-def folded(network: ModuleT, size: int) -> ModuleT:
+def fold_batch_norm(network: ModuleT, size: int) -> ModuleT:
     """Give a folded copy, for inference only; or the network itself, if features would differ.
 
     The pairs are found by running it, which works for any library's models.
     """
+    if not any(type(module) is nn.BatchNorm2d for module in network.modules()):
+        return network
     images = torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     names = {module: name for name, module in network.named_modules()}
     pairs: dict[str, str] = {}

@@ -1,16 +1,16 @@
-"""Heads on a frozen representation: a concept signature, or a branch into a shared space."""
+"""Heads on a frozen representation: a concept signature, or a map into a shared space."""
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from univ_ray.models.signatures import Signature
-from univ_ray.models.spec import NetworkSpec, SignatureSpec
+from univ_ray.models.spec import TEXT_SPACE, NetworkSpec, SignatureSpec
 
 REGIONS = 6
 
 
-def resized(images: torch.Tensor, size: int) -> torch.Tensor:
+def resize(images: torch.Tensor, size: int) -> torch.Tensor:
     if images.shape[2] == size:
         return images
     return functional.interpolate(images, (size, size), mode="bilinear")
@@ -22,10 +22,12 @@ def regions(images: torch.Tensor) -> list[torch.Tensor]:
     part = round(2 * side / 3)
     far = side - part
     corners = [(0, 0), (0, far), (far, 0), (far, far), (far // 2, far // 2)]
-    return [images, *(resized(images[:, :, y : y + part, x : x + part], side) for y, x in corners)]
+    return [images, *(resize(images[:, :, y : y + part, x : x + part], side) for y, x in corners)]
 
 
 class Headed(nn.Module):
+    """A network under a head, as one backbone. It may run on several regions of each image."""
+
     def __init__(self, base: nn.Module, width: int, spec: NetworkSpec) -> None:
         super().__init__()
         self.base = base
@@ -36,11 +38,27 @@ class Headed(nn.Module):
             self.head = Signature(SignatureSpec.model_validate(config), width)
         if spec.backbone == "branch":
             self.head = Branch(**config)
+        if spec.backbone == TEXT_SPACE:
+            self.head = TextSpace(width, **config)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if not self.by_regions:
             return self.head(self.base(images))
         return self.head(torch.stack([self.base(region) for region in regions(images)], 1))
+
+
+class TextSpace(nn.Module):
+    """Gives unit vectors in the space that a CLIP-style model's two towers share.
+
+    `width` is that of the model's visual projection. SigLIP has none.
+    """
+
+    def __init__(self, inputs: int, width: int | None = None) -> None:
+        super().__init__()
+        self.projection = nn.Linear(inputs, width, bias=False) if width else nn.Identity()
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return functional.normalize(self.projection(features).float())
 
 
 class Branch(nn.Module):
@@ -88,10 +106,10 @@ class Branch(nn.Module):
         if not self.config["hidden"]:
             return self.rest(features)
         if not self.sparse:
-            return self.rest(self._dropped(features) @ self.first)
+            return self.rest(self._drop_inputs(features) @ self.first)
         rows, words = features.nonzero(as_tuple=True)
         starts = torch.searchsorted(rows.contiguous(), torch.arange(len(features)).to(rows))
-        weights = self._dropped(features[rows, words])
+        weights = self._drop_inputs(features[rows, words])
         hidden = functional.embedding_bag(
             words, self.first, starts, mode="sum", per_sample_weights=weights
         )
@@ -100,5 +118,5 @@ class Branch(nn.Module):
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return functional.normalize(self.raw(features))
 
-    def _dropped(self, values: torch.Tensor) -> torch.Tensor:
+    def _drop_inputs(self, values: torch.Tensor) -> torch.Tensor:
         return functional.dropout(values, self.input_dropout, self.training)

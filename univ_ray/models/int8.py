@@ -60,7 +60,7 @@ class Session:
         return np.concatenate([self._session.run(["features"], feed)[0] for feed in feeds])
 
 
-def quantized(graph: bytes, views: Sequence[np.ndarray], threads: int = 0) -> Quantized:
+def quantize_graph(graph: bytes, views: Sequence[np.ndarray], threads: int = 0) -> Quantized:
     """Quantise a graph, and compare the two on uint8 images, given once for each view.
 
     A transformer's matrix products find their ranges as they run. Convolutions are fast only with

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 
 @contextlib.contextmanager
-def tapped(
+def record_layers(
     backbone: nn.Module, names: Sequence[str], inputs: bool = False
 ) -> Iterator[dict[str, Any]]:
     """Yield a dictionary that holds what the named layers last gave, or were given.
@@ -19,8 +20,8 @@ def tapped(
     """
     seen: dict[str, Any] = {}
 
-    def keep(name: str, _: nn.Module, given: tuple[Any, ...], made: Any) -> None:
-        value = given if inputs else made
+    def keep(name: str, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        value = arguments if inputs else output
         seen[name] = value[0] if isinstance(value, tuple) and value else value
 
     with contextlib.ExitStack() as hooks:
@@ -30,13 +31,30 @@ def tapped(
         yield seen
 
 
+@contextlib.contextmanager
+def count_flops(module: nn.Module) -> Iterator[FlopCounterMode]:
+    """Yield a counter of the operations that run meanwhile, with the module's weights frozen.
+
+    Under `no_grad`, the counter fails on a layer that is given a trainable weight as its input,
+    as is the query of attention pooling.
+    """
+    trainable = [weight for weight in module.parameters() if weight.requires_grad]
+    try:
+        module.requires_grad_(False)
+        with FlopCounterMode(display=False) as counter:
+            yield counter
+    finally:
+        for weight in trainable:
+            weight.requires_grad_()
+
+
 def trace(backbone: nn.Module, size: int, inputs: bool = False) -> dict[str, torch.Tensor]:
     """Record every layer's output, or input, for one blank image."""
     names = [name for name, _ in backbone.named_modules()]
     was_training = backbone.training
     like = next(backbone.parameters(), torch.zeros(()))
     try:
-        with torch.no_grad(), tapped(backbone, names, inputs) as seen:
+        with torch.no_grad(), record_layers(backbone, names, inputs) as seen:
             backbone.eval()(like.new_zeros(1, 3, size, size))
     finally:
         backbone.train(was_training)
@@ -47,23 +65,41 @@ def inner_layers(backbone: nn.Module, size: int) -> list[str]:
     """List the ends of its stages, in order.
 
     In a plain stack of convolutions they are its ReLUs; in other convolutional networks, the last
-    layer at each resolution; in a transformer, its blocks.
+    layer at each resolution; in a transformer, its blocks; in Swin, its stages.
     """
     outputs = trace(backbone, size)
     modules = dict(backbone.named_modules())
+    lists = [n for n, m in modules.items() if isinstance(m, nn.ModuleList | nn.Sequential)]
+    is_swin = type(backbone).__module__.endswith(("swin_transformer", "swin_transformer_v2"))
+    if is_swin:  # Its attention matrices would pass for maps below.
+        return _channels_last_stages(outputs, lists)
     maps = {n: o.shape[2] for n, o in outputs.items() if o.ndim == 4 and o.shape[2] == o.shape[3]}
     stack = "" if isinstance(backbone, nn.Sequential) else "features"
     relus = [n for n in maps if isinstance(modules[n], nn.ReLU) and n.rpartition(".")[0] == stack]
     by_side = {side: name for name, side in maps.items() if side > 1}
-    for found in (relus, list(by_side.values())):
-        if len(found) > 2:
-            return found
-    lists = [n for n, m in modules.items() if isinstance(m, nn.ModuleList | nn.Sequential)]
+    for candidates in (relus, list(by_side.values())):
+        if len(candidates) > 2:
+            return candidates
     blocks = [
         [n for n, o in outputs.items() if n.rpartition(".")[0] == parent and o.ndim == 3]
         for parent in lists
     ]
     return max(blocks, key=len, default=[])
+
+
+def _channels_last_stages(outputs: dict[str, torch.Tensor], lists: list[str]) -> list[str]:
+    """Find the list of layers that spans the most resolutions, and its last layer at each."""
+    sides = {name: output.shape[1] for name, output in outputs.items() if _is_channels_last(output)}
+    stages = [
+        {side: name for name, side in sides.items() if name.rpartition(".")[0] == parent}
+        for parent in lists
+    ]
+    return list(max(stages, key=len, default={}).values())
+
+
+def _is_channels_last(output: torch.Tensor) -> bool:
+    """Say whether it is n x side x side x channels. Maps are square, since our images are."""
+    return output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]
 
 
 def as_map(output: torch.Tensor) -> torch.Tensor:
@@ -73,7 +109,7 @@ def as_map(output: torch.Tensor) -> torch.Tensor:
     if output.ndim == 3:
         side = int(output.shape[1] ** 0.5)
         return output[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
-    return output
+    return output.permute(0, 3, 1, 2) if _is_channels_last(output) else output
 
 
 def has_class_token(output: torch.Tensor) -> bool:

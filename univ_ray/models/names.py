@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from univ_ray.data.contents import scanned
+from univ_ray.data.contents import scan_files
 from univ_ray.data.samples import Samples
 from univ_ray.errors import InputError, some
-from univ_ray.keys import keyed
-from univ_ray.models.descriptors.options import descriptor_named, vocabulary_images
-from univ_ray.models.spec import ModelSpec, NetworkSpec, sized, weights_file, which_model
-from univ_ray.storage import Location, digest, stamps
+from univ_ray.keys import key_values
+from univ_ray.models.checkpoints import (
+    hash_file,
+    is_model_folder,
+    looks_like_path,
+    refuse_other_weights,
+)
+from univ_ray.models.descriptors.options import parse_descriptor, vocabulary_images
+from univ_ray.models.libraries import find_checkpoint, find_commit
+from univ_ray.models.recommended import resolve_model
+from univ_ray.models.spec import ModelSpec, NetworkSpec, split_size, weights_file, which_model
+from univ_ray.storage import Location, digest
 
 if TYPE_CHECKING:
     from univ_ray.models.network import Network
@@ -29,31 +36,17 @@ class NamedNetwork:
 
     def identity(self) -> dict[str, Any]:
         """Give all that its weights depend on."""
-        if options := descriptor_named(self.name):
+        if options := parse_descriptor(self.name):
             images = vocabulary_images(self.name, options, self.images)
-            known = images if "content" in images.table.column_names else scanned(images)
-            seen = [known.table["content"].to_pylist(), images.pixel_max]
-            return keyed(options.model_copy(update={"on": None})) | {"images": digest(seen)}
+            known = images if "content" in images.table.column_names else scan_files(images)
+            seen = [known.table["content"].to_pylist(), key_values(images.pixel_scale)]
+            return key_values(options.model_copy(update={"on": None})) | {"images": digest(seen)}
         if not is_saved_model(self.name):
-            bare, size = sized(self.name)
-            if not (folder := Location.of(bare)).is_dir():
-                return {"name": self.name, "files": []}
-            files = (folder / info.base_name for info in folder.entries() if info.is_file)
-            return {"files": {file.name: _sha256(file) for file in files}, "size": size}
+            return identify(self.name)
         where = Location.of(self.name)
-        weights = _sha256(weights_file(where, self.index).required())
-        spec = keyed(ModelSpec.read(where).networks[self.index])
+        weights = hash_file(weights_file(where, self.index).required())
+        spec = key_values(ModelSpec.read(where).networks[self.index])
         return {"weights": weights, **spec} | ({"headless": True} if self.headless else {})
-
-    def released_identity(self) -> dict[str, Any] | None:
-        """Give what version 0.1.0 keyed it by, where that went by the files' dates."""
-        if options := descriptor_named(self.name):
-            images = vocabulary_images(self.name, options, self.images)
-            seen = images.table.select(["file", "stamp", "part"]).to_pydict()
-            return keyed(options.model_copy(update={"on": None})) | {"images": digest(seen)}
-        if is_saved_model(self.name) or not Location.of(sized(self.name)[0]).is_dir():
-            return None
-        return {"name": self.name, "files": stamps(self.name)}
 
     def spec(self) -> NetworkSpec:
         """Describe it as model.json would, without fetching or learning its weights."""
@@ -81,6 +74,19 @@ class NamedNetwork:
         return cast(Network, network.backbone.base) if self.headless else network
 
 
+def identify(name: str) -> dict[str, Any]:
+    """Give what a pretrained model's weights depend on: a folder's content, or a Hub commit.
+
+    It takes image models and text encoders, but neither our saved models nor descriptors.
+    """
+    bare, size = split_size(name)
+    if checkpoint := find_checkpoint(bare):
+        return checkpoint.identity() | {"size": size}
+    if commit := find_commit(bare):
+        return {"name": name, "commit": commit}
+    return {"name": name, "files": []}  # The name fixes the file, as for torchvision's models.
+
+
 def resolve(name: str, images: Samples | None = None) -> tuple[list[NamedNetwork], bool]:
     """List the networks that a name stands for, and say whether their features are normalised."""
     networks = []
@@ -94,25 +100,25 @@ def resolve(name: str, images: Samples | None = None) -> tuple[list[NamedNetwork
 
 
 def members(name: str) -> list[str]:
+    """Split a fusion's name. The output folder of `fit` stands for its recommended model."""
     whole = "+" not in name or Location.of(name).exists()
-    return [name] if whole else [part.strip() for part in name.split("+")]
+    parts = [name] if whole else [part.strip() for part in name.split("+")]
+    return [resolve_model(part) for part in parts]
 
 
 def is_saved_model(name: str) -> bool:
     """Say whether it is a folder of ours, and not something for a model library to resolve."""
-    if descriptor_named(name):
+    if parse_descriptor(name):
         return False
     where = Location.of(name)
     if (where / "model.json").exists():
         return True
-    if (Location.of(sized(name)[0]) / "config.json").exists():  # saved by transformers
+    bare, size = split_size(name)
+    if is_model_folder(bare):
         return False
-    looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1
-    if looks_like_path or (where.exists() and "/" in name) or (where / "models").exists():
+    if size and (Location.of(bare) / "model.json").exists():
+        raise InputError(f"{name}: a saved model keeps its input size. Leave out @{size}.")
+    refuse_other_weights(bare)
+    if looks_like_path(name) or (where.exists() and "/" in name) or (where / "models").exists():
         raise InputError(f"{where}: no model.json there. {which_model(where)}")
     return False
-
-
-def _sha256(file: Location) -> str:
-    with file.open() as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

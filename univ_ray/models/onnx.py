@@ -15,7 +15,7 @@ from univ_ray.data.images import View
 from univ_ray.data.reading import read_views
 from univ_ray.data.samples import Samples
 from univ_ray.errors import InputError, StageError
-from univ_ray.models.int8 import IMAGES, Quantized, quantized
+from univ_ray.models.int8 import IMAGES, Quantized, quantize_graph
 from univ_ray.models.representation import Representation
 
 ONNX_FORMAT = 1
@@ -23,12 +23,16 @@ _TOLERANCE = 1e-3
 
 
 class Head(NamedTuple):
-    """A linear layer whose softmax gives probabilities; with `thresholds`, its sigmoid does."""
+    """A linear layer whose greatest output is the label.
+
+    With `offsets` added, its softmax gives the probabilities; with `thresholds`, its sigmoid does.
+    """
 
     weights: np.ndarray
     biases: np.ndarray
     classes: list[str]
     thresholds: list[float] | None
+    offsets: float | list[float] = 0.0
 
 
 def inputs_of(model: Representation) -> dict[str, View]:
@@ -77,8 +81,8 @@ def export_onnx(model: Representation, file: Path, head: Head | None = None) -> 
         expected = model(images).numpy()
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     arrays = {name: batch.numpy() for name, batch in zip(inputs, images, strict=True)}
-    (found,) = session.run(["features"], arrays)
-    difference = float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-12))
+    (computed,) = session.run(["features"], arrays)
+    difference = float(np.abs(computed - expected).max() / max(np.abs(expected).max(), 1e-12))
     if not difference <= _TOLERANCE:
         raise StageError(
             f"The ONNX graph differs from torch by {difference:.1e}; nothing was written."
@@ -111,12 +115,13 @@ def _add_head(graph: Any, head: Head) -> None:
         return node("Constant", value=ir.StringTensor(np.array([v.encode() for v in values])))
 
     logits = node("Gemm", graph.outputs[0], numbers(head.weights), numbers(head.biases), transB=1)
+    calibrated = node("Add", logits, numbers(head.offsets))
     if head.thresholds:
-        chances = node("Sigmoid", logits)
+        chances = node("Sigmoid", calibrated)
         present = node("GreaterOrEqual", chances, numbers(head.thresholds))
         labels = node("Where", present, texts(head.classes), texts([""]))
     else:
-        chances = node("Softmax", logits, axis=1)
+        chances = node("Softmax", calibrated, axis=1)
         labels = node("Gather", texts(head.classes), node("ArgMax", logits, axis=1, keepdims=0))
     shape: list[str | int] = ["batch", len(head.classes)]
     outputs = {
@@ -136,4 +141,4 @@ def in_int8(model: Representation, samples: Samples, head: Head | None = None) -
     _, views, _ = read_views(samples.root, samples.table.take(rows), model.views)
     if not views or len(views[0]) < 3:
         raise InputError(f"{samples.root}: checking int8 takes at least 3 readable images.")
-    return quantized(as_graph(model, head), views)
+    return quantize_graph(as_graph(model, head), views)

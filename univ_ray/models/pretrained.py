@@ -1,7 +1,6 @@
 """Pretrained models from timm, torchvision and Hugging Face, each with its own preprocessing."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,12 +12,15 @@ from univ_ray.data.images import View
 from univ_ray.data.samples import Samples
 from univ_ray.errors import InputError
 from univ_ray.models import backbones, huggingface
-from univ_ray.models.descriptors.options import descriptor_named, vocabulary_images
+from univ_ray.models.checkpoints import Checkpoint, explain_failure
+from univ_ray.models.descriptors.options import parse_descriptor, vocabulary_images
 from univ_ray.models.devices import as_input
-from univ_ray.models.layers import tapped
+from univ_ray.models.hub import split_commit
+from univ_ray.models.layers import record_layers
+from univ_ray.models.libraries import find_checkpoint, find_commit
 from univ_ray.models.network import Network
 from univ_ray.models.preprocessing import Unsupported, matching_view, picture
-from univ_ray.models.spec import NetworkSpec, raw_input_spec, sized
+from univ_ray.models.spec import NetworkSpec, raw_input_spec, split_size
 
 
 def describe(name: str) -> NetworkSpec:
@@ -26,69 +28,86 @@ def describe(name: str) -> NetworkSpec:
 
     `NAME@SIZE` gives it images of another size, cropped in the same proportion.
     """
-    if options := descriptor_named(name):
+    if options := parse_descriptor(name):
         return raw_input_spec("descriptor", options.view, config=options.model_dump(exclude={"on"}))
-    bare, size = sized(name)
-    qualified = backbones.qualified_name(bare)
-    library, _, model = qualified.partition("/")
-    readers = {"timm": _timm, "torchvision": _torchvision, "transformers": huggingface.details}
-    if library not in readers:
-        raise InputError(f"{name!r} has no pretrained weights. Try timm/resnet18.a1_in1k.")
-    with _explained(name, library):
-        details = readers[library](model)
+    bare, size = split_size(name)
+    with _explain(bare):
+        if checkpoint := find_checkpoint(bare):
+            details = _describe_checkpoint(checkpoint)
+        else:
+            details = _describe_registered(backbones.qualified_name(bare))
     if size:
         view = details["view"]
         details["view"] = replace(view, size=size, resize=round(view.resize * size / view.size))
-    return NetworkSpec(backbone=qualified, **details)
+    return NetworkSpec(**details, commit=find_commit(bare))
+
+
+def _describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.is_timm:
+        from univ_ray.models.timm_models import describe_saved
+
+        return describe_saved(checkpoint)
+    name = split_commit(checkpoint.name)[0]
+    return {"backbone": f"transformers/{name}", **huggingface.describe(checkpoint)}
+
+
+def _describe_registered(backbone: str) -> dict[str, Any]:
+    from univ_ray.models.timm_models import describe_registered
+
+    library, _, model = backbone.partition("/")
+    if library not in ("timm", "torchvision"):
+        raise InputError(f"{backbone!r} has no pretrained weights. Try timm/resnet18.a1_in1k.")
+    details = describe_registered(model) if library == "timm" else _describe_torchvision(model)
+    return {"backbone": backbone, **details}
 
 
 def fetch(name: str, images: Samples | None = None) -> Network:
     """Load the model without its classifier, downloaded by its own library if need be."""
     spec = describe(name)
-    if options := descriptor_named(name):
+    if options := parse_descriptor(name):
         from univ_ray.models.descriptors.learning import learn_descriptor
 
         learnt = learn_descriptor(options, vocabulary_images(name, options, images))
         return Network(spec, learnt).eval()
+    bare, size = split_size(name)
+    with _explain(bare):
+        return _build_checked(spec, _load_backbone(spec, find_checkpoint(bare), size))
+
+
+def _load_backbone(spec: NetworkSpec, checkpoint: Checkpoint | None, size: int | None) -> nn.Module:
     library, _, model = spec.backbone.partition("/")
-    with _explained(name, library):
-        if library == "timm":
-            backbone = backbones.timm_backbone(model, sized(name)[1], pretrained=True)
-        elif library == "torchvision":
-            backbone = backbones.torchvision_backbone(model, spec.view.size, _weights(model))
-        else:
-            backbone = huggingface.load(model, spec.config or {})
-        return _checked(spec, backbone)
+    if library == "torchvision":
+        return backbones.torchvision_backbone(model, spec.view.size, _torchvision_weights(model))
+    if checkpoint and library == "transformers":
+        return huggingface.load_backbone(checkpoint, spec.config or {})
+    from univ_ray.models.timm_models import load_saved, weights_source
+
+    if checkpoint:
+        return load_saved(checkpoint, spec)
+    return backbones.timm_backbone(model, size, **weights_source(model))
 
 
 @contextlib.contextmanager
-def _explained(name: str, library: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Unsupported as reason:
-        raise InputError(
-            f"{name}: {reason}. Choose another model, or compute its features with {library} "
-            "and give them to `univ-ray linear`."
-        ) from None
-    except Exception as error:  # Three libraries and their HTTP clients, each with its own types.
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise InputError(
-            f"{name}: not a folder with a model, and it cannot be loaded from {library} ({cause}). "
-            "Check the name and the network."
-        ) from error
+def _explain(name: str) -> Iterator[None]:
+    with explain_failure(name):
+        try:
+            yield
+        except Unsupported as reason:
+            raise InputError(
+                f"{name}: {reason}. Choose another model, or compute its features with its own "
+                "library and give them to `univ-ray linear`."
+            ) from None
 
 
 @torch.no_grad()
-def _checked(spec: NetworkSpec, backbone: nn.Module) -> Network:
+def _build_checked(spec: NetworkSpec, backbone: nn.Module) -> Network:
     """Build the network, if its features stand for the whole image and are the same each time.
 
     Building it runs it once. Only one that drew random numbers then is run again.
     """
     encoders = ["encoder"] if isinstance(backbone, backbones.TransformersBackbone) else []
     before = torch.get_rng_state()
-    with tapped(backbone, encoders) as outputs:
+    with record_layers(backbone, encoders) as outputs:
         network = Network(spec, backbone).eval()
     if isinstance(backbone, backbones.TransformersBackbone):
         huggingface.check_output(backbone, outputs["encoder"])
@@ -100,34 +119,15 @@ def _checked(spec: NetworkSpec, backbone: nn.Module) -> Network:
     return network
 
 
-def _timm(name: str) -> dict[str, Any]:
-    import timm
-
-    registered = timm.get_pretrained_cfg(name)
-    if registered is None or not registered.has_weights:
-        raise ValueError("it has no pretrained weights")
-    settings = registered.to_dict()
-    if name.startswith("vitamin_xlarge_336"):  # timm gives it another entry's weights and settings.
-        with torch.device("meta"):
-            settings = backbones.timm_backbone(name).pretrained_cfg
-    config = timm.data.resolve_data_config(pretrained_cfg=settings)
-    side = config["input_size"][-1]
-    mean, std = config["mean"], config["std"]
-    resize = math.floor(side / config["crop_pct"])
-    view = View(side, resize, config["interpolation"], squash=config["crop_mode"] == "squash")
-    view = matching_view(timm.data.create_transform(**config), [view], mean, std)
-    return {"view": view, "mean": mean, "std": std}
-
-
-def _weights(name: str) -> Any:
+def _torchvision_weights(name: str) -> Any:
     import torchvision
 
     model, _, tag = name.partition(".")
     return torchvision.models.get_model_weights(model)[tag.upper() or "DEFAULT"]
 
 
-def _torchvision(name: str) -> dict[str, Any]:
-    transform = _weights(name).transforms()
+def _describe_torchvision(name: str) -> dict[str, Any]:
+    transform = _torchvision_weights(name).transforms()
     view = View(transform.crop_size[0], transform.resize_size[0], transform.interpolation.value)
     mean, std = transform.mean, transform.std
     view = matching_view(transform, [view], mean, std)
@@ -141,11 +141,11 @@ def output_classes(name: str) -> tuple[list[str], list[str]]:
     import timm
 
     library, _, model = describe(name).backbone.partition("/")
-    names = _weights(model).meta["categories"] if library == "torchvision" else []
-    if library == "timm":
+    names = _torchvision_weights(model).meta["categories"] if library == "torchvision" else []
+    if library == "timm" and not find_checkpoint(split_size(name)[0]):
         names = [f"class {number}" for number in range(timm.get_pretrained_cfg(model).num_classes)]
     if not names:
-        raise InputError(f"{name}: a ready bank is a timm or torchvision model with a classifier.")
+        raise InputError(f"{name}: a ready bank is a classifier that timm or torchvision lists.")
     if subset := timm.data.infer_imagenet_subset({"num_classes": len(names)}):
         info = timm.data.ImageNetInfo(subset)
         return info.label_descriptions(), list(info.label_names())
@@ -157,8 +157,12 @@ def output_layer(name: str) -> nn.Module:
     import timm
     import torchvision
 
+    from univ_ray.models.timm_models import weights_source
+
     library, _, model = describe(name).backbone.partition("/")
     if library == "timm":
-        return timm.create_model(model, pretrained=True).get_classifier()
-    whole = torchvision.models.get_model(model.partition(".")[0], weights=_weights(model))
+        return timm.create_model(model, **weights_source(model)).get_classifier()
+    whole = torchvision.models.get_model(
+        model.partition(".")[0], weights=_torchvision_weights(model)
+    )
     return [whole, *(m for m in whole.modules() if isinstance(m, nn.Linear))][-1]

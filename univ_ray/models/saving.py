@@ -1,14 +1,15 @@
-"""Writing a job's model over an earlier one, so that no failure and no narrower run loses any."""
+"""Assembling a saved model from one-network models and the classifiers fitted on their features."""
 
 import re
 from collections.abc import Mapping, Sequence
 
+from univ_ray.data.pixel_scale import PixelScale
 from univ_ray.errors import InputError
 from univ_ray.models.spec import ModelSpec, Reading, probe_file, weights_file
 from univ_ray.runtime.checksums import checksum
 from univ_ray.storage import Location
 
-_OURS = re.compile(r"(space|(network|probe)-\d+)\.safetensors")
+MODEL_FILE = re.compile(r"model\.json|(space|training-images|(network|probe)-\d+)\.safetensors")
 Probes = Mapping[str, tuple[Location, Reading]]  # by target: a classifier's file
 
 
@@ -18,54 +19,46 @@ def save_model(
     normalize: bool,
     probes: Probes,
     attachments: Sequence[Location] = (),
-    pixel_max: float | None = None,
-) -> list[str]:
-    """Write the fusion of one-network models, with the probes that were fitted on it.
-
-    An earlier model's other probes stay if its networks are the same. If not, they no longer fit:
-    their targets are returned.
-    """
-    specs = [ModelSpec.read(network).networks[0] for network in networks]
-    weights = [weights_file(network) for network in networks]
-    spec = ModelSpec(networks=specs, normalize=normalize, pixel_max=pixel_max)
-    earlier, fits = _earlier_probes(folder, spec, weights)
-    probes = {**earlier, **probes} if fits else probes
-    readings = {target: reading for target, (_, reading) in probes.items()}
-
-    unfinished = folder / ".partial"
-    unfinished.mkdir()
-    try:
-        for index, file in enumerate(weights):
-            file.share_with(weights_file(unfinished, index))
-        for index, (file, _) in enumerate(probes.values()):
-            file.share_with(probe_file(unfinished, index))
-        for file in attachments:
-            file.share_with(unfinished / file.name)
-        spec.model_copy(update={"probes": list(probes), "readings": readings}).write(unfinished)
-        names = [file.name for file in unfinished.children()]
-        for name in sorted(names, key=lambda name: name == "model.json"):
-            folder.fs.move((unfinished / name).path, (folder / name).path)
-    finally:
-        unfinished.remove_dir()
-    for file in folder.children():  # What the user put here stays.
-        if _OURS.fullmatch(file.name) and file.name not in names:
-            file.remove()
-    return [target for target in earlier if target not in probes]
+    pixel_scale: PixelScale | None = None,
+) -> None:
+    """Write the fusion of `networks`, with its classifiers, into a new folder."""
+    folder.mkdir()
+    for index, network in enumerate(networks):
+        weights_file(network).share_with(weights_file(folder, index))
+    for index, (file, _) in enumerate(probes.values()):
+        file.share_with(probe_file(folder, index))
+    for file in attachments:
+        file.share_with(folder / file.name)
+    ModelSpec(
+        networks=[ModelSpec.read(network).networks[0] for network in networks],
+        normalize=normalize,
+        pixel_scale=pixel_scale,
+        probes=list(probes),
+        readings={target: reading for target, (_, reading) in probes.items()},
+    ).write(folder)
 
 
-def _earlier_probes(
-    folder: Location, spec: ModelSpec, weights: Sequence[Location]
-) -> tuple[Probes, bool]:
-    """List the probes in the folder, and tell whether they were fitted on these networks."""
-    try:
-        old = ModelSpec.read(folder)
-    except InputError:
-        return {}, False
-    files = {target: probe_file(folder, index) for index, target in enumerate(old.probes)}
+def saved_probes(folder: Location) -> Probes:
+    """List the classifiers of the model in a folder. Without a model, there are none."""
+    if not (spec := _spec_in(folder)):
+        return {}
+    files = {target: probe_file(folder, index) for index, target in enumerate(spec.probes)}
     present = ((target, file) for target, file in files.items() if file.exists())
-    probes = {target: (file, old.readings.get(target, Reading())) for target, file in present}
-    pairs = ((weights_file(folder, index), new) for index, new in enumerate(weights))
-    fits = (old.networks, old.normalize) == (spec.networks, spec.normalize) and all(
-        stored.exists() and checksum(stored) == checksum(new) for stored, new in pairs
-    )
-    return probes, fits
+    return {target: (file, spec.readings.get(target, Reading())) for target, file in present}
+
+
+def has_networks(folder: Location, networks: Sequence[Location], normalize: bool) -> bool:
+    """Say whether the model in a folder computes the same features as the fusion of `networks`."""
+    spec = _spec_in(folder)
+    wanted = [ModelSpec.read(network).networks[0] for network in networks]
+    if not spec or (spec.networks, spec.normalize) != (wanted, normalize):
+        return False
+    pairs = ((weights_file(folder, i), weights_file(network)) for i, network in enumerate(networks))
+    return all(saved.exists() and checksum(saved) == checksum(new) for saved, new in pairs)
+
+
+def _spec_in(folder: Location) -> ModelSpec | None:
+    try:
+        return ModelSpec.read(folder)
+    except InputError:
+        return None

@@ -35,7 +35,7 @@ class Signature(nn.Module):
         super().__init__()
         self.spec = spec
         self.bank = nn.Linear(width, len(spec.names))
-        pairs = [(above, one) for above, below in spec.descendants.items() for one in below]
+        pairs = [(above, concept) for above, below in spec.descendants.items() for concept in below]
         edges = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
         self.register_buffer("pairs", edges, persistent=False)
         for name, wanted in (("kept", spec.kept_levels), ("subordinate", ["subordinate"])):
@@ -45,11 +45,11 @@ class Signature(nn.Module):
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         # Thresholds on rounded scores would keep other concepts.
         with torch.autocast(features.device.type, enabled=False):
-            signatures = self.sparsified(self.scores(features.float().nan_to_num()))
-        if features.ndim == 2:
-            return signatures
-        signatures = signatures * ~features[:, :, :1].isnan()
-        return signatures.amax(1) if self.spec.pooling == "max" else signatures.sum(1)
+            signatures = self.sparsify(self.scores(features.float().nan_to_num()))
+        if features.ndim == 3:
+            signatures = signatures * ~features[:, :, :1].isnan()
+            signatures = signatures.amax(1) if self.spec.pooling == "max" else signatures.sum(1)
+        return signatures if self.spec.power == 1 else signatures**self.spec.power
 
     def scores(self, features: torch.Tensor) -> torch.Tensor:
         logits = self.bank(features)
@@ -58,7 +58,7 @@ class Signature(nn.Module):
             return logits.sigmoid()
         return torch.cat([logits[..., :split].softmax(-1), logits[..., split:].sigmoid()], -1)
 
-    def sparsified(self, scores: torch.Tensor) -> torch.Tensor:
+    def sparsify(self, scores: torch.Tensor) -> torch.Tensor:
         spec = self.spec
         if spec.rule == "dense":
             return scores

@@ -10,34 +10,39 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from univ_ray.data.images import View
+from univ_ray.data.pixel_scale import PixelScale
 from univ_ray.errors import InputError, check_format, some
+from univ_ray.migrate import upgrade_model
 from univ_ray.settings import Section
 from univ_ray.storage import Location
 
-MODEL_FORMAT = 2  # Version 1 lacks `pixel_max` and `readings`.
+MODEL_FORMAT = 3
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-# Up to this side, images are stored as they are seen and augmented by whole-pixel shifts.
-SMALL_IMAGE = 64
+TEXT_SPACE = "text_space"  # the backbone that gives a CLIP-style model's unit image vectors
 SMALL_WIDTH = 512  # of the neck on the `small` backbone
 
 
 class ReadOut(Section):
     layers: NonNegativeInt = 4
+    """How many of the backbone's last inner layers add their features."""
     grid: Annotated[int, Field(ge=1, le=8)] = 2
+    """Each is pooled to this many cells a side."""
     flip: bool = True
-    tokens: bool = False  # whether a transformer's inner layers give their class token too
+    """Average with the mirrored image's features."""
+    tokens: bool = False
+    """Add the class token of each of a transformer's inner layers too."""
     always_keyed = "layers grid flip"
 
 
 EVERY_LAYER = ReadOut(layers=100, grid=1, flip=False, tokens=True)
 
 
-class Cut(BaseModel, frozen=True, extra="forbid"):
-    """Where a network's trunk ends and its top begins."""
+class SplitPoint(BaseModel, frozen=True, extra="forbid"):
+    """The split point between a network's frozen prefix and the part that is fine-tuned."""
 
     layer: str
     shape: tuple[int, ...]  # of that layer's output, for one image
-    share: float  # of the network's multiply-adds that the top takes
+    share: float  # of the network's multiply-adds after the split point
     last_mlp: str | None = None  # a layer of which the features need only the first token
 
 
@@ -53,7 +58,7 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
     """All that is needed to build a network and to prepare its input."""
 
     # `small`, `timm/NAME`, `torchvision/NAME`, `transformers/NAME`, or `descriptor`;
-    # or, over its `members`, `fusion`, `regions`, `signature` or `branch`
+    # or, over its `members`, `fusion`, `regions`, `signature`, `branch` or `text_space`
     backbone: str
     view: View
     mean: tuple[float, float, float] = IMAGENET_MEAN
@@ -65,7 +70,9 @@ class NetworkSpec(BaseModel, frozen=True, extra="forbid"):
     members: list[NetworkSpec] = []
     projection: int | None = None  # the width of a last, linear layer
     scales: tuple[float, ...] | None = None  # of the read-out's parts; one at zero is left out
+    commit: str | None = None  # on the Hugging Face Hub, of the weights that it started from
     always_keyed: ClassVar[str] = "mean std neck config growth readout members projection"
+    never_keyed: ClassVar[str] = "commit"  # The key of its import holds that.
 
     @property
     def is_sparse(self) -> bool:
@@ -95,6 +102,11 @@ class SignatureSpec(BaseModel, frozen=True, extra="forbid"):
     kept_levels: list[str] = []
     descendants: dict[int, list[int]] = {}  # of each superordinate concept
     pooling: Literal["max", "sum"] | None = None  # over regions
+    power: float = 1  # to which the kept scores are raised
+
+    def to_config(self) -> dict[str, Any]:
+        """Give it as a network's `config`. The usual power is left out, and so is in no key."""
+        return self.model_dump(mode="json", exclude={"power"} if self.power == 1 else None)
 
 
 def largest_alpha(concepts: int) -> float:
@@ -107,26 +119,6 @@ def gives_only_patches(config: dict[str, Any]) -> bool:
     return config.get("model_type") == "ijepa" or config.get("reshape_last_stage") is False
 
 
-def may_be_misread(spec: NetworkSpec) -> bool:
-    """Say whether it is an uncorrected pretrained model of a kind that 0.1.0 read wrongly.
-
-    A spec does not hold the processor's settings, so the rare EfficientNet, LeViT or MobileViT
-    that needs no correction is suspected too.
-    """
-    config = spec.config or {}
-    kind = config.get("model_type")
-    if kind == "vit_mae":
-        return bool(config["mask_ratio"])
-    if gives_only_patches(config):
-        return "univ_ray_mean_of_tokens" not in config
-    if kind == "poolformer":
-        return spec.view.squash
-    if kind in ("efficientnet", "levit", "mobilevit", "mobilevitv2"):
-        return not config.keys() & {"univ_ray_probed", "univ_ray_channels"}
-    # These take a letterboxed or an oblong image.
-    return bool(re.match(r"timm/(deepseek_vit|\w+_sapiens2)", spec.backbone))
-
-
 def raw_input_spec(backbone: str, view: View, **details: Any) -> NetworkSpec:
     """Describe a backbone that takes pixels in [0, 1] as they are."""
     return NetworkSpec(backbone=backbone, view=view, mean=(0, 0, 0), std=(1, 1, 1), **details)
@@ -136,7 +128,7 @@ class Reading(BaseModel, frozen=True, extra="forbid"):
     """How a target's images became the features on which its probe was fitted and scored."""
 
     precision: str = "fp32"
-    pixel_max: float | None = None
+    pixel_scale: PixelScale | None = None
 
 
 class ModelSpec(BaseModel, frozen=True, extra="forbid"):
@@ -145,7 +137,7 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     normalize: bool = True  # divide each network's features by their largest magnitude
     probes: list[str] = []  # the targets that have a saved classifier
     readings: dict[str, Reading] = {}  # by target
-    pixel_max: float | None = None  # white in deep images, where no target is named
+    pixel_scale: PixelScale | None = None  # of scientific images, where no target is named
 
     @classmethod
     def read(cls, folder: Location) -> ModelSpec:
@@ -155,7 +147,7 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
             raise InputError(f"{folder}: no readable model.json. {which_model(folder)}")
         check_format(content.get("format"), MODEL_FORMAT, file)
         try:
-            return cls.model_validate(content)
+            return cls.model_validate(upgrade_model(content))
         except ValidationError as error:
             problem = error.errors()[0]
             raise InputError(f"{file}: damaged at {problem['loc']}: {problem['msg']}.") from None
@@ -187,8 +179,8 @@ def which_model(given: Location) -> str:
     models = given if given.name == "models" else given / "models"
     files = models.walk() if models.is_dir() else []
     paths = (info.path for info in files if info.base_name == "model.json")
-    found = sorted(models.scheme + path.removesuffix("/model.json") for path in paths)
-    return f"Choose from {some(found)}." if found else "Give a folder such as OUT/models/muldip."
+    saved = sorted(models.scheme + path.removesuffix("/model.json") for path in paths)
+    return f"Choose from {some(saved)}." if saved else "Give a folder such as OUT/models/muldip."
 
 
 def weights_file(folder: Location, index: int = 0) -> Location:
@@ -204,11 +196,11 @@ def space_file(folder: Location) -> Location:
 
 
 def default_view(size: int) -> View:
-    """Give a size's view. Large images keep ImageNet's usual margin around the central crop."""
-    return View(size, size if size <= SMALL_IMAGE else round(size / 0.875))
+    """Return the view of a network that is trained here: the whole image, squashed to a square."""
+    return View(size, size, squash=True)
 
 
-def sized(name: str) -> tuple[str, int | None]:
+def split_size(name: str) -> tuple[str, int | None]:
     """Split `NAME@SIZE`."""
     match = re.fullmatch(r"(.+)@([1-9]\d{0,3})", name)
     return (match[1], int(match[2])) if match else (name, None)

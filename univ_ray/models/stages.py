@@ -1,26 +1,26 @@
 """Stages that give a network with no training: a named one, or one composed of others."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from univ_ray.data.images import View
+from univ_ray.data.ingest import Ingest
 from univ_ray.errors import InputError
 from univ_ray.models.names import NamedNetwork, is_saved_model
 from univ_ray.models.spec import (
     ModelSpec,
     NetworkSize,
     NetworkSpec,
-    may_be_misread,
     raw_input_spec,
-    weights_file,
 )
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
-from univ_ray.runtime.stages import Stage
+from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.storage import Location, digest
 
 
@@ -37,31 +37,46 @@ class NetworkStage(Stage[NetworkSize]):
         if not parts and (spec := ModelSpec.read(self.folder).networks[0]).readout:
             from univ_ray.models.network import Network
 
-            parts = Network(spec).part_widths()  # Version 0.1.0 did not record them.
+            parts = Network(spec).part_widths()  # Its marker lacks them.
         return parts or [self.result.width]
 
     def forward_cost(self, images: float) -> float:
         return images * self.passes * (self.view.size / 32) ** 2
 
 
+def training_tables(networks: Iterable[NetworkStage]) -> list[pa.Table]:
+    """List the training rows of each data set that these networks learn from in this job."""
+    sets = {
+        s.samples.fingerprint: s.samples
+        for s in in_dependency_order(networks)
+        if isinstance(s, Ingest)
+    }
+    return [samples.table.filter(samples.splits() == "train") for samples in sets.values()]
+
+
 class Import(NetworkStage):
-    """Copies a named network into the stage store, where every worker can reach it."""
+    """Copies a named network into the stage store, where every worker can reach it.
+
+    A job learns a classifier on it, so a pretrained network is shown the whole image, and not the
+    central crop that its library would cut. A saved model keeps the view that it was scored with.
+    """
 
     kind = "import"
     on_driver = True
 
     def __init__(self, store: Location, network: NamedNetwork) -> None:
         self.network = network
+        is_saved = is_saved_model(network.name)
         inputs = network.identity()
-        label = Location.of(network.name).name if is_saved_model(network.name) else network.name
-        if released := network.released_identity():
-            super().__init__(store, label, released)
-            inputs = released if self.done and self._holds_it(released) else inputs
-        super().__init__(store, label, inputs)
+        adopted = None if is_saved else _earlier_inputs(network, inputs)
+        uncrops = not (is_saved or adopted)
+        if uncrops:
+            inputs |= {"uncropped": True}
+        label = Location.of(network.name).name if is_saved else network.name
+        super().__init__(store, label, adopted or inputs)
         self.spec = self._stored_spec() or network.spec()
-        if may_be_misread(self.spec) and self.spec != (corrected := network.spec()):
-            self.spec = corrected  # What 0.1.0 stored under this name is wrong.
-            super().__init__(store, label, inputs | {"corrected": True})
+        if uncrops:
+            self.spec = self.spec.model_copy(update={"view": self.spec.view.uncropped()})
         self.view = self.spec.view
 
     @cached_property
@@ -79,6 +94,7 @@ class Import(NetworkStage):
 
     def run(self, plan: Plan) -> NetworkSize:
         network = self.network.load()
+        network.spec = network.spec.model_copy(update={"view": self.view})
         network.save(self.folder)
         return network.size()
 
@@ -87,14 +103,15 @@ class Import(NetworkStage):
             return ModelSpec.read(self.folder).networks[0] if self.done else None
         return None
 
-    def _holds_it(self, released: Mapping[str, Any]) -> bool:
-        """Whether what 0.1.0 stored is still right. It keyed `FOLDER@SIZE` by that name alone."""
-        if released.get("files") != []:
-            return True
-        from univ_ray.models.devices import to_safetensors
 
-        stored = weights_file(self.folder).read_bytes()
-        return stored == to_safetensors(self.network.load().state_dict())
+def _earlier_inputs(network: NamedNetwork, identity: dict[str, Any]) -> dict[str, Any] | None:
+    """Return its key's inputs, if an earlier release trained on it for the same images."""
+    images = network.images
+    if not (images and images.earlier):
+        return None
+    return images.earlier.import_inputs(
+        network.name, identity, images.table, lambda: network.spec().model_dump(mode="json")
+    )
 
 
 class Composed(NetworkStage):
@@ -134,14 +151,8 @@ class Composed(NetworkStage):
 def _compose(
     spec: NetworkSpec, folders: list[Location], head: dict[str, np.ndarray], out: Location
 ) -> NetworkSize:
-    import torch
+    from univ_ray.models.network import Network, compose_network
 
-    from univ_ray.models.network import Network, composed
-
-    backbone = composed(spec, [Network.load(folder) for folder in folders])
-    if head:
-        weights = {name: torch.tensor(value) for name, value in head.items()}
-        backbone.get_submodule("head").load_state_dict(weights)
-    network = Network(spec, backbone)
+    network = compose_network(spec, [Network.load(folder) for folder in folders], head)
     network.save(out)
     return network.size()

@@ -1,4 +1,4 @@
-"""The main job, and with it: do its networks learn other filters than a second seed does?"""
+"""The `analyze` job: `muldip`, and whether its networks' filters differ more than two seeds'."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from univ_ray.muldip.filter_stage import Analysis
 from univ_ray.muldip.settings import AnalyzeSettings
 from univ_ray.muldip.source import Source
 from univ_ray.report.findings import Section
-from univ_ray.runtime.stages import with_needs
+from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.training.stage import Train
 
 
@@ -22,13 +22,13 @@ def plan(settings: AnalyzeSettings, catalogue: Catalogue) -> Comparison:
     used = (network for method in comparison.methods for network in method.models[0].networks)
     analyses = [
         Analysis(network, reference, builder.source.data, settings.analysed_images)
-        for network in with_needs([control, *used])
-        if isinstance(network, Train) and network.key != reference.key
+        for network in in_dependency_order([control, *used])
+        if isinstance(network, Train) and network.reads_pixels and network.key != reference.key
     ]
 
     def sections() -> list[Section]:
         names = ["second seed (control)", *(stage.label for stage in analyses[1:])]
-        found = [Analysed(n, s.result, s.arrays()) for n, s in zip(names, analyses, strict=True)]
-        return [filter_section(found), *comparison.sections()]
+        analysed = [Analysed(n, s.result, s.arrays()) for n, s in zip(names, analyses, strict=True)]
+        return [filter_section(analysed), *comparison.sections()]
 
     return replace(comparison, more_stages=analyses, sections=sections)

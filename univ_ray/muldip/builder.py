@@ -1,4 +1,4 @@
-"""What methods are made from: one seed's source problems, and networks trained on them."""
+"""Describes one seed's source problems, and the networks that are trained on them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from typing import Any
 
 from univ_ray.data.ingest import DataStage, Ingest
 from univ_ray.errors import InputError, suggest
+from univ_ray.models.derived import SplitPointSearch
 from univ_ray.models.features import Features
-from univ_ray.models.passes import Cutting, WholePass
 from univ_ray.models.stages import Import
 from univ_ray.muldip import groupings
 from univ_ray.muldip.problem_stages import (
@@ -20,13 +20,13 @@ from univ_ray.muldip.problem_stages import (
 from univ_ray.muldip.source import Source
 from univ_ray.storage import digest
 from univ_ray.training.clustering import ClusteredProblem
+from univ_ray.training.data import TrainingSet
 from univ_ray.training.problems import Problem, ProblemStage
 from univ_ray.training.settings import VARIATIONS, TrainingSpec
 from univ_ray.training.stage import Train
-from univ_ray.training.top import TopSource, TuneTop
 
 # Steps that suit a network trained from scratch would undo a pretrained one.
-_PRETRAINED_RATE = 0.1
+_PRETRAINED_LR_MULTIPLIER = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,29 +54,30 @@ class Builder:
         """Describe a network trained on `problem`, with `changes` to its `TrainingSpec`."""
         source, settings = self.source, self.settings
         name, label = self._names(problem, replica)
-        rate = _PRETRAINED_RATE if source.pretrained else 1.0
-        spec = TrainingSpec(source.spec, settings.train, self._seed(name), source.width, rate)
+        multiplier = _PRETRAINED_LR_MULTIPLIER if source.pretrained else 1.0
+        spec = TrainingSpec(source.spec, settings.train, self._seed(name), source.width, multiplier)
         spec = replace(spec, variation=problem.variation, **changes)
-        data, labels = problem.data, problem.labels
-        return Train(label, data, labels, spec, source.pretrained, resources=settings.resources)
+        sets = [TrainingSet(problem.data, problem.labels)]
+        return Train(label, sets, spec, source.pretrained, resources=settings.resources)
 
-    def top(self, download: Import, problem: SourceProblem, replica: int = 0) -> TuneTop:
-        """Describe a copy of the download's top, tuned on `problem`."""
+    def top_blocks(self, pretrained: Import, problem: SourceProblem, replica: int = 0) -> Train:
+        """Describe a copy of the pretrained network whose top blocks are trained on `problem`."""
         settings = self.settings
         if problem.variation or problem.data is not self.source.data:
             raise InputError(
                 f"top needs problems that only relabel the source, unlike {problem.name}."
             )
-        cutting = Cutting(download, settings.top.share)
-        trunk = WholePass(download, self.source.data, settings.precision, cutting)
+        search = SplitPointSearch(pretrained, settings.top.share)
+        cached = Features(pretrained, self.source.data, settings.precision, activations_at=search)
         name, label = self._names(problem, replica)
-        sources = [TopSource(trunk, problem.labels[0])]
-        return TuneTop(f"{label} top", sources, settings.top, self._seed(name), settings.resources)
+        sets = [TrainingSet(cached, problem.labels)]
+        seed = self._seed(name)
+        return Train.from_activations(f"{label} top", sets, settings.top, seed, settings.resources)
 
     def reference(self, replica: int = 0) -> Train:
         return self.network(self._problems("original")[0], replica)
 
-    def retrained(
+    def second_phase(
         self,
         first: Train,
         step: str,
@@ -90,14 +91,14 @@ class Builder:
         spec = replace(first.recipe, settings=settings, seed=first.recipe.seed + 1, **changes)
         if problem:
             spec = replace(spec, variation=problem.variation, loss="softmax")
-        data, labels = (problem.data, problem.labels) if problem else (first.source, first.problems)
-        return Train(f"{first.label} {step}", data, labels, spec, first, teachers, first.resources)
+        sets = [TrainingSet(problem.data, problem.labels)] if problem else first.sets
+        return Train(f"{first.label} {step}", sets, spec, first, teachers, first.resources)
 
     def _problems(self, name: str) -> list[SourceProblem]:
         source, settings = self.source, self.settings
         if name == "groupings":
             chosen = settings.groupings or [*source.tables, "clustering"]
-            return self.problems([one for one in chosen if one != "groupings"])
+            return self.problems([other for other in chosen if other != "groupings"])
         if name in VARIATIONS:
             return [replace(self._problems("original")[0], name=name, variation=name)]
         if name == "parts":
@@ -110,8 +111,8 @@ class Builder:
             stage = SelectedProblem(self.features(pool), settings.ftdg, self.seed)
             return [SourceProblem(name, Subset(pool, stage), [stage])]
         if name in ("added", "added-generic"):
-            own = Problem.from_keys(source.enlarged.samples.classes)
-            table = own if name == "added" else source.with_extra_groups()
+            by_class = Problem.from_keys(source.enlarged.samples.classes)
+            table = by_class if name == "added" else source.with_extra_groups()
             return [SourceProblem(name, source.enlarged, [self._given(name, table)])]
         if name not in _RELABELLINGS:
             raise InputError(f"There is no source problem {name!r}. {suggest(name, PROBLEMS)}")
@@ -133,7 +134,7 @@ class Builder:
         return Features(self.reference(), data, self.settings.precision)
 
     def _names(self, problem: SourceProblem, replica: int) -> tuple[str, str]:
-        """Give the name that seeds a network, and its label."""
+        """Return the name that seeds a network, and its label."""
         name = f"{problem.name} {replica + 1}" if replica else problem.name
         return name, f"{name}, seed {self.seed}" if len(self.settings.every_seed) > 1 else name
 
@@ -152,7 +153,12 @@ _RELABELLINGS: dict[str, Callable[[Builder], Problem | ProblemStage]] = {
     "clustering": lambda b: ClusteredProblem(b.features(b.source.data), b.source.clusters, b.seed),
     "finer": lambda b: FinerProblem(b.features(b.source.data), b.settings.subclasses),
     "names": lambda b: NamedProblem(
-        b.source.store, b.source.class_names, b.settings.encoder, b.source.clusters, b.seed
+        b.source.store,
+        b.source.class_names,
+        b.settings.encoder,
+        b.source.clusters,
+        b.seed,
+        b.source.data.samples.earlier,
     ),
 }
 PROBLEMS = (*_RELABELLINGS, *VARIATIONS, "parts", "added", "added-generic", "selected", "groupings")

@@ -20,8 +20,8 @@ class Analysed(NamedTuple):
     arrays: dict[str, np.ndarray]
 
 
-def filter_section(found: Sequence[Analysed]) -> Section:
-    first = found[0].result
+def filter_section(networks: Sequence[Analysed]) -> Section:
+    first = networks[0].result
     layers = [*(f"layer {n}" for n in range(1, len(first.layers))), "output"]
     spread = np.unique(np.linspace(0, len(layers) - 1, _LAYERS_SHOWN).astype(int)).tolist()
     shown = {layers[i]: i for i in spread}
@@ -32,20 +32,20 @@ def filter_section(found: Sequence[Analysed]) -> Section:
         "That is one network with no second phase, so a small excess may be noise or FSFT's."
     )
     rows = [
-        (one.name, name, layer.best_match, layer.unique)
-        for one in found
-        for name, layer in zip(layers, one.result.layers, strict=True)
+        (network.name, name, layer.best_match, layer.unique)
+        for network in networks
+        for name, layer in zip(layers, network.result.layers, strict=True)
     ]
     panels = {
         title: {
-            one.name: (layers, [getattr(layer, key) for layer in one.result.layers])
-            for one in found
+            network.name: (layers, [getattr(layer, key) for layer in network.result.layers])
+            for network in networks
         }
         for key, title in (("best_match", "mean best match"), ("unique", "unique filters (%)"))
     }
     bits_of = {
         "reference": first.reference,
-        **{one.name: one.result.own for one in found},
+        **{network.name: network.result.own for network in networks},
         "scrambled labels": first.chance,
     }
     ordered = {name: (range(1, len(b) + 1), sorted(b)[::-1]) for name, b in bits_of.items()}
@@ -56,7 +56,7 @@ def filter_section(found: Sequence[Analysed]) -> Section:
         Table(["network", "millibits"], means, "Mean discriminability", "discriminability.csv"),
     ]
     pictures = [
-        plot("Likeness to the reference's filters", line_panels, "", panels),
+        plot("Similarity to the reference's filters", line_panels, "", panels),
         plot(
             "Discriminability: what an output feature tells about a class, on average",
             line_panels,
@@ -64,29 +64,29 @@ def filter_section(found: Sequence[Analysed]) -> Section:
             {"mutual information (bits)": ordered},
         ),
     ]
-    for one in found:
-        caption = f"{one.name}: its filters (rows) against their best matches in the reference"
-        pictures += [plot(caption, _matrices, one, shown, height=2.2), _patches(one, shown)]
+    for network in networks:
+        caption = f"{network.name}: its filters (rows) against their best matches in the reference"
+        pictures += [plot(caption, _matrices, network, shown, height=2.2), _patches(network, shown)]
     return Section("Filters", text, tables, pictures)
 
 
-def _matrices(figure: Figure, one: Analysed, layers: dict[str, int]) -> None:
+def _matrices(figure: Figure, network: Analysed, layers: dict[str, int]) -> None:
     panels = figure.subplots(1, len(layers), squeeze=False)[0]
     for axes, (name, index) in zip(panels, layers.items(), strict=True):
-        image = axes.imshow(one.arrays[f"correlation {index}"], "RdBu_r", vmin=-1, vmax=1)
+        image = axes.imshow(network.arrays[f"correlation {index}"], "RdBu_r", vmin=-1, vmax=1)
         axes.set(title=name, xticks=[], yticks=[])
     figure.colorbar(image, label="correlation")
 
 
-def _patches(one: Analysed, layers: dict[str, int]) -> Picture:
+def _patches(network: Analysed, layers: dict[str, int]) -> Picture:
     """For each layer a row: its most shared filter and its most unique, each beside its match."""
     rows = []
     blank = np.full((1, 1, 3), 255, np.uint8)
     for index in layers.values():
-        groups = [half for pair in one.arrays[f"patches {index}"] for half in np.split(pair, 2)]
+        groups = [half for pair in network.arrays[f"patches {index}"] for half in np.split(pair, 2)]
         rows.append([patch for group in groups for patch in (*group, blank)][:-1])
     return mosaic(
-        f"{one.name}: top patches, with a row for each of {', '.join(layers)}. From the left: its "
-        "most shared filter, the reference's match, its most unique filter, the reference's match.",
+        f"{network.name}: top patches, with a row for each of {', '.join(layers)}. From the left: "
+        "its most shared filter and the reference's match, then its most unique one and the match.",
         rows,
     )

@@ -21,8 +21,8 @@ _MATRIX_SIDE = 64
 
 
 @dataclass(frozen=True)
-class Likeness:
-    """How like the reference's filters those of one layer are."""
+class LayerSimilarity:
+    """How similar one layer's filters are to the reference's."""
 
     best_match: float
     unique: float  # percent
@@ -30,15 +30,20 @@ class Likeness:
 
 @dataclass(frozen=True)
 class Compared:
+    """The result of comparing a network's filters with the reference's."""
+
     images: int
-    layers: list[Likeness]
-    # For each class, the bits that an output feature tells about it.
+    layers: list[LayerSimilarity]
+    # For each class, its mean mutual information with an output feature, in bits: for this
+    # network, for the reference, and for the reference with scrambled labels.
     own: list[float]
     reference: list[float]
     chance: list[float]
 
 
 class Analysis(Stage[Compared]):
+    """Correlates a network's filters with the reference's, layer by layer."""
+
     kind = "analysis"
     uses_gpu = True
 
@@ -70,7 +75,7 @@ def _analyse(
     from univ_ray.models.network import Network
     from univ_ray.muldip import filters
 
-    networks = [Network.load(one) for one in (folder, reference)]
+    networks = [Network.load(path) for path in (folder, reference)]
     rows, images = sample.read_all()
     images, labels = central(images, networks[0].spec.view.size), single_labels(rows)
     for network in networks:
@@ -86,12 +91,12 @@ def _analyse(
         spread = order[np.linspace(0, len(order) - 1, min(len(order), _MATRIX_SIDE)).astype(int)]
         arrays[f"correlation {index}"] = correlation[np.ix_(spread, partner[spread])]
         patches = [
-            ours[index].patches(images, own, _PATCHES)
-            + theirs[index].patches(images, partner[own], _PATCHES)
-            for own in (order[0], order[-1])  # the most shared, and the most unique
+            ours[index].patches(images, which, _PATCHES)
+            + theirs[index].patches(images, partner[which], _PATCHES)
+            for which in (order[0], order[-1])  # the most shared, and the most unique
         ]
         arrays[f"patches {index}"] = np.array(patches)
-        layers.append(Likeness(float(match.best.mean()), 100 * match.unique_share))
+        layers.append(LayerSimilarity(float(match.best.mean()), 100 * match.unique_share))
     (out / _ARRAYS).write_bytes(safetensors.numpy.save(arrays))
 
     scrambled = np.random.default_rng(0).permutation(labels)

@@ -1,4 +1,4 @@
-"""What networks' filters have learnt: how alike they are, what excites them, what they tell."""
+"""Analysis of filters: correlations between networks, top patches, and mutual information."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from scipy.special import xlogy
 
 from univ_ray.models.devices import as_input, upload
-from univ_ray.models.layers import as_map, inner_layers, tapped
+from univ_ray.models.layers import as_map, inner_layers, record_layers
 from univ_ray.models.network import Network
 
 UNIQUE_BELOW = 0.5
@@ -20,7 +20,7 @@ Maps = list[torch.Tensor]  # for each layer, n x filters x side x side
 
 @dataclass(frozen=True)
 class Match:
-    """One layer of two networks."""
+    """The correlations between two networks' filters in one layer."""
 
     correlation: np.ndarray  # this network's filters x the other's; NaN for a constant filter
 
@@ -43,27 +43,27 @@ def activations(network: Network, images: np.ndarray) -> Iterator[Maps]:
     layers = inner_layers(network.backbone, size)
     step = max(1, _PIXELS_AT_ONCE // size**2)
     for start in range(0, len(images), step):
-        with tapped(network.backbone, layers) as seen:
+        with record_layers(network.backbone, layers) as seen:
             output = network(as_input(upload(images[start : start + step], network.mean.device)))
         yield [as_map(maps) for maps in (*(seen[name] for name in layers), output)]
 
 
-def matches(one: Iterable[Maps], other: Iterable[Maps]) -> list[Match]:
+def matches(first: Iterable[Maps], second: Iterable[Maps]) -> list[Match]:
     """Correlate filters over all images and positions (Li et al., 2016), from running sums."""
     sums: list[list[torch.Tensor]] = []
-    for ours, theirs in zip(one, other, strict=True):
+    for ours, theirs in zip(first, second, strict=True):
         added = [_moments(*pair) for pair in zip(ours, theirs, strict=True)]
         if sums:
             added = [list(map(torch.add, a, b)) for a, b in zip(sums, added, strict=True)]
         sums = added
-    found = []
+    layers = []
     for count, *totals in sums:
         x, y, xx, yy, xy = ((total / count).cpu().numpy() for total in totals)
         spreads = [
             np.sqrt(np.where(s - m**2 > 1e-9 * s, s - m**2, np.nan)) for m, s in ((x, xx), (y, yy))
         ]
-        found.append(Match((xy - np.outer(x, y)) / np.outer(*spreads)))
-    return found
+        layers.append(Match((xy - np.outer(x, y)) / np.outer(*spreads)))
+    return layers
 
 
 def _moments(ours: torch.Tensor, theirs: torch.Tensor) -> list[torch.Tensor]:
@@ -83,19 +83,20 @@ class Peaks:
     def patches(self, images: np.ndarray, which: int, count: int) -> list[np.ndarray]:
         """Cut three cells of the layer's grid around the peak, from a filter's top images."""
         size = images.shape[1]
-        found = []
+        patches = []
         extent = min(size, max(6, round(3 * size / self.side)))
         for index in np.argsort(-self.values[:, which], kind="stable")[:count]:
             cell = np.array(divmod(self.places[index, which], self.side))
             centre = (cell + 0.5) * size / self.side
             top, left = (centre - extent / 2).round().astype(int).clip(0, size - extent)
-            found.append(images[index, top : top + extent, left : left + extent])
-        return found
+            patches.append(images[index, top : top + extent, left : left + extent])
+        return patches
 
 
 def peaks(batches: Iterable[Maps]) -> list[Peaks]:
-    found = [[(*maps.flatten(2).max(2), maps.shape[2]) for maps in layers] for layers in batches]
-    by_layer = (zip(*layer, strict=True) for layer in zip(*found, strict=True))
+    """Find each layer's peak responses, over all the batches."""
+    maxima = [[(*maps.flatten(2).max(2), maps.shape[2]) for maps in layers] for layers in batches]
+    by_layer = (zip(*layer, strict=True) for layer in zip(*maxima, strict=True))
     return [
         Peaks(torch.cat(values).cpu().numpy(), torch.cat(places).cpu().numpy(), sides[0])
         for values, places, sides in by_layer

@@ -17,7 +17,7 @@ def first_rows(batches: Iterable[Batch], classes: int, count: int) -> list[np.nd
         for row, label in zip(features, labels.tolist(), strict=True):
             if len(rows[label]) < count:
                 rows[label].append(row.copy())
-    return [np.array(own).reshape(len(own), features.shape[1]) for own in rows]
+    return [np.array(kept).reshape(len(kept), features.shape[1]) for kept in rows]
 
 
 def subclass_centres(passes: Callable[[], Iterable[Batch]], classes: int, each: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from univ_ray.errors import some
 from univ_ray.muldip.source import Source
 from univ_ray.report.findings import Section, Table
 from univ_ray.report.plots import mosaic
-from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.training.problems import ProblemStage
 from univ_ray.training.stage import Train
 
@@ -20,7 +20,8 @@ _SHARDS = 8
 
 
 def group_sections(source: Source, networks: Sequence[Stage]) -> list[Section]:
-    trained = [s for s in with_needs(networks) if isinstance(s, Train) and s.source is source.data]
+    trainings = [stage for stage in in_dependency_order(networks) if isinstance(stage, Train)]
+    trained = [stage for stage in trainings if stage.sets[0].data is source.data]
     problems = {stage.key: stage for network in trained for stage in network.problems}.values()
     classes = len(source.classes)
     merging = [s for s in problems if s.result.group_of and len(s.result.groups) < classes]

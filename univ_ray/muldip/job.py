@@ -1,16 +1,16 @@
-"""The main job: several source problems, a network on each, FSFT, fusion, and the evidence."""
+"""The `muldip` job: a network for each source problem, FSFT, fusion, and the comparison."""
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.named import check_paths
 from univ_ray.jobs.comparison import Comparison, Method, Model, probes
-from univ_ray.jobs.models import described
+from univ_ray.jobs.models import describe_model
 from univ_ray.muldip.builder import Builder
 from univ_ray.muldip.group_report import group_sections
 from univ_ray.muldip.recipes import build, chosen_recipes
 from univ_ray.muldip.settings import MuldipSettings
 from univ_ray.muldip.source import Source
 
-_DOWNLOAD = "download"
+_PRETRAINED_BASELINE = "download"  # the method's name
 
 
 def plan(settings: MuldipSettings, catalogue: Catalogue) -> Comparison:
@@ -24,9 +24,14 @@ def plan(settings: MuldipSettings, catalogue: Catalogue) -> Comparison:
     methods = []
     if source.pretrained:
         frozen = [Model([source.pretrained])] * len(builders)
-        about = f"The frozen download: {described(frozen[0])}."
+        about = f"The pretrained baseline, frozen: {describe_model(frozen[0])}."
         methods.append(
-            Method(_DOWNLOAD, about, frozen, probes(_DOWNLOAD, frozen, targets, settings))
+            Method(
+                _PRETRAINED_BASELINE,
+                about,
+                frozen,
+                probes(_PRETRAINED_BASELINE, frozen, targets, settings),
+            )
         )
     for name, recipe in recipes.items():
         models = [build(recipe, builder) for builder in builders]
@@ -40,7 +45,7 @@ def plan(settings: MuldipSettings, catalogue: Catalogue) -> Comparison:
         methods,
         "reference",
         source.ingests(),
-        download=_DOWNLOAD if source.pretrained else None,
+        pretrained_baseline=_PRETRAINED_BASELINE if source.pretrained else None,
         sections=lambda: group_sections(source, trained),
         bounds={"half": max(3, len(source.classes) // 2)},
     )

@@ -12,16 +12,19 @@ from univ_ray.data.ingest import DataStage, Written
 from univ_ray.data.loader import read_batches
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Piece, Shards, write_shard
-from univ_ray.keys import keyed
+from univ_ray.keys import key_values
+from univ_ray.migrate import EarlierStore
+from univ_ray.models.checkpoints import pin
 from univ_ray.models.features import Features
+from univ_ray.models.names import identify
 from univ_ray.muldip import finer
 from univ_ray.muldip.selection import select_classes
 from univ_ray.muldip.settings import FtdgSettings
 from univ_ray.runtime.datasets import map_items
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
-from univ_ray.storage import Location, digest, stamps
-from univ_ray.training.clustering import SeenProblem, by_clustering
+from univ_ray.storage import Location, digest
+from univ_ray.training.clustering import FeatureProblem, by_clustering
 from univ_ray.training.problems import LEFT_OUT, Problem, ProblemStage
 
 _ROW_LABELS = "labels.safetensors"
@@ -29,8 +32,10 @@ _EXAMPLES_PER_CLASS = 50
 
 
 class GivenProblem(ProblemStage):
+    """A label table that is known without computing anything."""
+
     def __init__(self, store: Location, name: str, problem: Problem) -> None:
-        super().__init__(store, name, {"table": digest(keyed(problem))})
+        super().__init__(store, name, {"table": digest(key_values(problem))})
         self._problem = problem
 
     def run(self, plan: Plan) -> Problem:
@@ -41,17 +46,23 @@ class NamedProblem(ProblemStage):
     """Classes clustered by what their names mean."""
 
     def __init__(
-        self, store: Location, names: Sequence[str], encoder: str, clusters: int, seed: int
-    ):
+        self,
+        store: Location,
+        names: Sequence[str],
+        encoder: str,
+        clusters: int,
+        seed: int,
+        earlier: EarlierStore | None = None,
+    ) -> None:
+        self.encoder = pin(encoder)
         inputs = {
             "names": digest(names),
-            "encoder": [encoder, stamps(encoder)],
+            "encoder": (earlier and earlier.encoder_identity(encoder)) or identify(self.encoder),
             "clusters": clusters,
             "seed": seed,
         }
         super().__init__(store, "names", inputs)
         self.names = names
-        self.encoder = encoder
         self.clusters = clusters
         self.seed = seed
 
@@ -61,7 +72,9 @@ class NamedProblem(ProblemStage):
         return by_clustering(embed_texts(self.names, self.encoder), self.clusters, self.seed)
 
 
-class FinerProblem(SeenProblem):
+class FinerProblem(FeatureProblem):
+    """Each class split into `each` sub-classes, by k-means on its images' features."""
+
     def __init__(self, features: Features, each: int) -> None:
         super().__init__("finer", features, each=each)
         self.each = each
@@ -77,9 +90,11 @@ class FinerProblem(SeenProblem):
         return safetensors.numpy.load((self.folder / _ROW_LABELS).read_bytes())["labels"], True
 
 
-class SelectedProblem(SeenProblem):
+class SelectedProblem(FeatureProblem):
+    """Only the classes that FTDG selects."""
+
     def __init__(self, features: Features, settings: FtdgSettings, seed: int) -> None:
-        super().__init__("selected", features, seed=seed, **keyed(settings))
+        super().__init__("selected", features, seed=seed, **key_values(settings))
         self.settings = settings
         self.seed = seed
 

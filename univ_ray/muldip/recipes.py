@@ -9,12 +9,12 @@ from pathlib import Path
 from univ_ray.config import Preset, read_config, variant
 from univ_ray.errors import InputError
 from univ_ray.jobs.comparison import Model
-from univ_ray.models.derived import Mixed, Tapped
+from univ_ray.models.derived import Interpolated, MultiLayer
 from univ_ray.models.stages import NetworkStage
 from univ_ray.muldip.builder import PROBLEMS, Builder
-from univ_ray.muldip.frozen_stages import Reduced
+from univ_ray.muldip.reduction import Reduced
 from univ_ray.muldip.settings import MethodRecipe, MuldipSettings
-from univ_ray.runtime.stages import with_needs
+from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.training.stage import Train
 
 _GROWN_LAYERS = {"grow": 1, "grow-deeper": 2}
@@ -38,9 +38,11 @@ def recipe_named(method: str, settings: MuldipSettings) -> MethodRecipe:
         )
     presets = {name: Preset(steps.about, steps.model_dump()) for name, steps in known.items()}
     _, recipe = variant(method, presets, MethodRecipe())
-    if not (recipe.then or recipe.distil):
-        for key in recipe.model_dump(include={"alpha", "epochs", "narrow"}, exclude_none=True):
-            raise InputError(f"{method}: {key} is for a second phase, and it has none. Set `then`.")
+    unused = list(recipe.model_dump(include={"alpha", "epochs", "narrow"}, exclude_none=True))
+    if unused and not (recipe.then or recipe.distil):
+        raise InputError(
+            f"{method}: {unused[0]} is for a second phase, and it has none. Set `then`."
+        )
     return recipe
 
 
@@ -50,36 +52,43 @@ def chosen_recipes(settings: MuldipSettings) -> dict[str, MethodRecipe]:
 
 
 def build(recipe: MethodRecipe, builder: Builder) -> Model:
+    """Describe the stages that make a method's model."""
     if recipe.control_of:
         return _control(recipe_named(recipe.control_of, builder.settings), builder)
     if recipe.top:
-        return _frozen(recipe, builder, [_merged_tops(recipe, builder)])
+        return _fuse(recipe, builder, [_merge_top_blocks(recipe, builder)])
     trained = _first_phase(recipe, builder)
     if recipe.then:
         trained = [_second_phase(recipe, builder, trained, index) for index in range(len(trained))]
     if recipe.distil:
         trained = [_student(recipe, builder, trained)]
-    return _frozen(recipe, builder, trained)
+    return _fuse(recipe, builder, trained)
 
 
-def _merged_tops(recipe: MethodRecipe, builder: Builder) -> NetworkStage:
-    """Tune a copy of the download's top on each problem, and average them into the download."""
-    download = builder.source.pretrained
-    if not download:
+def _merge_top_blocks(recipe: MethodRecipe, builder: Builder) -> NetworkStage:
+    """Fine-tune the top blocks on each problem, and interpolate towards the mean of the copies."""
+    pretrained = builder.source.pretrained
+    if not pretrained:
         raise InputError("top tunes a pretrained network. Set train.pretrained=true.")
     if recipe.joint or recipe.then or recipe.distil:
         raise InputError("top cannot be combined with joint, then or distil. Remove one.")
     problems = builder.problems(recipe.problems)
     names = [problem.name for problem in problems]
-    tops = [builder.top(download, own, names[:i].count(own.name)) for i, own in enumerate(problems)]
-    return Mixed(download, tops, builder.settings.top.mix)
+    copies = [
+        builder.top_blocks(pretrained, problem, replica=names[:i].count(problem.name))
+        for i, problem in enumerate(problems)
+    ]
+    return Interpolated(pretrained, copies, builder.settings.top.mix)
 
 
 def _first_phase(recipe: MethodRecipe, builder: Builder) -> list[Train]:
     problems = builder.problems(recipe.problems)
     if not recipe.joint:
         names = [problem.name for problem in problems]
-        return [builder.network(c, replica=names[:i].count(c.name)) for i, c in enumerate(problems)]
+        return [
+            builder.network(problem, replica=names[:i].count(problem.name))
+            for i, problem in enumerate(problems)
+        ]
     if len({(problem.data.key, problem.variation) for problem in problems}) > 1:
         raise InputError(f"joint={recipe.joint} needs problems that label the same images.")
     name = {"softmax": "multi-task", "sigmoid": "multi-label"}.get(recipe.joint, recipe.joint)
@@ -96,28 +105,33 @@ def _second_phase(
     alpha = fsft.alpha if recipe.alpha is None else recipe.alpha
     epochs = _epochs(recipe, builder)
     if step in _GROWN_LAYERS:
-        return builder.retrained(first, step, epochs, kept_rate=alpha, grow=_GROWN_LAYERS[step])
+        return builder.second_phase(
+            first, step, epochs, lr_multiplier=alpha, grow=_GROWN_LAYERS[step]
+        )
 
     # Narrowed, the necks together are as wide as one network's.
     parts = len(trained) if (fsft.narrow if recipe.narrow is None else recipe.narrow) else 1
-    width = max(1, (first.recipe.width + parts - 1 - index % parts) // parts)
+    width = max(1, (builder.source.width + parts - 1 - index % parts) // parts)
     if step == "fsft":
-        label = "FSFT" + f" at {alpha:g}" * (alpha != fsft.alpha)
-        label += f" (1/{parts} width)" * (parts > 1)
-        return builder.retrained(first, label, epochs, kept_rate=alpha, width=width)
+        label = "FSFT" if alpha == fsft.alpha else f"FSFT at {alpha:g}"
+        if parts > 1:
+            label += f" (1/{parts} width)"
+        return builder.second_phase(first, label, epochs, lr_multiplier=alpha, width=width)
     problem, *others = builder.problems([step])
     if others:
         raise InputError(f"then={step} is several problems, and a second phase has one.")
-    return builder.retrained(first, f"then {step}", epochs, problem, kept_rate=alpha, width=width)
+    return builder.second_phase(
+        first, f"then {step}", epochs, problem, lr_multiplier=alpha, width=width
+    )
 
 
 def _student(recipe: MethodRecipe, builder: Builder, teachers: list[Train]) -> Train:
     """Distil the teachers into a network that starts from the first one's backbone."""
     (problem,) = builder.problems(["original"])
     epochs = _epochs(recipe, builder)
-    rate = builder.reference().recipe.kept_rate if recipe.alpha is None else recipe.alpha
-    changes = {"kept_rate": rate, "width": builder.source.width, "grow": 0}
-    return builder.retrained(teachers[0], "distilled", epochs, problem, teachers, **changes)
+    rate = builder.reference().recipe.lr_multiplier if recipe.alpha is None else recipe.alpha
+    changes = {"lr_multiplier": rate, "width": builder.source.width, "grow": 0}
+    return builder.second_phase(teachers[0], "distilled", epochs, problem, teachers, **changes)
 
 
 def _epochs(recipe: MethodRecipe, builder: Builder) -> int:
@@ -127,23 +141,24 @@ def _epochs(recipe: MethodRecipe, builder: Builder) -> int:
     return recipe.epochs or builder.settings.fsft.epochs or math.ceil(full / 2)
 
 
-def _frozen(recipe: MethodRecipe, builder: Builder, trained: Sequence[NetworkStage]) -> Model:
+def _fuse(recipe: MethodRecipe, builder: Builder, trained: Sequence[NetworkStage]) -> Model:
+    """Make one model of the trained networks: with multi-layer features, or reduced, if asked."""
     if recipe.readout:
-        trained = [Tapped(network, builder.settings.readout) for network in trained]
+        trained = [MultiLayer(network, builder.settings.readout) for network in trained]
     if recipe.reduce:
         width = builder.source.width if recipe.reduce == "reference" else recipe.reduce
         return Model([Reduced(trained, builder.source.data, width)])
-    return Model(trained, normalize=not recipe.readout)  # A read-out evens its parts itself.
+    return Model(trained, normalize=not recipe.readout)  # Multi-layer features are normalised.
 
 
 def _control(other: MethodRecipe, builder: Builder) -> Model:
-    """Seeds of the reference that cost at least as much to train, read out in the same way."""
+    """Build the control: more seeds of the reference, with at least the same training cost."""
     if other.control_of:
         raise InputError("control_of names a method that is itself a control. Name another.")
     if other.top:
         count = len(builder.problems(other.problems))
         return build(other.model_copy(update={"problems": ["original"] * count}), builder)
-    stages = with_needs(build(other, builder).networks)
+    stages = in_dependency_order(build(other, builder).networks)
     cost = sum(stage.cost for stage in stages if isinstance(stage, Train))
     count = math.ceil(round(cost / builder.reference().cost, 6))
-    return _frozen(other, builder, [builder.reference(replica) for replica in range(count)])
+    return _fuse(other, builder, [builder.reference(replica) for replica in range(count)])

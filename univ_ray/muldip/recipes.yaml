@@ -85,21 +85,21 @@ ftdg:
 
 # Beyond the thesis
 readout:
-  about: The reference, read out from several layers and averaged with the mirrored image.
+  about: The reference's features from several layers, averaged with the mirrored image's.
   readout: true
 reduced:
-  about: That read-out, reduced to the reference's width.
+  about: Those multi-layer features, reduced to the reference's width.
   readout: true
   reduce: reference
 best:
-  about: A network on the images and one on recoloured images, read out from several layers.
+  about: A network on the images and one on recoloured images, with multi-layer features.
   problems: [original, recoloured]
   readout: true
 best-control:
-  about: Seeds of the reference at the training cost of best, with the same read-out.
+  about: Seeds of the reference at the training cost of best, with multi-layer features too.
   control_of: best
 distilled:
-  about: One student of the networks of best, read out and reduced to the reference's width.
+  about: One student of the networks of best, with multi-layer features at the reference's width.
   problems: [original, recoloured]
   distil: true
   readout: true
@@ -107,12 +107,12 @@ distilled:
 
 # From pretrained weights, at their width and inference cost
 top:
-  about: The download, averaged with a copy whose top is tuned on the original labels.
+  about: The pretrained network, averaged with a copy whose top blocks are fine-tuned on the original labels.
   top: true
 merged-tops:
-  about: The download, averaged with a tuned copy of its top for each source problem.
+  about: The pretrained network, averaged with a partly fine-tuned copy for each source problem.
   problems: [original, groupings]
   top: true
 merged-tops-control:
-  about: As many tuned tops, all on the original labels.
+  about: As many partly fine-tuned copies, all on the original labels.
   control_of: merged-tops

@@ -1,4 +1,4 @@
-"""FTDG's choice of classes from a pool: large enough, alike in looks, and unlike each other."""
+"""FTDG's choice of classes from a pool: large enough, visually coherent, and diverse."""
 
 from collections.abc import Sequence
 
@@ -16,21 +16,21 @@ def select_classes(
 ) -> list[int]:
     """Choose classes from `examples`, some features of each, and `sizes`, their image counts."""
     rng = np.random.default_rng(seed)
-    least = settings.min_images or np.median(sizes) / 2
+    min_images = settings.min_images or np.median(sizes) / 2
     pool = np.concatenate(examples)
     owners = np.repeat(np.arange(len(sizes)), list(map(len, examples)))
-    large = np.flatnonzero(sizes >= max(least, _FOLDS)).tolist()
+    large = np.flatnonzero(sizes >= max(min_images, _FOLDS)).tolist()
     coherent = []
-    for c in large:
-        negatives = pool[rng.choice(np.flatnonzero(owners != c), len(examples[c]))]
-        if _accuracy(examples[c], negatives) > settings.accuracy:
-            coherent.append(c)
+    for label in large:
+        negatives = pool[rng.choice(np.flatnonzero(owners != label), len(examples[label]))]
+        if _accuracy(examples[label], negatives) > settings.accuracy:
+            coherent.append(label)
     if len(coherent) < 2:
         raise InputError(
             f"FTDG needs two classes. Of {len(sizes):,}, {len(large):,} are large enough, and "
             f"{len(coherent)} of those alike enough. Lower ftdg.min_images or ftdg.accuracy."
         )
-    means = np.stack([examples[c].mean(0) for c in coherent])
+    means = np.stack([examples[label].mean(0) for label in coherent])
     count = min(len(coherent), settings.classes or max(2, round(0.8 * len(coherent))))
     return [coherent[i] for i in most_diverse(means, count, int(rng.integers(len(coherent))))]
 
@@ -50,5 +50,5 @@ def _accuracy(positives: np.ndarray, negatives: np.ndarray) -> float:
     from sklearn.model_selection import cross_val_score
     from sklearn.svm import SVC
 
-    rows, truth = np.concatenate([positives, negatives]), np.repeat([1, 0], len(positives))
-    return float(cross_val_score(SVC(kernel="linear"), rows, truth, cv=_FOLDS).mean())
+    rows, y_true = np.concatenate([positives, negatives]), np.repeat([1, 0], len(positives))
+    return float(cross_val_score(SVC(kernel="linear"), rows, y_true, cv=_FOLDS).mean())

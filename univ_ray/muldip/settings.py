@@ -11,29 +11,50 @@ from univ_ray.training.settings import Loss, TopSettings, TrainSettings
 
 
 class HierarchySettings(Section):
+    """The files that define groupings of the source's classes."""
+
     groups: PathText | None = None
+    """A class-to-group table: see [hierarchies](data.md#hierarchies)."""
     is_a: PathText | None = None
+    """An is-a graph."""
     names: PathText | None = None
+    """Names for the graph's nodes."""
     nodes: PathText | None = None
+    """The graph's nodes at one categorical level."""
     level: PositiveInt | None = None
+    """The depth of the hierarchical grouping; the root is 0. By default, the one whose number of
+    groups is nearest to a fifth of the classes."""
     super_groups: PathText | None = None
+    """As `hierarchy.groups`, for the superordinate level."""
     super_nodes: PathText | None = None
+    """As `hierarchy.nodes`, for the superordinate level."""
     extra_groups: PathText | None = None
+    """As `hierarchy.groups`, for the classes of `extra`."""
 
     def files(self) -> list[str]:
         return list(self.model_dump(exclude={"level"}, exclude_none=True).values())
 
 
 class FsftSettings(Section):
+    """FSFT: a second phase that trains a new last layer, and the others at a lower rate."""
+
     alpha: Share = 0.1
+    """The learning-rate multiplier of the layers that are kept."""
     epochs: PositiveInt | None = None
+    """Epochs of the second phase. By default half of `train.epochs`, rounded up."""
     narrow: bool = True
+    """Divide one network's width among the fused networks."""
 
 
 class FtdgSettings(Section):
+    """FTDG: how classes are selected for a second phase."""
+
     min_images: PositiveInt | None = None
+    """The fewest images of a selected class. By default half of the median class's."""
     accuracy: Share = 0.75
+    """The accuracy that a class must exceed against as many random negatives."""
     classes: Several | None = None
+    """How many classes to select. By default 80% of those that pass."""
     always_keyed = "min_images accuracy classes"
 
 
@@ -41,31 +62,59 @@ class MethodRecipe(Section):
     """The steps of a method, in the order in which they are taken."""
 
     about: str = ""
+    """A sentence for the report."""
     problems: Names = ["original"]
+    """A network is trained on each. One that is named twice gets a second seed."""
     top: bool = False
+    """In place of training whole networks: fine-tune the pretrained one's top blocks on each
+    problem, and interpolate its weights towards their mean."""
     joint: Loss | None = None
+    """softmax or sigmoid: train one network on all of the problems instead."""
     then: str | None = None
+    """A second phase for each network: fsft, grow, grow-deeper, or another source problem."""
     alpha: Share | None = None
+    """The learning-rate multiplier of the kept layers in that phase. By default `fsft.alpha`, and
+    for a student that of the first phase."""
     epochs: PositiveInt | Literal["all"] | None = None
+    """The length of that phase; all is `train.epochs`. By default `fsft.epochs`."""
     narrow: bool | None = None
+    """Divide one network's width among the new necks. By default `fsft.narrow`."""
     distil: bool = False
+    """Teach one student the features of all the networks."""
     readout: bool = False
+    """Take each network's features from several layers."""
     reduce: PositiveInt | Literal["reference"] | None = None
+    """Project the fusion to this width; reference is one network's."""
     control_of: str | None = None
+    """In place of all the above: an ensemble of seeds with that method's training cost, and with
+    its `readout` and `reduce`."""
 
 
 class MuldipSettings(TargetSettings):
     source: PathText
+    """The data set to train on (`--source`)."""
     extra: PathText | None = None
+    """A second data set: the classes that `adding` adds, and FTDG's pool."""
     out: PathText = "runs/muldip"
     image_size: Annotated[int, Field(ge=8, le=1024)] | None = None
+    """The side of the networks' input. By default 32 for small, a pretrained model's own, and
+    else 224."""
     methods: Listed[str] = ["reference", "ensemble", "muldip"]
+    """The [methods](methods.md#methods) to compare. The reference is always included."""
     recipes: dict[str, MethodRecipe] = {}
+    """Your own methods, by name. A method's name may also carry these keys, as in
+    `muldip:narrow=false`."""
     groupings: Names | None = None
+    """The [source problems](methods.md#source-problems) that `muldip` fuses with the original one.
+    By default those that the `hierarchy` files define, and clustering."""
     clusters: Several | None = None
+    """The number of groups for clustering, names and random. By default a fifth of the classes."""
     subclasses: Several = 3
+    """Clusters within each class, for finer."""
     parts: Several = 2
+    """Disjoint parts of the classes, for splitting."""
     encoder: PathText = SENTENCE_ENCODER
+    """The Hugging Face model that embeds the class names, for names."""
     hierarchy: HierarchySettings = HierarchySettings()
     train: TrainSettings = TrainSettings()
     top: TopSettings = TopSettings()
@@ -78,3 +127,4 @@ class AnalyzeSettings(MuldipSettings):
     out: PathText = "runs/analyze"
     methods: Listed[str] = ["mucale"]
     analysed_images: Annotated[int, Field(ge=16, le=50_000)] = 2000
+    """The most validation images of the source on which the filters are compared."""

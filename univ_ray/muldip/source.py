@@ -1,12 +1,13 @@
-"""The source as every seed sees it: its shards, its files of groups, and the network to train."""
+"""The source data set, which all seeds share: its shards, its groupings and the network's spec."""
 
 from functools import cached_property
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.hierarchy import read_groups, read_names
+from univ_ray.data.images import View
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.named import locate, short_names
-from univ_ray.data.samples import Samples, merged
+from univ_ray.data.samples import Samples, merge_samples
 from univ_ray.data.shards import Codec
 from univ_ray.errors import InputError
 from univ_ray.jobs.comparison import stage_store
@@ -32,8 +33,8 @@ class Source:
         self.tables = catalogue.once(groupings.from_files, settings.hierarchy, self.classes)
         self.clusters = settings.clusters or default_group_count(len(self.classes))
         check_cluster_count(self.clusters, len(self.classes))
-        self.pretrained = self._pretrained()
-        self.spec, width = self._network()
+        self.pretrained = self._pretrained(samples)
+        self.spec, width = self._network(samples)
         self.width = settings.train.width or width
         self.data = self._ingest(short_names([settings.source])[0], samples)
 
@@ -55,7 +56,7 @@ class Source:
     @cached_property
     def enlarged(self) -> Ingest:
         """The source and the second data set together."""
-        samples = merged(self.data.samples, self.extra.samples)
+        samples = merge_samples(self.data.samples, self.extra.samples)
         return self._ingest(f"{self.data.label} + {self.extra.label}", samples)
 
     def grouping(self, name: str) -> Problem:
@@ -81,7 +82,7 @@ class Source:
         codec = Codec.for_training(self.spec.view, samples)
         return Ingest(self.store, name, samples, codec, self.settings.split_seed)
 
-    def _pretrained(self) -> Import | None:
+    def _pretrained(self, samples: Samples) -> Import | None:
         name = self.settings.train.backbone
         if not self.settings.train.pretrained:
             return None
@@ -89,22 +90,22 @@ class Source:
             first, *others = ModelSpec.of_networks(Location.of(name)).networks
             if others or first.members:
                 raise InputError(f"{name}: it is a fusion. Start from a model of one network.")
-        return Import(self.store, NamedNetwork(name))
+        return Import(self.store, NamedNetwork(name, images=samples))
 
-    def _network(self) -> tuple[NetworkSpec, int]:
+    def _network(self, samples: Samples) -> tuple[NetworkSpec, int]:
         """Return the network's spec, and its usual width."""
         size = self.settings.image_size
         backbone = self.settings.train.backbone
         if self.pretrained:
             spec = self.pretrained.spec
             if size not in (None, spec.view.size):
-                spec = spec.model_copy(update={"view": default_view(size or 0)})
+                spec = spec.model_copy(update={"view": _view(size or 0, samples)})
         elif backbone == "small":
-            return NetworkSpec(backbone=backbone, view=default_view(size or 32)), SMALL_WIDTH
+            return NetworkSpec(backbone=backbone, view=_view(size or 32, samples)), SMALL_WIDTH
         else:
             from univ_ray.models.backbones import qualified_name
 
-            spec = NetworkSpec(backbone=qualified_name(backbone), view=default_view(size or 224))
+            spec = NetworkSpec(backbone=qualified_name(backbone), view=_view(size or 224, samples))
             if spec.backbone.startswith("transformers/"):
                 raise InputError(f"{backbone} can only be fine-tuned. Set train.pretrained=true.")
 
@@ -120,3 +121,9 @@ class Source:
                     f"image_size out; for a timm model, write train.backbone=NAME@{size}."
                 )
         return spec, network.default_width
+
+
+def _view(size: int, source: Samples) -> View:
+    """Return the whole image's view, unless the store's networks have learnt from another."""
+    earlier = source.earlier.trained_view(source.table, size) if source.earlier else None
+    return View(**earlier) if earlier else default_view(size)

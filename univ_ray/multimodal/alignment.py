@@ -23,18 +23,19 @@ def new_space(
     settings: AlignmentSettings, images: np.ndarray, texts: Rows, features: TextFeatures
 ) -> Space:
     """Build untrained branches, adapted to samples of the training features."""
-    to = {"image-to-text": texts, "text-to-image": images}.get(settings.loss)
+    # Under a regression loss, the other side's own features are the shared space.
+    regressed = {"image-to-text": texts, "text-to-image": images}.get(settings.loss)
 
-    def branch(sample: Rows) -> Branch:
-        sizes = settings.hidden, settings.width if to is None else to.shape[1]
-        hidden, width = (0, 0) if sample is to else sizes
+    def build_branch(sample: Rows) -> Branch:
+        sizes = settings.hidden, settings.width if regressed is None else regressed.shape[1]
+        hidden, width = (0, 0) if sample is regressed else sizes
         sparse = not isinstance(sample, np.ndarray)
         dropouts = settings.dropout, settings.input_dropout
-        made = Branch(sample.shape[1], hidden, width, sparse, *dropouts)
-        made.adapt(torch.tensor(dense(sample)))
-        return made
+        branch = Branch(sample.shape[1], hidden, width, sparse, *dropouts)
+        branch.adapt(torch.tensor(dense(sample)))
+        return branch
 
-    return Space(branch(images), branch(texts), features)
+    return Space(build_branch(images), build_branch(texts), features)
 
 
 class Objective(nn.Module):
@@ -51,31 +52,37 @@ class Objective(nn.Module):
         self, images: torch.Tensor, texts: torch.Tensor, clusters: torch.Tensor, epoch: int
     ) -> torch.Tensor:
         """Compute the loss from features, n x d and n x c x d, and pairs' NAMECONs, n x c x 2p."""
-        own = self.settings
-        if own.loss == "two-way":
+        settings = self.settings
+        if settings.loss == "two-way":
             return self._two_way(images, texts)
-        seen = self.space.image(images)
-        read = self.space.text(texts.flatten(0, 1)).unflatten(0, texts.shape[:2])
-        if own.loss == "ranking":
-            pairs = losses.ranking(seen, read, own.margin, own.lam_reverse)
-        elif own.loss == "infonce":
-            pairs = losses.infonce(seen, read, own.temperature, own.lam_reverse)
+        image_vectors = self.space.image(images)
+        text_vectors = self.space.text(texts.flatten(0, 1)).unflatten(0, texts.shape[:2])
+        if settings.loss == "ranking":
+            pair_loss = losses.ranking(
+                image_vectors, text_vectors, settings.margin, settings.lam_reverse
+            )
+        elif settings.loss == "infonce":
+            pair_loss = losses.infonce(
+                image_vectors, text_vectors, settings.temperature, settings.lam_reverse
+            )
         else:
-            return (seen[:, None] - read).square().sum(-1).mean()
+            return (image_vectors[:, None] - text_vectors).square().sum(-1).mean()
         if not self.classifiers:
-            return own.lam_pairs * pairs
-        visual = losses.namecons(self.classifiers[0](_CLASSIFIER_GAIN * seen), clusters.flatten(1))
-        textual = losses.namecons(self.classifiers[-1](_CLASSIFIER_GAIN * read), clusters)
+            return settings.lam_pairs * pair_loss
+        visual = losses.namecons(
+            self.classifiers[0](_CLASSIFIER_GAIN * image_vectors), clusters.flatten(1)
+        )
+        textual = losses.namecons(self.classifiers[-1](_CLASSIFIER_GAIN * text_vectors), clusters)
         # Zero weights, not skipped terms: DDP needs the same graph in every step.
-        on_pairs, on_namecons = losses.emphasis(own.schedule, epoch, own.epochs)
-        classified = own.lam_visual * visual + own.lam_textual * textual
-        return on_pairs * own.lam_pairs * pairs + on_namecons * classified
+        on_pairs, on_namecons = losses.emphasis(settings.schedule, epoch, settings.epochs)
+        namecon_loss = settings.lam_visual * visual + settings.lam_textual * textual
+        return on_pairs * settings.lam_pairs * pair_loss + on_namecons * namecon_loss
 
     def _two_way(self, images: torch.Tensor, texts: torch.Tensor) -> torch.Tensor:
         """Each side is rebuilt from the other through its own branch's weights, transposed."""
         image, text = self.space.image, self.space.text
-        seen = image.raw(images)
-        read = text.raw(texts.flatten(0, 1)).unflatten(0, texts.shape[:2])
+        image_vectors = image.raw(images)
+        text_vectors = text.raw(texts.flatten(0, 1)).unflatten(0, texts.shape[:2])
 
         def error(branch: Branch, middle: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
             last = cast(nn.Linear, cast(nn.Sequential, branch.rest)[2])
@@ -83,15 +90,19 @@ class Objective(nn.Module):
             return 1 - functional.cosine_similarity(rebuilt, branch.standard(features)).mean()
 
         # Batch normalisation keeps each dimension alive, and this keeps them from repeating.
-        alike = sum(
-            torch.corrcoef(side.T).triu(1).square().sum(1).mean() for side in (seen, read[:, 0])
+        redundancy = sum(
+            torch.corrcoef(side.T).triu(1).square().sum(1).mean()
+            for side in (image_vectors, text_vectors[:, 0])
         )
-        apart = 1 - functional.cosine_similarity(seen[:, None], read, -1).mean()
-        rebuilding = error(text, seen, texts.mean(1)) + error(image, read.mean(1), images)
-        return apart + rebuilding + 0.05 * alike
+        distance = 1 - functional.cosine_similarity(image_vectors[:, None], text_vectors, -1).mean()
+        text_error = error(text, image_vectors, texts.mean(1))
+        reconstruction = text_error + error(image, text_vectors.mean(1), images)
+        return distance + reconstruction + 0.05 * redundancy
 
 
 class Aligner(Trainer):
+    """Trains both branches of a space."""
+
     def __init__(
         self,
         space: Space,

@@ -30,7 +30,7 @@ def cca(
         (centred.T * counts) @ centred / len(owners),
         dense(texts.T @ texts) / len(owners) - np.outer(means[1], means[1]),
     )
-    left, right = (_whitening(torch.tensor(one), ridge) for one in covariances)
+    left, right = (_whitening(torch.tensor(covariance), ridge) for covariance in covariances)
     cross = torch.tensor(texts.T @ centred[owners]).T / len(owners)
     u, correlations, v = torch.linalg.svd(left.T @ cross @ right, full_matrices=False)
     branches = []

@@ -13,7 +13,7 @@ from univ_ray.errors import InputError
 from univ_ray.evaluation.recall import DEPTHS
 from univ_ray.jobs import facts
 from univ_ray.jobs.comparison import Comparison, Method, Model, stage_store, vectors
-from univ_ray.jobs.models import as_one_network, imported, model_names
+from univ_ray.jobs.models import as_one_network, import_model, model_names
 from univ_ray.models.spec import space_file
 from univ_ray.models.stages import Import, NetworkStage
 from univ_ray.multimodal.settings import NamrankSettings
@@ -21,7 +21,6 @@ from univ_ray.multimodal.stages import Align, Correlate, ImageBranch, Texts
 from univ_ray.report.findings import Section, Table
 from univ_ray.report.plots import line_panels, plot
 from univ_ray.runtime.stages import Stage
-from univ_ray.storage import digest
 
 _PAIRS_ALONE = {"lam_visual": 0, "lam_textual": 0}
 METHODS = {
@@ -49,7 +48,7 @@ def plan(settings: NamrankSettings, catalogue: Catalogue) -> Comparison:
     (path,), (target,) = settings.targets, short_names(settings.targets)
     images = bool(settings.models)
     data = catalogue.once(_read, catalogue, path, images, settings.captions, settings.split_seed)
-    base = _base(settings, data)
+    base = _image_network(settings, data)
     rows = vectors(Model([base] if base and images else []), target, data.samples, settings)
     texts = Texts(stage_store(settings), data, settings.text, settings.encoder)
 
@@ -74,7 +73,7 @@ def plan(settings: NamrankSettings, catalogue: Catalogue) -> Comparison:
         "retrieval between images and captions",
         methods,
         methods[0].name,
-        sections=lambda: [_recalls(methods, target)],
+        sections=lambda: [_recall_section(methods, target)],
         bounds={"half": max(3, int(sum(data.samples.splits() == "train")) // 2)},
     )
 
@@ -86,37 +85,36 @@ def _read(catalogue: Catalogue, path: str, images: bool, captions: str, seed: in
     def splitter(samples: Samples, _: object) -> Samples:
         return with_captions(samples, locate(captions), seed).samples
 
-    reads = digest([paired.texts, paired.samples.splits().tolist()])
-    samples = catalogue.split(listing, images, "captioned", splitter, seed, reads=reads)
+    samples = catalogue.split(listing, images, "captioned", splitter, seed)
     return replace(paired, samples=replace(samples, skipped=paired.samples.skipped))
 
 
-def _base(settings: NamrankSettings, data: Captioned) -> NetworkStage | None:
-    """The network that reads images for the saved model."""
+def _image_network(settings: NamrankSettings, data: Captioned) -> NetworkStage | None:
+    """Return the network that gives the saved model its image features, if one is named."""
     if settings.models and settings.made_by:
         raise InputError("made_by is for ready features. With --model, leave it out.")
     for name in model_names(settings.models or [*filter(None, [settings.made_by])], settings):
-        model = imported(name, settings, data.samples)
+        model = import_model(name, settings, data.samples)
         if settings.made_by:
             width = sum(network.width for network in model.networks if isinstance(network, Import))
-            if width != (found := feature_width(data.samples)):
+            if width != (stored := feature_width(data.samples)):
                 raise InputError(
-                    f"made_by={name}: it gives {width:,} features, and the file has {found:,}."
+                    f"made_by={name}: it gives {width:,} features, and the file has {stored:,}."
                 )
         return as_one_network(model)
     return None
 
 
-def _recalls(methods: Sequence[Method], target: str) -> Section:
+def _recall_section(methods: Sequence[Method], target: str) -> Section:
     rows: list[list[str | float]] = []
     curves = {}
     for method in methods:
-        mean, *six = facts.of_method(method).means(target, "scores").values()
-        rows.append([method.name, *(round(value, 1) for value in (*six, mean))])
+        mean, *recalls = facts.of_method(method).means(target, "scores").values()
+        rows.append([method.name, *(round(value, 1) for value in (*recalls, mean))])
         if isinstance(stage := method.scorers[0][target], Align):
             points = [point for point in stage.result.curve if "validation" in point]
             curves[method.name] = [p["epoch"] for p in points], [p["validation"] for p in points]
-    columns = [f"{found} R@{k}" for found in ("captions", "images") for k in DEPTHS]
+    columns = [f"{side} R@{k}" for side in ("captions", "images") for k in DEPTHS]
     panels = {"mean recall (%)": curves}
     return Section(
         "Recall",

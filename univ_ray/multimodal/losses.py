@@ -14,25 +14,25 @@ def ranking(
 ) -> torch.Tensor:
     """Average hinges on Euclidean distances over each pair's hardest negatives."""
     distances = (2 - 2 * _similarities(images, texts)).clamp_min(1e-6).sqrt()
-    own, of_texts, of_images = _own_and_others(distances, torch.inf)
+    positive, other_texts, other_images = _split_positives(distances, torch.inf)
 
     def hinges(others: torch.Tensor) -> torch.Tensor:
         nearest = others.topk(min(_HARDEST, len(images) - 1), largest=False).values
-        return (margin + own[..., None] - nearest).relu().mean()
+        return (margin + positive[..., None] - nearest).relu().mean()
 
-    return hinges(of_texts) + reverse * hinges(of_images)
+    return hinges(other_texts) + reverse * hinges(other_images)
 
 
 def infonce(
     images: torch.Tensor, texts: torch.Tensor, temperature: float, reverse: float
 ) -> torch.Tensor:
     logits = _similarities(images, texts) / temperature
-    own, of_texts, of_images = _own_and_others(logits, -torch.inf)
+    positive, other_texts, other_images = _split_positives(logits, -torch.inf)
 
-    def surprise(others: torch.Tensor) -> torch.Tensor:
-        return functional.softplus(others.logsumexp(-1) - own).mean()
+    def cross_entropy(others: torch.Tensor) -> torch.Tensor:
+        return functional.softplus(others.logsumexp(-1) - positive).mean()
 
-    return surprise(of_texts) + reverse * surprise(of_images)
+    return cross_entropy(other_texts) + reverse * cross_entropy(other_images)
 
 
 def namecons(logits: torch.Tensor, clusters: torch.Tensor) -> torch.Tensor:
@@ -52,12 +52,16 @@ def emphasis(schedule: str, epoch: int, epochs: int) -> tuple[bool, bool]:
 
 
 def _similarities(images: torch.Tensor, texts: torch.Tensor) -> torch.Tensor:
-    """Image x the caption's image x caption."""
+    """Return n x n x c, where [i, j, k] compares image i with caption k of image j."""
     return torch.einsum("id,jcd->ijc", images, texts)
 
 
-def _own_and_others(values: torch.Tensor, never: float) -> tuple[torch.Tensor, ...]:
-    """For each pair, n x c: its value; its image's with other captions; its caption's likewise."""
+def _split_positives(values: torch.Tensor, masked: float) -> tuple[torch.Tensor, ...]:
+    """Split `_similarities`-shaped values into each pair's positive and its two sets of negatives.
+
+    The negatives are its image with the other images' captions, and its caption with the other
+    images. `masked` takes the place of the entries that are no negatives.
+    """
     same = torch.eye(len(values), dtype=torch.bool, device=values.device)
-    others = values.masked_fill(same[:, :, None], never)
+    others = values.masked_fill(same[:, :, None], masked)
     return values.diagonal().T, others.flatten(1)[:, None], others.permute(1, 2, 0)

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from univ_ray.data.shards import Shards
 from univ_ray.evaluation.metrics import Grouping
-from univ_ray.evaluation.target import Scored
+from univ_ray.evaluation.outcome import Scored
 from univ_ray.storage import Location
 
 
@@ -33,8 +33,10 @@ class Pairs:
 
     def captions(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give the numbers of those images' captions, and which of the images each belongs to."""
-        own = [np.arange(*self.starts[position : position + 2]) for position in positions]
-        return np.concatenate(own), np.repeat(np.arange(len(own)), list(map(len, own)))
+        per_image = [np.arange(*self.starts[position : position + 2]) for position in positions]
+        return np.concatenate(per_image), np.repeat(
+            np.arange(len(per_image)), list(map(len, per_image))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,13 +29,13 @@ class Space(nn.Module):
         self.features = features
 
     def of_images(self, features: np.ndarray) -> np.ndarray:
-        return self.mapped(self.image, features)
+        return self.project(self.image, features)
 
     def of_texts(self, texts: Sequence[str]) -> np.ndarray:
-        return self.mapped(self.text, self.features(texts))
+        return self.project(self.text, self.features(texts))
 
     @torch.no_grad()
-    def mapped(self, branch: Branch, rows: Rows) -> np.ndarray:
+    def project(self, branch: Branch, rows: Rows) -> np.ndarray:
         branch.eval()
         starts = range(0, max(1, rows.shape[0]), _ROWS_AT_ONCE)
         parts = (upload(dense(rows[s : s + _ROWS_AT_ONCE]), branch.mean.device) for s in starts)

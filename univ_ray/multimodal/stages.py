@@ -10,18 +10,21 @@ import safetensors.numpy
 
 from univ_ray.data.captions import Captioned
 from univ_ray.errors import InputError
-from univ_ray.evaluation.stage import Vectors
-from univ_ray.keys import keyed
+from univ_ray.evaluation.vectors import Vectors
+from univ_ray.keys import key_values
+from univ_ray.models.checkpoints import pin
+from univ_ray.models.names import identify
 from univ_ray.models.spec import space_file
 from univ_ray.models.stages import Composed, NetworkStage
 from univ_ray.multimodal.pairs import Pairs, ScoredSpace
 from univ_ray.multimodal.settings import AlignmentSettings, TextSettings
-from univ_ray.runtime.plan import Plan, ResourceSettings
+from univ_ray.runtime.checksums import checksum
+from univ_ray.runtime.plan import SMALL_COST, Plan, ResourceSettings
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.training import TrainingStage
-from univ_ray.runtime.worker import History
-from univ_ray.storage import Location, stamps
+from univ_ray.runtime.worker import History, Work
+from univ_ray.storage import Location
 
 
 class Texts(Stage):
@@ -36,13 +39,17 @@ class Texts(Stage):
         self.settings = settings
         self.encoder = encoder
         inputs: dict[str, Any] = {"captions": data.fingerprint, "features": settings.features}
+        earlier = data.samples.earlier
         if settings.features == "words":
             if not settings.vectors:
                 raise InputError("text.features=words needs a file of them. Set text.vectors.")
-            info = Location.of(settings.vectors).required().info()
-            inputs["vectors"] = [info.path, info.size, info.mtime_ns]
+            file = Location.of(settings.vectors).required()
+            trained_with = earlier.word_vectors_identity(file) if earlier else None
+            inputs["vectors"] = trained_with or [file.info().size, checksum(file)]
         elif settings.features == "sentence":
-            inputs["encoder"] = [encoder, stamps(encoder)]
+            self.encoder = pin(encoder)
+            trained_with = earlier.encoder_identity(encoder) if earlier else None
+            inputs["encoder"] = trained_with or identify(self.encoder)
         else:
             inputs["vocabulary"] = settings.vocabulary
         super().__init__(store, settings.features, inputs, cost=len(data.texts) / 10)
@@ -67,7 +74,7 @@ class Texts(Stage):
 
 
 class Namecons(Stage):
-    """Each training image's, or each training caption's, nearest clusters."""
+    """Clusters the training images or captions, and stores each one's nearest clusters."""
 
     kind = "namecons"
 
@@ -113,7 +120,7 @@ class Correlate(Stage[ScoredSpace]):
         self.vectors = vectors
         self.texts = texts
         self.settings = settings
-        inputs = vectors.inputs | keyed(settings, settings.in_effect())
+        inputs = vectors.inputs | key_values(settings, settings.in_effect())
         super().__init__(texts.store, label, inputs, [*vectors.needs, texts], vectors.data.size)
 
     def run(self, plan: Plan) -> ScoredSpace:
@@ -154,14 +161,15 @@ class Align(TrainingStage[Aligned]):
             for visual, count in counts.items()
             if settings.uses_namecons
         ]
-        inputs = {**vectors.inputs, **keyed(settings, settings.in_effect()), "seed": seed}
+        inputs = {**vectors.inputs, **key_values(settings, settings.in_effect()), "seed": seed}
         inputs["workers"] = resources.workers or 1
         needs = [*vectors.needs, texts, *self.namecons]
         super().__init__(texts.store, label, inputs, needs, 3 * vectors.data.size * self.epochs)
+        self.is_brief = self.cost <= SMALL_COST
 
     @property
     def max_workers(self) -> int:
-        """The number set, as a worker draws its negatives from its own share of a batch."""
+        """Only as many as were asked for: a worker draws negatives from its share of a batch."""
         return self.resources.workers or 1
 
     @property
@@ -171,15 +179,17 @@ class Align(TrainingStage[Aligned]):
     def parameters(self) -> dict[str, Any]:
         return self.settings.in_effect() | {"network_seed": self.seed}
 
-    def run(self, plan: Plan) -> Aligned:
+    def work(self, plan: Plan) -> Work:
         from univ_ray.multimodal.worker import align
 
         pairs = self.texts.paired_with(self.vectors)
         if min(self.settings.batch_size, pairs.images.of("train").rows) < 2 * plan.workers:
             raise InputError("Each worker needs two images a batch. Lower resources.workers.")
         clusters = [(stage.folder, stage.count) for stage in self.namecons]
-        work = partial(align, pairs, clusters, self.settings, self.seed, self.resources)
-        return self.fit(plan, work)
+        return partial(align, pairs, clusters, self.settings, self.seed, self.resources)
+
+    def run(self, plan: Plan) -> Aligned:
+        return self.fit(plan, self.work(plan))
 
 
 class ImageBranch(Composed):
@@ -191,5 +201,9 @@ class ImageBranch(Composed):
 
     def head(self) -> tuple[Mapping[str, Any] | None, dict[str, np.ndarray]]:
         tensors = safetensors.numpy.load(space_file(self.space.folder).read_bytes())
-        own = {name[6:]: value for name, value in tensors.items() if name.startswith("image.")}
-        return self.space.result.image_branch, own
+        branch = {
+            name.removeprefix("image."): value
+            for name, value in tensors.items()
+            if name.startswith("image.")
+        }
+        return self.space.result.image_branch, branch

@@ -12,8 +12,8 @@ from scipy import sparse
 
 from univ_ray.data.loader import Loader
 from univ_ray.evaluation.metrics import Measured
+from univ_ray.evaluation.outcome import Outcome
 from univ_ray.evaluation.recall import recalls
-from univ_ray.evaluation.target import Outcome
 from univ_ray.models.spec import space_file
 from univ_ray.multimodal.alignment import Aligner, new_space
 from univ_ray.multimodal.cca import cca
@@ -36,6 +36,7 @@ _SHUFFLE_BYTES = 2**26
 def write_texts(
     texts: list[str], training: np.ndarray, settings: TextSettings, encoder: str, out: Location
 ) -> None:
+    """Fit the text features on the training captions, and write those of all captions."""
     features = TextFeatures.fit([texts[i] for i in np.flatnonzero(training)], settings, encoder)
     rows = features(texts)
     about = json.dumps([features.words, features.encoder]).encode()
@@ -50,20 +51,22 @@ def write_texts(
 def write_namecons(
     pairs: Pairs, visual: bool, count: int, nearest: int, seed: int, out: Location
 ) -> None:
+    """Cluster the training images or captions, and write each one's nearest clusters."""
     images, positions = pairs.of_split("train")
-    own = positions if visual else pairs.captions(positions)[0]
-    points = images if visual else _read_texts(pairs)[0][own]
+    rows = positions if visual else pairs.captions(positions)[0]
+    points = images if visual else _read_texts(pairs)[0][rows]
     clusters = np.zeros((len(pairs.ids) if visual else pairs.starts[-1], nearest), np.int64)
-    clusters[own] = nearest_clusters(points, min(count, len(own)), nearest, seed)
+    clusters[rows] = nearest_clusters(points, min(count, len(rows)), nearest, seed)
     (out / _CLUSTERS_FILE).write_bytes(safetensors.numpy.save({"clusters": clusters}))
 
 
 def correlate(pairs: Pairs, settings: AlignmentSettings, out: Location) -> ScoredSpace:
+    """Find the space by CCA."""
     texts, features = _read_texts(pairs)
     images, positions = pairs.of_split("train")
-    own, owners = pairs.captions(positions)
-    space = cca(images, texts[own], owners, features, settings.ridge, settings.directions)
-    return _conclude(space, pairs, texts, out)
+    captions, owners = pairs.captions(positions)
+    space = cca(images, texts[captions], owners, features, settings.ridge, settings.directions)
+    return _save_and_score(space, pairs, texts, out)
 
 
 def align(
@@ -77,9 +80,9 @@ def align(
     """Train the branches. `namecons` has the visual and the textual ones' folders and counts."""
     texts, features = _read_texts(pairs)
     shards = pairs.images.of("train")
-    held = shards.rows * shards.row_bytes <= resources.hold_gb * 2**30
+    in_memory = shards.rows * shards.row_bytes <= resources.hold_gb * 2**30
     size = min(settings.batch_size, shards.rows)
-    batching = shards, pairs.positions, size, held, seed, _SHUFFLE_BYTES
+    batching = shards, pairs.positions, size, in_memory, seed, _SHUFFLE_BYTES
     loader = _PairLoader(*batching, texts=texts, starts=pairs.starts, namecons=namecons)
 
     torch.manual_seed(seed)
@@ -90,10 +93,10 @@ def align(
     aligner = Aligner(space, settings, clusters, steps, worker.device)
 
     def validate() -> dict[str, float]:
-        return {"validation": _measured(space, pairs, texts, "val").scores["mean_recall"]}
+        return {"validation": _measure_recall(space, pairs, texts, "val").scores["mean_recall"]}
 
     aligner.fit(loader, worker, validate, resources.checkpoint_minutes)
-    return None if worker.rank else _conclude(space, pairs, texts, worker.folder)
+    return None if worker.rank else _save_and_score(space, pairs, texts, worker.folder)
 
 
 @dataclass(kw_only=True)
@@ -109,29 +112,31 @@ class _PairLoader(Loader):
         tables = [safetensors.numpy.load(file)["clusters"] for file in files]
         rng = np.random.default_rng([self.seed, epoch, rank])
         counts = np.diff(self.starts)
-        each = min(_CAPTIONS, counts.max())
+        per_image = min(_CAPTIONS, counts.max())
         for images, positions in super().training(epoch, rank, workers):
-            # From a random one on, in a circle: all of them where they fit, and some twice if few.
-            turns = rng.integers(counts[positions])[:, None] + np.arange(each)
-            own = self.starts[positions, None] + turns % counts[positions, None]
-            clusters = np.zeros((*own.shape, 0), np.int64)
+            # Consecutive captions from a random start, wrapping round where an image has few.
+            offsets = rng.integers(counts[positions])[:, None] + np.arange(per_image)
+            captions = self.starts[positions, None] + offsets % counts[positions, None]
+            clusters = np.zeros((*captions.shape, 0), np.int64)
             if tables:
-                visual = tables[0][positions, None].repeat(each, 1)
-                clusters = np.concatenate([visual, self.namecons[0][1] + tables[1][own]], 2)
-            yield images, dense(self.texts[own.ravel()]).reshape(*own.shape, -1), clusters
+                visual = tables[0][positions, None].repeat(per_image, 1)
+                clusters = np.concatenate([visual, self.namecons[0][1] + tables[1][captions]], 2)
+            yield images, dense(self.texts[captions.ravel()]).reshape(*captions.shape, -1), clusters
 
 
-def _conclude(space: Space, pairs: Pairs, texts: Rows, out: Location) -> ScoredSpace:
+def _save_and_score(space: Space, pairs: Pairs, texts: Rows, out: Location) -> ScoredSpace:
     space.save(space_file(out))
-    scored = Outcome(_measured(space, pairs, texts, pairs.score_on)).saved(out)
+    scored = Outcome(_measure_recall(space, pairs, texts, pairs.score_on)).saved(out)
     return ScoredSpace(**vars(scored), image_branch=space.image.config)
 
 
-def _measured(space: Space, pairs: Pairs, texts: Rows, split: str) -> Measured:
+def _measure_recall(space: Space, pairs: Pairs, texts: Rows, split: str) -> Measured:
     images, positions = pairs.of_split(split)
-    own, owners = pairs.captions(positions)
+    captions, owners = pairs.captions(positions)
     grouping = pairs.grouping if split == pairs.score_on else None
-    return recalls(space.of_images(images), space.mapped(space.text, texts[own]), owners, grouping)
+    return recalls(
+        space.of_images(images), space.project(space.text, texts[captions]), owners, grouping
+    )
 
 
 def _read_texts(pairs: Pairs) -> tuple[Rows, TextFeatures]:

@@ -14,7 +14,7 @@ _WORTHWHILE_POINTS = 1.0
 
 
 def diagnosis_plots(diagnosis: Diagnosis) -> list[Picture]:
-    bins, curve = diagnosis.examined.mistakes.reliability, diagnosis.examined.curve
+    bins, curve = diagnosis.diagnostics.mistakes.reliability, diagnosis.diagnostics.curve
     error = f"On average, its probabilities are off by {calibration_error(bins):.3f}."
     pictures = [plot(f"{error} Larger dots hold more images.", _reliability, bins, **_SIZE)]
     if len(curve) > 1:
@@ -34,10 +34,12 @@ def _advice(curve: Sequence[tuple[float, float]]) -> str:
 
 
 def _reliability(figure: Figure, bins: Sequence[tuple[float, float, int]]) -> None:
-    said, found, counts = np.transpose(bins)
+    predicted, observed, counts = np.transpose(bins)
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color="#8b93a1", linewidth=1, linestyle="--")
-    axes.scatter(said, found, 10 + 200 * counts / counts.sum(), color="#24508f", clip_on=False)
+    axes.scatter(
+        predicted, observed, 10 + 200 * counts / counts.sum(), color="#24508f", clip_on=False
+    )
     axes.set(xlabel="probability given", ylabel="share that is right", xlim=(0, 1), ylim=(0, 1))
     axes.grid()
 

@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import Any, Literal
 
 from univ_ray.data.samples import Skipped
-from univ_ray.evaluation.examination import Examined
 from univ_ray.evaluation.intervals import Evidence
+from univ_ray.evaluation.metrics import PER_CLASS
 from univ_ray.evaluation.mistakes import ClassScore
-from univ_ray.evaluation.target import Scored
+from univ_ray.evaluation.outcome import ON_GIVEN_LABELS, Diagnostics, Scored
 from univ_ray.evaluation.universality import ScoreTable
 from univ_ray.terminal import duration
 
@@ -25,7 +25,7 @@ _LEADERS = 5  # that the opening table shows
 
 
 @dataclass(frozen=True)
-class DataFacts:
+class DataSummary:
     name: str
     role: str
     classes: int
@@ -37,7 +37,7 @@ class DataFacts:
 
 
 @dataclass(frozen=True)
-class NetworkFacts:
+class NetworkSummary:
     name: str
     classes: int
     width: int
@@ -51,7 +51,7 @@ class NetworkFacts:
 
 
 @dataclass(frozen=True)
-class MethodFacts:
+class MethodSummary:
     name: str
     about: str
     control_of: str | None
@@ -65,8 +65,8 @@ class MethodFacts:
 
     def means(self, target: str, part: str) -> dict[str, float]:
         """Average a target's `scores` or `details` over the seeds."""
-        found = [getattr(row[target], part) for row in self.results]
-        return {name: fmean(one[name] for one in found) for name in found[0]}
+        by_seed = [getattr(row[target], part) for row in self.results]
+        return {name: fmean(row[name] for row in by_seed) for name in by_seed[0]}
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Diagnosis:
     target: str
     method: str
     multi_label: bool
-    examined: Examined
+    diagnostics: Diagnostics
     thumbnails: Mapping[str, bytes]  # of its errors, by id
 
 
@@ -106,37 +106,49 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Findings:
+class Recommendation:
+    """The method that a job tells the user to take."""
+
+    method: str
+    milliseconds: Mapping[str, float]  # by method: for one image, on one CPU thread
+    tuned_on: Mapping[str, int]  # by target: how many of its images a fine-tuning saw
+
+
+@dataclass(frozen=True)
+class Results:
     job: str
     protocol: str
     split: str
     seeds: list[int]
     evidence: Evidence
     metrics: dict[str, str]  # by target
-    methods: list[MethodFacts]
-    networks: list[NetworkFacts]
-    data: list[DataFacts]
+    methods: list[MethodSummary]
+    networks: list[NetworkSummary]
+    data: list[DataSummary]
     settings: dict[str, Any]
     sections: list[Section]
-    download: str | None = None  # the method that needs no training, if others start from it
+    pretrained_baseline: str | None = (
+        None  # the method that needs no training, if others start from it
+    )
     remarks: Sequence[str] = ()
     diagnoses: Sequence[Diagnosis] = ()
+    recommendation: Recommendation | None = None
 
     @property
     def table(self) -> ScoreTable:
         return self.evidence.table
 
     @property
-    def ranked(self) -> list[MethodFacts]:
+    def ranked(self) -> list[MethodSummary]:
         aggregates = self.table.universality()
         return sorted(self.methods, key=lambda method: -aggregates[method.name]["mnrg"])
 
     @property
-    def _baseline(self) -> MethodFacts:
-        name = self.download or self.table.reference
+    def _baseline(self) -> MethodSummary:
+        name = self.pretrained_baseline or self.table.reference
         return next(method for method in self.methods if method.name == name)
 
-    def _leaders(self) -> list[MethodFacts]:
+    def _leaders(self) -> list[MethodSummary]:
         """List the other methods, the best mean first."""
         others = (method for method in self.methods if method is not self._baseline)
         return sorted(others, key=lambda method: -fmean(self._scores(method.name)))
@@ -147,14 +159,14 @@ class Findings:
     def gains(self) -> Table | None:
         """Tabulate the points that the best methods gain over the baseline, and at what cost."""
         base, leaders = self._baseline, self._leaders()[:_LEADERS]
-        others = [method for method in self.methods if any(method is one for one in leaders)]
+        others = [method for method in self.methods if any(method is leader for leader in leaders)]
         if not others:
             return None
         scores = self._scores(base.name)
         leads = [self.evidence.points_over(method.name, base.name) for method in others]
         named = zip([*self.table.targets, "mean"], [*scores, fmean(scores)], strict=True)
         *targets, mean = (
-            [name, f"{score:.1f}", *("{:+.1f} ±{:.1f}".format(*own[index]) for own in leads)]
+            [name, f"{score:.1f}", *("{:+.1f} ±{:.1f}".format(*lead[index]) for lead in leads)]
             for index, (name, score) in enumerate(named)
         )
         rows = [mean, *targets] if len(targets) > 1 else targets
@@ -170,14 +182,23 @@ class Findings:
     @property
     def headline(self) -> str:
         base = self._baseline.name
-        where = " on the mean target" * (len(self.table.targets) > 1)
+        where = " on the mean target" if len(self.table.targets) > 1 else ""
+        if self.recommendation:
+            name = self.recommendation.method
+            score, margin = self.evidence.mean_score(name)
+            text = f"{name} is recommended: it scores {score:.1f} ± {margin:.1f}%{where}"
+            lead, margin = self.evidence.points_over(name, base)[-1]
+            if not (lead or margin):
+                return f"{text}, as does the frozen {base}"
+            return f"{text}, {lead:+.1f} ± {margin:.1f} points over the frozen {base}"
         if not (leaders := self._leaders()):
-            return f"{base} scores {fmean(self._scores(base)):.1f}%{where}"
+            score, margin = self.evidence.mean_score(base)
+            return f"{base} scores {score:.1f} ± {margin:.1f}%{where}"
         lead, margin = self.evidence.points_over(leaders[0].name, base)[-1]
-        base = f"the frozen {base}" if self.download else base
+        base = f"the frozen {base}" if self.pretrained_baseline else base
         if lead <= 0:
             return f"No method scores higher than {base}{where}"
-        doubt = ", which may be noise" * (lead <= margin)
+        doubt = ", which may be noise" if lead <= margin else ""
         return f"{leaders[0].name} gains {lead:.1f} ± {margin:.1f} points over {base}{where}{doubt}"
 
     def verdicts(self) -> list[str]:
@@ -185,8 +206,8 @@ class Findings:
         names = [method.name for method in self.ranked]
         lines = []
 
-        def gap(one: str, other: str) -> str:
-            return "{:+.1f} ± {:.1f}".format(*self.evidence.gap(one, other))
+        def gap(name: str, other: str) -> str:
+            return "{:+.1f} ± {:.1f}".format(*self.evidence.gap(name, other))
 
         for control in self.methods:
             if (name := control.control_of) in names and not self.evidence.tied(name, control.name):
@@ -201,24 +222,56 @@ class Findings:
 
     @property
     def warnings(self) -> list[str]:
-        """What is wrong with the data, and the scores without the test images that leaked."""
+        """What is wrong with the data, and the scores against labels that were not corrected."""
         lines = [f"{data.name}: {warning}" for data in self.data for warning in data.warnings]
         for target in self.table.targets:
-            scores = []
-            for method in self.methods:
-                found = (row[target].without_leaks for row in method.results)
-                if clean := [score for score in found if score is not None]:
-                    scores.append(f"{method.name} {fmean(clean):.1f}")
-            if scores:
-                lines.append(f"{target}: without the images that leak, {', '.join(scores)}.")
+            if (result := self._result(target)).cross_validated and result.is_one_shot:
+                lines.append(
+                    f"{target}: most classes have one image, or one group, so only their names "
+                    "could be tested. The score leaves out what the images add, and probabilities "
+                    "are not calibrated. Add a second image to each class."
+                )
+            metric = self.metrics[target] + ON_GIVEN_LABELS
+            means = {method.name: method.means(target, "scores") for method in self.methods}
+            if scores := [f"{name} {s[metric]:.1f}" for name, s in means.items() if metric in s]:
+                lines.append(
+                    f"{target}: corrections changed test labels. Against the labels as they were "
+                    f"given: {', '.join(scores)}."
+                )
         return lines
+
+    def worst_recalls(self) -> list[str]:
+        """Say how each target that is scored per class does on its worst class."""
+        lines = []
+        for diagnosis in self.diagnoses:
+            if self.metrics[diagnosis.target] == PER_CLASS:
+                name, images, recall = diagnosis.diagnostics.mistakes.classes[0]
+                unit = "images" if self._result(diagnosis.target).cross_validated else "test images"
+                lines.append(
+                    f"{diagnosis.target}: the worst recall of {diagnosis.method} is {recall:.0f}%, "
+                    f"on {name} ({round(recall * images / 100)} of {images:,} {unit})."
+                )
+        return lines
+
+    def _result(self, target: str) -> Scored:
+        return self.methods[0].results[0][target]
+
+    @property
+    def scored_on(self) -> str:
+        """Name the images that the scores are of."""
+        held_out = "test" if self.split == "test" else "validation"
+        kinds = {
+            "out-of-fold" if self._result(target).cross_validated else held_out
+            for target in self.table.targets
+        }
+        return f"{' and '.join(sorted(kinds))} images"
 
     @property
     def interval_note(self) -> str:
-        images = f"{'test' if self.split == 'test' else 'validation'} images"
+        images = self.scored_on
         if len(self.seeds) > 1:
             return f"Means of {len(self.seeds)} seeds; ± is a 95% interval over seeds and {images}."
-        repeat = " Another seed trains other networks: add seeds=[0,1,2]." * bool(self.networks)
+        repeat = " Another seed trains other networks: add seeds=[0,1,2]." if self.networks else ""
         return f"± is a 95% interval over {images}, for one seed.{repeat}"
 
 

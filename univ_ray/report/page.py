@@ -8,8 +8,8 @@ import jinja2
 from univ_ray.report.diagnosis import diagnosis_plots
 from univ_ray.report.findings import (
     AGGREGATE_TITLES,
-    Findings,
     Picture,
+    Results,
     aggregate_text,
     margin_text,
 )
@@ -21,7 +21,7 @@ from univ_ray.versions import versions
 _MOST_CLASS_ROWS = 20_000  # of all targets together; classes.csv has the rest
 
 
-def write_report(findings: Findings, file: Location) -> Location:
+def write_report(findings: Results, file: Location) -> Location:
     return write_page(
         "report/report.html",
         file,

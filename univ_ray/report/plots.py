@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from univ_ray.report.findings import Findings, Picture
+from univ_ray.report.findings import Picture, Results
 
 _STYLE = {
     "text.parse_math": False,  # Names are the user's text, dollar signs included.
@@ -71,7 +71,7 @@ def line_panels(figure: Figure, x_label: str, panels: Mapping[str, Lines]) -> No
     figure.legend(axes.lines, names, loc="outside right upper", ncols=-(-len(names) // 14))
 
 
-def plots(findings: Findings) -> dict[str, Picture]:
+def plots(findings: Results) -> dict[str, Picture]:
     """Draw the plots that every job has, where it has something to show in them."""
     drawn = {}
     methods = findings.methods
@@ -100,7 +100,7 @@ def plots(findings: Findings) -> dict[str, Picture]:
     return drawn
 
 
-def _gains(figure: Figure, findings: Findings) -> None:
+def _gains(figure: Figure, findings: Results) -> None:
     table = findings.table
     axes = figure.subplots()
     every = zip(table.methods, table.gains(), strict=True)
@@ -121,7 +121,7 @@ def _gains(figure: Figure, findings: Findings) -> None:
     figure.legend([bar[0] for bar in bars], names, loc="outside right upper")
 
 
-def _costs(figure: Figure, findings: Findings, costs: dict[str, list[float]]) -> None:
+def _costs(figure: Figure, findings: Results, costs: dict[str, list[float]]) -> None:
     """Plot mNRG against cost. Points show their rank in the table: names would overlap."""
     aggregates = findings.table.universality()
     ranks = [findings.ranked.index(method) + 1 for method in findings.methods]

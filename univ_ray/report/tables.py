@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from univ_ray.data.tables import to_csv
 from univ_ray.evaluation.universality import AGGREGATES, ScoreTable
-from univ_ray.report.findings import AGGREGATE_TITLES, Findings, aggregate_text, margin_text
+from univ_ray.report.findings import AGGREGATE_TITLES, Results, aggregate_text, margin_text
 from univ_ray.storage import Location
 from univ_ray.terminal import print_table, say
 
@@ -19,7 +19,7 @@ def universality_rows(table: ScoreTable) -> Rows:
         yield [method, *values.values()]
 
 
-def write_tables(findings: Findings, out: Location) -> list[Location]:
+def write_tables(findings: Results, out: Location) -> list[Location]:
     skipped = [(data.name, *one) for data in findings.data for one in data.skipped]
     tables = {
         "scores.csv": (row[:4] for row in _intervals(findings)),
@@ -35,7 +35,7 @@ def write_tables(findings: Findings, out: Location) -> list[Location]:
     return [out / name for name in tables]
 
 
-def _intervals(findings: Findings) -> Rows:
+def _intervals(findings: Results) -> Rows:
     table = findings.table
     yield "method", "target", "metric", "score", "low", "high"
     for row, method in enumerate(table.methods):
@@ -46,25 +46,22 @@ def _intervals(findings: Findings) -> Rows:
             yield method, target, findings.metrics[target], score, *ends
 
 
-def _classes(findings: Findings) -> Rows:
+def _classes(findings: Results) -> Rows:
     yield "method", "target", "class", "images", "score"
     for method in findings.methods:
         for target, classes in method.classes.items():
             yield from ((method.name, target, *one) for one in classes)
 
 
-def _seeds(findings: Findings) -> Rows:
+def _seeds(findings: Results) -> Rows:
     yield "method", "target", "seed", "metric", "score"
     for method in findings.methods:
         for seed, results in zip(findings.seeds, method.results, strict=True):
             for target, result in results.items():
                 yield from ((method.name, target, seed, *pair) for pair in result.scores.items())
-                if result.without_leaks is not None:
-                    metric = f"{findings.metrics[target]}_without_leaks"
-                    yield method.name, target, seed, metric, result.without_leaks
 
 
-def _universality(findings: Findings) -> Rows:
+def _universality(findings: Results) -> Rows:
     ends = [(name, end, sign) for name in AGGREGATES for end, sign in (("low", -1), ("high", 1))]
     yield ["method", *AGGREGATES, *(f"{name}_{end}" for name, end, _ in ends), *_COSTS]
     aggregates = findings.table.universality()
@@ -74,7 +71,7 @@ def _universality(findings: Findings) -> Rows:
         yield [method.name, *values.values(), *bounds, *(getattr(method, c) for c in _COSTS)]
 
 
-def print_findings(findings: Findings) -> None:
+def print_findings(findings: Results) -> None:
     table = findings.table
     rows = zip(table.methods, table.values, findings.evidence.score_margins, strict=True)
     print_table(
@@ -93,7 +90,7 @@ def print_findings(findings: Findings) -> None:
     if gains := findings.gains():
         print_table(gains.header, gains.rows)
         say(f"{findings.headline}.", "bold")
-    for remark in findings.remarks:
+    for remark in (*findings.worst_recalls(), *findings.remarks):
         say(remark)
     for warning in findings.warnings:
         say(warning, "yellow")

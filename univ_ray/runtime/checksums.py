@@ -1,12 +1,8 @@
 """Checksums of a stage's files, and the damage that they show."""
 
-import json
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from univ_ray.storage import Location
 
@@ -31,24 +27,7 @@ def checksum(file: Location) -> int:
     return total
 
 
-def damaged_files(folder: Location, recorded: Mapping[str, int] | None) -> list[str]:
-    """List the files that are not as `recorded`. Version 0.1.0 recorded none: see if any is cut."""
-    if recorded is None:
-        return [file.name for file in folder.children() if _is_cut(file)]
-    found = checksums(folder)
-    return [name for name, value in recorded.items() if found.get(name) != value]
-
-
-def _is_cut(file: Location) -> bool:
-    try:
-        if file.name.endswith(".parquet"):
-            pq.read_metadata(file.open())
-        elif file.name.endswith(".safetensors"):
-            with file.open() as stream:
-                length = min(int.from_bytes(stream.read(8), "little"), stream.size())
-                tensors = json.loads(stream.read(length)).values()
-                ends = [tensor["data_offsets"][1] for tensor in tensors if "dtype" in tensor]
-                return stream.size() != 8 + length + max(ends, default=0)
-    except (ValueError, pa.ArrowException):
-        return True
-    return False
+def damaged_files(folder: Location, recorded: Mapping[str, int]) -> list[str]:
+    """List the files that are missing, or whose checksums are not as `recorded`."""
+    actual = checksums(folder)
+    return [name for name, value in recorded.items() if actual.get(name) != value]

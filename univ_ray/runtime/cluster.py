@@ -1,4 +1,4 @@
-"""What a cluster has, and the plan for it."""
+"""The nodes of the running Ray, and the resource plan that fits them."""
 
 import contextlib
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from univ_ray.errors import InputError
 from univ_ray.runtime import autoscaler
-from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, make_plan, wishes
+from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, autoscaler_requests, make_plan
 
 OWN_RAY_LABEL = "univ-ray/own"  # on the node of a Ray that a job started for itself
 WAITING_NOTE_SECONDS = 30
@@ -25,17 +25,18 @@ def nodes_up() -> list[dict[str, Any]]:
 
 
 def usable(resources: dict[str, float]) -> dict[str, float]:
+    """Return a node's resources, without its GPUs if torch's "cuda" cannot reach them."""
     return resources | {"GPU": 0} if any(map(_NOT_CUDA.fullmatch, resources)) else resources
 
 
-def is_own() -> bool:
+def _was_started_by_job() -> bool:
     """Whether a job started this Ray for itself."""
     return any(OWN_RAY_LABEL in node["Labels"] for node in nodes_up())
 
 
 def may_grow() -> bool:
     """Whether an autoscaler may add nodes."""
-    return not is_own() and autoscaler.manages_nodes()
+    return not _was_started_by_job() and autoscaler.manages_nodes()
 
 
 def is_private() -> bool:
@@ -44,50 +45,45 @@ def is_private() -> bool:
     return addresses in (["127.0.0.1"], ["::1"]) and not may_grow()
 
 
-def on_the_driver() -> dict[str, str]:
-    """Select this process's node for an actor: other nodes may be preempted."""
-    import ray
-
-    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-
-
 def plan_on_cluster(demand: Demand, settings: ResourceSettings) -> Plan:
     """Divide the nodes that are up, or take what an autoscaler grants, if that is more."""
     if not may_grow():
         return make_plan([node["Resources"] for node in nodes_up()], demand, settings)
-    for wish in wishes(demand, settings):
-        plans = plan_at_hand(wish, demand, settings)
-        lanes_up = partial(_lanes_up, wish)
-        if lanes_up() < wish.lanes and (lanes := autoscaler.lanes_granted(wish, lanes_up)):
-            plans.append(replace(wish, lanes=lanes))
+    for request in autoscaler_requests(demand, settings):
+        current = plan_on_current_nodes(request, demand, settings)
+        plans = [current] if current else []
+        slots_up = partial(_slots_up, request)
+        if slots_up() < request.slots and (slots := autoscaler.slots_granted(request, slots_up)):
+            plans.append(replace(request, slots=slots))
         if plans:
             return max(plans, key=lambda plan: plan.capacity)
+    unit = "GPU" if request.gpu else "CPU"
     raise InputError(
-        f"A network needs {wish.workers} {'GPU' if wish.gpu else 'CPU'}(s), and the autoscaler "
-        "cannot provide them. Change resources.workers or resources.gpu, or the cluster's node "
-        "types and their max_workers."
+        f"A network needs {request.workers} {unit}(s), and the autoscaler cannot provide them. "
+        "Change resources.workers or resources.gpu, or the cluster's node types and their "
+        "max_workers."
     )
 
 
-def plan_at_hand(wish: Plan, demand: Demand, settings: ResourceSettings) -> list[Plan]:
-    """Give the plan for the nodes that are up, on the wish's kind of device, if they allow one."""
+def plan_on_current_nodes(request: Plan, demand: Demand, settings: ResourceSettings) -> Plan | None:
+    """Plan for the nodes that are up, on the request's kind of device, if they have room."""
     with contextlib.suppress(InputError):
         nodes = [node["Resources"] for node in nodes_up()]
-        return [make_plan(nodes, demand, settings.model_copy(update={"gpu": wish.gpu}))]
-    return []
+        return make_plan(nodes, demand, settings.model_copy(update={"gpu": request.gpu}))
+    return None
 
 
-def shortfall(plan: Plan, lanes: int) -> str:
-    """Why that many lanes cannot all be running, if the nodes are the reason."""
+def shortfall(plan: Plan, slots: int) -> str:
+    """Return a note if the nodes that are up have room for fewer than `slots`, else nothing."""
     if not any(node["Resources"].get("CPU") for node in nodes_up()):
         return "waiting for nodes: none with CPUs is up. `ray status` shows what is pending."
-    if (up := _lanes_up(plan)) >= lanes:
+    if (up := _slots_up(plan)) >= slots:
         return ""
     return (
-        f"waiting for nodes with {'GPUs' if plan.gpu else 'CPUs'}: {lanes} stage(s) need them, "
+        f"waiting for nodes with {'GPUs' if plan.gpu else 'CPUs'}: {slots} stage(s) need them, "
         f"and {up} fit. `ray status` shows what is pending."
     )
 
 
-def _lanes_up(plan: Plan) -> int:
+def _slots_up(plan: Plan) -> int:
     return sum(plan.workers_on(node["Resources"]) for node in nodes_up()) // plan.workers

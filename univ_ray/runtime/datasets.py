@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from univ_ray.runtime import idle
+from univ_ray.runtime.cancellation import check_cancelled
 from univ_ray.runtime.plan import TASK_CPUS, Plan
-from univ_ray.runtime.remote import with_threads
+from univ_ray.runtime.remote import WORKER_ENVIRONMENT, with_threads
 
 T = TypeVar("T")
 Dataset = Any  # Ray Data's
@@ -22,7 +23,7 @@ class Shared:
     """A large value in the object store, which tasks fetch instead of each being sent a copy."""
 
     reference: Any
-    in_process: bool = False  # Then that is the value itself.
+    in_process: bool = False  # Without Ray, `reference` is the value itself.
 
     @classmethod
     def of(cls, value: Any, plan: Plan) -> Shared:
@@ -53,7 +54,7 @@ def map_tables(dataset: Dataset, function: Callable[..., Any], *arguments: Any) 
 
 def results_of(dataset: Dataset, function: Callable[[pa.Table], T]) -> Iterator[T]:
     """Call the function on each block, and yield what it returns."""
-    return _results(map_tables(dataset, lambda block: _packed(function(block))))
+    return _results(map_tables(dataset, lambda block: _pack(function(block))))
 
 
 def map_items(
@@ -65,23 +66,30 @@ def map_items(
     return _map(items, fn=_OnItem.call, fn_args=[function], num_cpus=cpus)
 
 
-def map_in_lanes(items: Sequence[Any], function: Callable[[Any], T], plan: Plan) -> Iterator[T]:
-    """Call the function on each item, on all of the plan's workers."""
-    work = [partial(with_threads, plan.threads, function)]
-    if plan.in_process:
-        return map(work[0], items)
-    from ray.data import ActorPoolStrategy, TaskPoolStrategy
+def map_in_actors(items: Sequence[Any], function: Callable[[Any], T], plan: Plan) -> Iterator[T]:
+    """Call the function on each item, in a pool with an actor for each of the plan's workers.
 
-    size = min(len(items), plan.lanes * plan.workers)
-    if plan.gpu:  # Only an actor keeps its GPU between items.
-        idle.release()
-        how = {"fn": _OnItem, "fn_constructor_args": work, "compute": ActorPoolStrategy(size=size)}
-    else:  # Tasks reuse Ray's workers; an actor would import torch anew for each stage.
-        how = {"fn": _OnItem.call, "fn_args": work, "compute": TaskPoolStrategy(size=size)}
-    return _map(items, **how, **plan.booking)
+    An actor keeps its GPU and its model between items, and takes seconds to start.
+    """
+    work = partial(with_threads, plan.threads, function)
+    if plan.in_process:
+        return map(work, items)
+    from ray.data import ActorPoolStrategy
+
+    idle.release()
+    return _map(
+        items,
+        fn=_OnItem,
+        fn_constructor_args=[work],
+        compute=ActorPoolStrategy(size=min(len(items), plan.slots * plan.workers)),
+        runtime_env=WORKER_ENVIRONMENT,
+        **plan.worker_resources,
+    )
 
 
 class _OnItem:
+    """Calls a function on the one pickled item of a block, in a task or as an actor."""
+
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
@@ -90,29 +98,31 @@ class _OnItem:
 
     @staticmethod
     def call(block: pa.Table, function: Callable[[Any], Any]) -> pa.Table:
-        return _packed(function(_unpacked(block)))
+        return _pack(function(_unpack(block)))
 
 
 def _map(items: Sequence[Any], **options: Any) -> Iterator[Any]:
     import ray
 
     # Not `from_arrow`, whose own tasks need a whole CPU, which trainers may not leave.
-    rows = [row for item in items for row in _packed(item).to_pylist()]
+    rows = [row for item in items for row in _pack(item).to_pylist()]
     blocks = ray.data.from_items(rows, override_num_blocks=len(rows))
     return _results(blocks.map_batches(**options, batch_size=1, batch_format="pyarrow"))
 
 
 def _results(dataset: Dataset) -> Iterator[Any]:
-    return map(_unpacked, dataset.iter_batches(batch_size=1, batch_format="pyarrow"))
+    for block in dataset.iter_batches(batch_size=1, batch_format="pyarrow"):
+        check_cancelled()  # Ray Data ends an execution that nobody reads any more.
+        yield _unpack(block)
 
 
-def _packed(value: Any) -> pa.Table:
+def _pack(value: Any) -> pa.Table:
     from ray import cloudpickle  # Python's own would copy all of the table that a slice is from.
 
     return pa.table({"value": pa.array([cloudpickle.dumps(value)], pa.large_binary())})
 
 
-def _unpacked(block: pa.Table) -> Any:
+def _unpack(block: pa.Table) -> Any:
     from ray import cloudpickle
 
     return cloudpickle.loads(block["value"][0].as_buffer())

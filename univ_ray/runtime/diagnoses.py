@@ -1,4 +1,4 @@
-"""What one node can tell about itself: its software, its storage and its GPU."""
+"""Checks that run on one node: of its software versions, its storage and its GPU."""
 
 from __future__ import annotations
 
@@ -14,41 +14,47 @@ from univ_ray.storage import Location
 from univ_ray.versions import MISSING, versions
 
 SAME_IMAGE = "Run the same image, or install the same packages, on every node."
-_SHARE = "Keep data and --out on s3:// or gs://, or on a disk that all nodes mount under one path."
+_SHARED_STORAGE = (
+    "Keep data and --out on s3:// or gs://, or on a disk that all nodes mount under one path."
+)
 _ON_CPUS = "To run on CPUs, set resources.gpu=false."
 _LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The outcome of one check."""
+
     subject: str
-    found: str
+    text: str
     remedy: str = ""
     state: Literal["ok", "warning", "FAILED"] = "ok"
 
     @classmethod
-    def failed(cls, subject: str, found: str, remedy: str) -> Diagnosis:
-        return cls(subject, found, remedy, "FAILED")
+    def failed(cls, subject: str, text: str, remedy: str) -> Diagnosis:
+        return cls(subject, text, remedy, "FAILED")
 
     def __str__(self) -> str:
-        return f"{self.found}. {self.remedy}" if self.remedy else self.found
+        return f"{self.text}. {self.remedy}" if self.remedy else self.text
 
 
 def software(expected: dict[str, str]) -> Diagnosis:
     """Compare the versions with the driver's. The build may differ, as a head needs no CUDA."""
-    own = versions()
-    del own["mlflow"]  # Only the driver records.
+    installed = versions()
+    del installed["mlflow"]  # Only the driver records.
     differing = [
         name
-        for name, version in own.items()
+        for name, version in installed.items()
         if version == MISSING or version.partition("+")[0] != expected[name].partition("+")[0]
     ]
     if not differing:
         shown = ("univ-ray", "python", "ray", "torch")
-        return Diagnosis("versions", ", ".join(f"{name} {own[name]}" for name in shown))
-    found = ", ".join(f"{n} is {own[n]} here and {expected[n]} on the driver" for n in differing)
-    is_fatal = "univ-ray" in differing or MISSING in own.values()
-    return Diagnosis("versions", found, SAME_IMAGE, "FAILED" if is_fatal else "warning")
+        return Diagnosis("versions", ", ".join(f"{name} {installed[name]}" for name in shown))
+    text = ", ".join(
+        f"{n} is {installed[n]} here and {expected[n]} on the driver" for n in differing
+    )
+    is_fatal = "univ-ray" in differing or MISSING in installed.values()
+    return Diagnosis("versions", text, SAME_IMAGE, "FAILED" if is_fatal else "warning")
 
 
 def storage(scratch: Location | None, data: Sequence[Location]) -> Diagnosis:
@@ -57,8 +63,8 @@ def storage(scratch: Location | None, data: Sequence[Location]) -> Diagnosis:
     for where, shown in places.items():
         try:
             if not where.exists():
-                found = f"{shown}: not every node of the cluster can see it"
-                return Diagnosis.failed("storage", found, _SHARE)
+                text = f"{shown}: not every node of the cluster can see it"
+                return Diagnosis.failed("storage", text, _SHARED_STORAGE)
             if where is scratch:
                 (file := where / uuid.uuid4().hex).write_bytes(b"?")
                 file.read_bytes()
@@ -87,7 +93,7 @@ def gpu() -> Diagnosis:
 
 
 def unused_gpu() -> Diagnosis:
-    """Tell whether a node that offers no GPU has one."""
+    """Warn if the node has an NVIDIA GPU that the job will not use."""
     name, _ = _nvidia_gpu()
     if not name:
         return Diagnosis("GPU", "none")
@@ -112,10 +118,10 @@ def gpu_remedy(cause: str, build: str | None, driver: str) -> str:
 
 
 def _nvidia_gpu() -> tuple[str, str]:
-    """Give the first GPU's name and the driver's version, or nothing."""
+    """Return the first GPU's name and the driver's version, or nothing."""
     if not shutil.which("nvidia-smi"):
         return "", ""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    name, _, driver = done.stdout.partition("\n")[0].rpartition(", ")
-    return ("", "") if done.returncode else (name, driver)
+    process = subprocess.run(command, capture_output=True, text=True)
+    name, _, driver = process.stdout.partition("\n")[0].rpartition(", ")
+    return ("", "") if process.returncode else (name, driver)

@@ -4,6 +4,6 @@ import pyarrow as pa
 
 
 def release_unused() -> None:
-    """Call it after a long listing, which leaves much behind in Arrow's heap and in malloc's."""
+    """Shrink Arrow's and malloc's heaps, which stay large after a long listing of files."""
     pa.default_memory_pool().release_unused()
     pa.system_memory_pool().release_unused()

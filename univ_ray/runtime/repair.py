@@ -4,18 +4,19 @@ from collections.abc import Iterator, Sequence
 
 from univ_ray.errors import some
 from univ_ray.runtime.checksums import MARKER
-from univ_ray.runtime.locks import in_turn
-from univ_ray.runtime.stages import Stage, damage_in, finished_in
+from univ_ray.runtime.locks import wait_for_lock
+from univ_ray.runtime.stages import Stage, find_damaged_files, read_markers
 from univ_ray.runtime.training import TrainingStage
 
 
 def discard_damaged(stages: Sequence[Stage], checked: set[str]) -> Iterator[str]:
     """Discard the damaged stages, so that they run again, and yield a note on each.
 
-    `stages` is in the order that `with_needs` gives. `checked` holds the keys that need no look,
-    and gains the others.
+    `stages` must be in dependency order. The keys in `checked` are skipped, and the
+    others are added to it.
     """
     while True:
+        # A bulky stage is slow to check, so it is checked only if a pending stage will read it.
         read = {need.key for stage in stages if not stage.done for need in stage.needs}
         for view in (stage for stage in reversed(stages) if stage.is_view):
             read |= {need.key for need in view.needs if view.key in read}
@@ -24,38 +25,38 @@ def discard_damaged(stages: Sequence[Stage], checked: set[str]) -> Iterator[str]
             return
         for stage in unchecked:
             checked.add(stage.key)
-            if not (stage.done and damage_in(stage.folder)):
+            if not (stage.done and find_damaged_files(stage.folder)):
                 continue
-            files = _discard_in_turn(stage)
+            files = _discard_under_lock(stage)
             for other in stages:
                 other.reread()
             if files:
                 yield f"{stage.kind} {stage.label} is damaged ({some(files, 3)}), so it runs again"
 
 
-def _discard_in_turn(stage: Stage) -> list[str]:
-    """Discard it and list its damaged files, unless another job has run it again meanwhile."""
-    with in_turn(stage.store, stage.key, lambda: None):
-        if files := damage_in(stage.folder):
+def _discard_under_lock(stage: Stage) -> list[str]:
+    """Discard a stage and list its damaged files, unless another job has just repaired it."""
+    with wait_for_lock(stage.store, stage.key, lambda: None):
+        if files := find_damaged_files(stage.folder):
             if isinstance(stage, TrainingStage):
-                _discard_what_follows(stage)
+                _discard_dependants(stage)
             stage.discard()
     return files
 
 
-def _discard_what_follows(training: TrainingStage) -> None:
-    """A training may end with other weights this time."""
+def _discard_dependants(training: TrainingStage) -> None:
+    """Discard what was computed from a training, which may end with other weights this time."""
     store = training.store
     kinds = (store / info.base_name for info in store.entries() if not info.is_file)
-    markers = {folder: marker for kind in kinds for folder, marker in finished_in(kind).items()}
+    markers = {folder: marker for kind in kinds for folder, marker in read_markers(kind).items()}
     stale = {training.key}
-    while following := [
+    while dependants := [
         folder
         for folder, marker in markers.items()
         if folder.name not in stale and not stale.isdisjoint(marker["needs"])
         if marker["kind"] not in training.outlived_by
     ]:
-        for folder in following:
+        for folder in dependants:
             stale.add(folder.name)
             (folder / MARKER).remove()
             folder.remove_dir()

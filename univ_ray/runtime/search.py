@@ -4,15 +4,15 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+from univ_ray.errors import InputError, OutOfTime, StageError
 from univ_ray.runtime import idle
-from univ_ray.runtime.groups import close_groups
-from univ_ray.runtime.leases import Leases
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.session import configure_data
-from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.runtime.stages import Stage, in_dependency_order
 
 Runner = Callable[[Sequence[Stage]], None]
 # Given a trial's settings and a way to run stages, it yields its gain so far after each round.
@@ -20,7 +20,7 @@ Objective = Callable[[dict[str, Any], Runner], Iterator[float]]
 
 _RANDOM_TRIALS = 6  # before Optuna's model takes over
 _ENVIRONMENT = {
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C ends the job, as in any other.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C ends a search as it ends any job.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
     "RAY_AIR_NEW_OUTPUT": "0",  # Even when silent, the new one points users to Tune's own folder.
@@ -30,6 +30,8 @@ _ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Range:
+    """The values that a search may give a setting."""
+
     ends: tuple[Any, ...]  # the lowest and the highest value, or every choice
     scale: str  # "linear", "log" or "choice"
 
@@ -38,21 +40,35 @@ class Range:
 
         if self.scale == "choice":
             return distributions.CategoricalDistribution(self.ends)
-        whole = isinstance(self.ends[0], int)
-        kind = distributions.IntDistribution if whole else distributions.FloatDistribution
+        is_integer = isinstance(self.ends[0], int)
+        kind = distributions.IntDistribution if is_integer else distributions.FloatDistribution
         return kind(self.ends[0], self.ends[1], log=self.scale == "log")
 
 
 @dataclass
 class Trial:
+    """The settings that a trial had, and its gain after each round or its error."""
+
     values: dict[str, Any]
     gains: list[float] = field(default_factory=list)
     error: str = ""
 
 
+@dataclass(frozen=True)
+class _Search:
+    """The trials that remain to be run, and what their sampler starts from."""
+
+    objective: Objective
+    distributions: dict[str, Any]  # Optuna's, by setting
+    sampler: Any
+    scored: Sequence[Trial]  # the earlier trials that did not fail
+    count: int
+    ended: Callable[[Trial], None]
+
+
 @dataclass
 class _Listener:
-    """Keeps the caller's function out of the copy that Tune pickles of its callbacks."""
+    """Holds the caller's function and pickles as nothing, since Tune pickles its callbacks."""
 
     ended: Callable[[Trial], None]
 
@@ -72,26 +88,61 @@ def search(
     stop_early: bool,
     seed: int,
 ) -> None:
-    """Run the trials that `earlier` leaves, a lane each. `ended` is called in this thread.
+    """Run trials, each in a slot, until there are `trials` with the `earlier` ones.
 
-    Tune's own state is thrown away: restoring it would unpickle files from the output folder.
+    `ended` is called in this thread after each. An in-process plan runs the trials one after
+    another, without Ray and without early stopping.
     """
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
     import optuna
-    from ray import tune, util
-    from ray.tune.schedulers import ASHAScheduler
-    from ray.tune.search.optuna import OptunaSearch
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed + len(earlier))
     distributions = {name: values.distribution() for name, values in space.items()}
-    searcher = OptunaSearch(distributions, "gain", "max", sampler=sampler)
-    for trial in earlier:
-        if trial.gains:
-            searcher.add_evaluated_point(trial.values, trial.gains[-1])
+    scored = [trial for trial in earlier if trial.gains]
+    remaining = _Search(objective, distributions, sampler, scored, trials - len(earlier), ended)
+    if plan.in_process:
+        _search_in_process(remaining, plan)
+    else:
+        _search_on_ray(remaining, plan, asha_rounds=rounds if stop_early else None)
 
-    listener = _Listener(ended)
+
+def _search_in_process(search: _Search, plan: Plan) -> None:
+    import optuna
+
+    study = optuna.create_study(sampler=search.sampler, direction="maximize")
+    for trial in search.scored:
+        study.add_trial(
+            optuna.create_trial(
+                params=trial.values, distributions=search.distributions, value=trial.gains[-1]
+            )
+        )
+    for _ in range(search.count):
+        suggestion = study.ask(search.distributions)
+        trial = Trial(dict(suggestion.params))
+        try:
+            trial.gains = list(search.objective(trial.values, partial(_run_trial_stages, plan)))
+        except OutOfTime:
+            raise
+        except (InputError, StageError) as error:
+            trial.error = str(error)
+            study.tell(suggestion, state=optuna.trial.TrialState.FAIL)
+        else:
+            study.tell(suggestion, trial.gains[-1])
+        search.ended(trial)
+
+
+def _search_on_ray(search: _Search, plan: Plan, asha_rounds: int | None) -> None:
+    """Run a `Tuner`, and discard its state: restoring that would unpickle the user's files."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from ray import tune, util
+    from ray.tune.schedulers import ASHAScheduler
+    from ray.tune.search.optuna import OptunaSearch
+
+    searcher = OptunaSearch(search.distributions, "gain", "max", sampler=search.sampler)
+    for trial in search.scored:
+        searcher.add_evaluated_point(trial.values, trial.gains[-1])
+    listener = _Listener(search.ended)
 
     class Recorder(tune.Callback):
         def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
@@ -105,41 +156,41 @@ def search(
 
     idle.release()
     run = tune.with_parameters(
-        _trial, objective=objective, plan=replace(plan, lanes=1, spare=0), leases=Leases()
+        _trial, objective=search.objective, plan=replace(plan, slots=1, spare=0)
     )
-    # A trial only waits for its stages. If it booked a CPU, they might never get one. It stays
+    # A trial only waits for its stages. If it reserved a CPU, they might never get one. It stays
     # on the driver's node, which has Tune's folder and is not preempted.
-    booking = tune.PlacementGroupFactory([{f"node:{util.get_node_ip_address()}": 0.001}])
-    asha = ASHAScheduler(metric="gain", mode="max", max_t=rounds, reduction_factor=2)
+    resources = tune.PlacementGroupFactory([{f"node:{util.get_node_ip_address()}": 0.001}])
+    asha = None
+    if asha_rounds:
+        asha = ASHAScheduler(metric="gain", mode="max", max_t=asha_rounds, reduction_factor=2)
     with tempfile.TemporaryDirectory() as scratch:
         tune.Tuner(
-            tune.with_resources(run, booking),
+            tune.with_resources(run, resources),
             tune_config=tune.TuneConfig(
                 search_alg=searcher,
-                scheduler=asha if stop_early else None,
-                num_samples=trials - len(earlier),
-                max_concurrent_trials=plan.lanes,
+                scheduler=asha,
+                num_samples=search.count,
+                max_concurrent_trials=plan.slots,
                 reuse_actors=True,
             ),
             run_config=tune.RunConfig("search", scratch, verbose=0, callbacks=[Recorder()]),
         ).fit()
 
 
-def _trial(values: dict[str, Any], objective: Objective, plan: Plan, leases: Leases) -> None:
+def _trial(values: dict[str, Any], objective: Objective, plan: Plan) -> None:
     from ray import tune
 
     configure_data()
-    leases = leases.for_another()
     gains = []
-
-    def run(stages: Sequence[Stage]) -> None:
-        try:
-            for _ in run_stages(with_needs(stages), plan, leases):
-                pass
-        finally:
-            leases.hold([], 0)
-            close_groups()  # Tune may kill this process at its next report, and leave them booked.
-
-    for gain in objective(values, run):
+    for gain in objective(values, partial(_run_trial_stages, plan)):
         gains.append(gain)
         tune.report({"gain": gain, "gains": list(gains)})
+
+
+def _run_trial_stages(plan: Plan, stages: Sequence[Stage]) -> None:
+    try:
+        for _ in run_stages(in_dependency_order(stages), plan):
+            pass
+    finally:
+        idle.release()  # Another trial may need their GPUs.

@@ -14,13 +14,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from univ_ray.runtime import cluster
-from univ_ray.runtime.groups import close_groups
-from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, make_plan, wishes
+from univ_ray.runtime import cluster, idle
+from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, autoscaler_requests, make_plan
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # A group's end waits for the next check.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # A report waits for the next check.
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
 }
 _LOCAL = {
@@ -51,7 +50,7 @@ _QUIET = {
 @contextlib.contextmanager
 def session(settings: ResourceSettings, demand: Demand = Demand()) -> Iterator[Plan]:  # noqa: B008
     """Connect to Ray, and plan for the demand."""
-    with connected(settings):
+    with connect(settings):
         if on_a_cluster():
             import ray
 
@@ -60,35 +59,36 @@ def session(settings: ResourceSettings, demand: Demand = Demand()) -> Iterator[P
         yield cluster.plan_on_cluster(demand, settings)
 
 
-def in_process(settings: ResourceSettings, gpu: bool) -> Plan | None:
+def plan_in_process(settings: ResourceSettings, gpu: bool) -> Plan | None:
     """Plan for small work in this process, unless the settings or the caller have chosen Ray."""
     ray = sys.modules.get("ray")
     has_ray = on_a_cluster() or (ray and ray.is_initialized())
     if has_ray or settings.ray or max(settings.workers or 1, settings.concurrent or 1) > 1:
         return None
     demand = Demand(gpu=gpu)
-    plan = make_plan([_own_node(settings, demand)], demand, settings)
-    return replace(plan, lanes=1, spare=0, in_process=True)
+    plan = make_plan([_local_node(settings, demand)], demand, settings)
+    return replace(plan, slots=1, spare=0, in_process=True)
 
 
-def intended(settings: ResourceSettings, demand: Demand) -> tuple[Plan, str]:
-    """Foresee the plan, and describe it. It starts no Ray and no node."""
+def preview_plan(settings: ResourceSettings, demand: Demand) -> tuple[Plan, str]:
+    """Return the plan that a job would get, and its description. It starts no Ray and no node."""
     if not on_a_cluster():
-        plan = make_plan([_own_node(settings, demand)], demand, settings)
+        plan = make_plan([_local_node(settings, demand)], demand, settings)
         return plan, f"on this machine, {plan}"
-    with connected(settings):
+    with connect(settings):
         if not cluster.may_grow():
             plan = cluster.plan_on_cluster(demand, settings)
             return plan, f"on the cluster, {plan}"
-        best, *others = wishes(demand, settings)
-        for plan in cluster.plan_at_hand(best, demand, settings):
-            if plan.capacity >= best.capacity:
-                return plan, f"on the cluster, {plan}"
-        return best, f"asked of the autoscaler, {best}" + "; or less, if it refuses" * bool(others)
+        best, *others = autoscaler_requests(demand, settings)
+        current = cluster.plan_on_current_nodes(best, demand, settings)
+        if current and current.capacity >= best.capacity:
+            return current, f"on the cluster, {current}"
+        caveat = "; or less, if it refuses" if others else ""
+        return best, f"asked of the autoscaler, {best}{caveat}"
 
 
 @contextlib.contextmanager
-def connected(settings: ResourceSettings) -> Iterator[None]:
+def connect(settings: ResourceSettings) -> Iterator[None]:
     """Join the cluster at RAY_ADDRESS, which `ray job submit` sets, or start a private Ray.
 
     A session that the caller has already opened is used, and left open.
@@ -104,10 +104,13 @@ def connected(settings: ResourceSettings) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            stack.callback(close_groups)
-            with _keeping_sigterm():
-                own = _own_ray(settings) if address == "local" else {}
-                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+            stack.callback(idle.release)
+            with _keep_sigterm_handler():
+                options = {}
+                if address == "local":
+                    _free_cached_gpu_memory()
+                    options = _private_ray_options(settings)
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
             logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
             for name in ("ray.data", "ray.train"):
                 for handler in logging.getLogger(name).handlers:
@@ -126,49 +129,61 @@ def _address() -> str:
     return os.environ.get("RAY_ADDRESS") or "local"
 
 
-def _own_node(settings: ResourceSettings, demand: Demand) -> dict[str, float]:
+def _local_node(settings: ResourceSettings, demand: Demand) -> dict[str, float]:
     import joblib  # Its count heeds a container's limit, as Ray's does.
 
-    gpus = _own_gpus() if demand.gpu and settings.gpu is not False else 0
+    gpus = _local_gpus() if demand.gpu and settings.gpu is not False else 0
     return {"CPU": settings.cpus or joblib.cpu_count(), "GPU": gpus}
 
 
-def _own_gpus() -> int:
-    """Count them as torch does. Ray would also count those that this torch cannot use."""
+def _local_gpus() -> int:
+    """Count the GPUs as torch does. Ray would also count those that this torch cannot use."""
     import torch
 
     return torch.cuda.device_count()
 
 
-def _own_ray(settings: ResourceSettings) -> dict[str, Any]:
+def _free_cached_gpu_memory() -> None:
+    """Leave to Ray's workers what earlier stages in this process have cached on a GPU."""
+    import torch
+
+    torch.cuda.empty_cache()
+
+
+def _private_ray_options(settings: ResourceSettings) -> dict[str, Any]:
+    import joblib
+
     store = settings.object_store_gb
+    # Ray would keep only as many idle processes as there are CPUs that no trainer has reserved.
+    idle_processes = {"num_workers_soft_limit": settings.cpus or joblib.cpu_count()}
     return {
         "num_cpus": settings.cpus,
-        "num_gpus": _own_gpus(),
+        "num_gpus": _local_gpus(),
         "object_store_memory": int(store * 2**30) if store else None,
         "include_dashboard": False,
-        "_system_config": dict(_QUIET),
+        "_system_config": _QUIET | idle_processes,
         "labels": {cluster.OWN_RAY_LABEL: "true"},
     }
 
 
 @contextlib.contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """Put the handler back that `ray.init` replaces with a native stack dump and an exit."""
+def _keep_sigterm_handler() -> Iterator[None]:
+    """Restore our SIGTERM handler. `ray.init` installs its own, which dumps the stack and exits."""
     handler = signal.getsignal(signal.SIGTERM)
-    came = False
+    was_terminated = False
     try:
         yield
     except SystemExit:
-        came = True
+        was_terminated = True
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
-    if came:
+    if was_terminated:
         signal.raise_signal(signal.SIGTERM)
 
 
 def configure_data() -> None:
+    """Make Ray Data in this process quiet, and keep its blocks in order."""
     import ray.data
 
     context = ray.data.DataContext.get_current()

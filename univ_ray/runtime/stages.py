@@ -5,32 +5,34 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter
 
-from univ_ray.keys import keyed
+from univ_ray.keys import key_values
 from univ_ray.runtime.checksums import MARKER, checksums, damaged_files
-from univ_ray.runtime.locks import in_turn
+from univ_ray.runtime.locks import try_lock, wait_for_lock
 from univ_ray.runtime.memory import release_unused
 from univ_ray.runtime.plan import Plan
 from univ_ray.storage import Location, digest
 
 R = TypeVar("R", covariant=True)
+BUSY_NOTE = "another job is running it"
 
 
 class Stage(Generic[R]):
     """A step of a job. `run` returns its result, which the marker keeps as JSON."""
 
-    kind: ClassVar[str]
+    kind: str
     # Part of the key. Raise it when the folder's files or the computation change.
     format: ClassVar[int] = 1
     # Whether `run` continues from what an interrupted attempt left in the folder.
     resumes: ClassVar[bool] = False
     # Whether it holds a whole data set, and so is checked only when another stage will read it.
     bulky: ClassVar[bool] = False
-    # Whether it stores nothing, and its readers read the stages that it needs.
-    is_view: ClassVar[bool] = False
+    # Whether it stores nothing, and computes its output from its needs' files when it is read.
+    is_view = False
     uses_gpu = False
     on_driver = False  # Whether it needs no Ray, and so runs before Ray starts.
 
@@ -54,7 +56,7 @@ class Stage(Generic[R]):
         self._identity: dict[str, Any] = {
             "kind": self.kind,
             "format": self.format,
-            "inputs": keyed(inputs),
+            "inputs": key_values(inputs),
             "needs": [stage.key for stage in needs],
         }
         self.key: str = digest(self._identity)
@@ -73,7 +75,7 @@ class Stage(Generic[R]):
     def result(self) -> R:
         if not self.done or self._marker is None:
             raise RuntimeError(f"{self.kind} {self.label} has not run")
-        return self._parsed(self._marker["result"])
+        return self._parse_result(self._marker["result"])
 
     @property
     def seconds(self) -> float:
@@ -82,7 +84,7 @@ class Stage(Generic[R]):
 
     @property
     def digest(self) -> str:
-        """A hash of its files, which tells one run of it from another."""
+        """A hash of its files, which differs if it has run again with another outcome."""
         return digest(self.done and self._marker and self._marker.get("files"))
 
     @property
@@ -100,8 +102,14 @@ class Stage(Generic[R]):
         """What to do when it runs out of GPU memory."""
         return "Use a GPU with more memory, or set resources.gpu=false."
 
+    def estimate_seconds(self, units: int, rate: float) -> float:
+        """Estimate its time on `units` cores or GPUs, each doing `rate` multiply-adds a second."""
+        if self.is_view:
+            return 0
+        return 2.0 if self.on_driver else 0.5
+
     def run(self, plan: Plan) -> R:
-        """Fill the folder, and return a summary. The annotation tells how to read that again."""
+        """Fill the folder, and return the result. Annotate its type, by which JSON is parsed."""
         raise NotImplementedError
 
     def refresh(self) -> None:
@@ -110,27 +118,37 @@ class Stage(Generic[R]):
     def tidy(self) -> None:
         """Remove what only an unfinished stage needs."""
 
-    def execute(self, plan: Plan) -> None:
-        """Run it, unless another job that shares the store has done so meanwhile."""
-        with in_turn(self.store, self.key, lambda: self.notes.append("another job is running it")):
-            if not self.done:
-                self._execute(plan)
+    def lock(self) -> AbstractContextManager[None]:
+        """Hold the stage against other jobs that share the store, or raise `Busy`."""
+        return try_lock(self.store, self.key)
 
-    def _execute(self, plan: Plan) -> None:
+    def execute(self, plan: Plan) -> None:
+        """Run it, unless another job that shares the store does. Then wait for that job."""
+        with wait_for_lock(self.store, self.key, lambda: self.notes.append(BUSY_NOTE)):
+            self.execute_locked(plan)
+
+    def execute_locked(self, plan: Plan) -> None:
+        """Run it and commit its result, unless it is done. The caller holds its lock."""
+        if self.done:
+            return
         if not self.resumes:
             self.folder.remove_dir()
         self.folder.mkdir()
         started = time.monotonic()
-        result = _result_type(type(self).run).dump_python(self.run(plan))
-        seconds = time.monotonic() - started
-        found = {"seconds": seconds, "result": result, "files": checksums(self.folder)}
-        (self.folder / MARKER).write_json(self._identity | found)
+        result = self.run(plan)
+        self.commit(result, time.monotonic() - started)
+
+    def commit(self, result: object, seconds: float) -> None:
+        """Write the marker, which makes the stage done."""
+        fields = _result_type(type(self).run).dump_python(result)
+        outcome = {"seconds": seconds, "result": fields, "files": checksums(self.folder)}
+        (self.folder / MARKER).write_json(self._identity | outcome)
         self.tidy()
         if self.bulky:
             release_unused()
 
     def folder_with(self, needs: Sequence[str]) -> Location:
-        """Give the folder that it would have if its needs had these keys."""
+        """Return the folder that it would have if its needs had these keys."""
         return self.folder.parent / digest(self._identity | {"needs": list(needs)})
 
     def discard(self) -> None:
@@ -139,11 +157,12 @@ class Stage(Generic[R]):
         self.reread()
 
     def reread(self) -> None:
-        """Forget what its marker said."""
+        """Drop the cached marker and result, so that they are read again."""
         self._marker = None
         vars(self).pop("result", None)
 
-    def _parsed(self, result: Any) -> R:
+    def _parse_result(self, result: Any) -> R:
+        """Convert a result from JSON to the type that `run` returns."""
         return _result_type(type(self).run).validate_python(result)
 
 
@@ -152,7 +171,7 @@ def _result_type(run: Callable[..., Any]) -> TypeAdapter[Any]:
     return TypeAdapter(get_type_hints(run)["return"])
 
 
-def with_needs(stages: Iterable[Stage]) -> list[Stage]:
+def in_dependency_order(stages: Iterable[Stage]) -> list[Stage]:
     """List the stages and all that they rest on, each once, and each after what it needs."""
     ordered: dict[str, Stage] = {}
 
@@ -167,13 +186,13 @@ def with_needs(stages: Iterable[Stage]) -> list[Stage]:
     return list(ordered.values())
 
 
-def finished_in(kind: Location) -> dict[Location, dict[str, Any]]:
+def read_markers(kind: Location) -> dict[Location, dict[str, Any]]:
     """Read the markers of all the finished stages in a store's folder for one kind."""
     folders = (kind / info.base_name for info in kind.entries() if not info.is_file)
-    return {folder: found for folder in folders if (found := (folder / MARKER).read_json())}
+    return {folder: marker for folder in folders if (marker := (folder / MARKER).read_json())}
 
 
-def damage_in(folder: Location) -> list[str]:
+def find_damaged_files(folder: Location) -> list[str]:
     """List a finished stage's damaged files."""
     marker = (folder / MARKER).read_json()
-    return damaged_files(folder, marker.get("files")) if marker else [MARKER]
+    return damaged_files(folder, marker["files"]) if marker else [MARKER]

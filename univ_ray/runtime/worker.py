@@ -1,16 +1,16 @@
-"""A training worker's view of its job: its rank and device, the curve, and the checkpoints."""
+"""The context that a training function gets: its rank and device, logging and checkpoints."""
 
 from __future__ import annotations
 
+import math
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from univ_ray.runtime.checksums import damaged_files
+from univ_ray.runtime import checkpoints
 from univ_ray.runtime.plan import ON_THE_DRIVER, Plan
 from univ_ray.storage import Location
 
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
     import torch
 
 PROGRESS_FILE = "progress.json"
-CHECKPOINTS = "checkpoints"
-_STATE_FILE = "state.safetensors"
 _PUBLISH_SECONDS = 2.0  # Google Cloud Storage takes one write a second to an object.
+# Ray Train takes one report at each health check, and a worker that reports more often waits.
+CHECKPOINT_GAP_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """How a training went."""
+    """A training's curve of metrics, and its timing."""
 
     curve: list[dict[str, float]] = field(default_factory=list)
     epochs: list[tuple[float, float]] = field(default_factory=list)  # when each began and ended
@@ -33,97 +33,98 @@ class History:
 
     @staticmethod
     def read(folder: Location) -> History:
-        return TypeAdapter(History).validate_python((folder / PROGRESS_FILE).read_json() or {})
+        """Read what a stage's first worker has published so far."""
+        return _HISTORY.validate_python((folder / PROGRESS_FILE).read_json() or {})
+
+
+_HISTORY = TypeAdapter(History)
 
 
 @dataclass(eq=False)
 class Worker:
-    """One worker alone, with no checkpoints."""
+    """The argument of a training function. Only its subclasses store checkpoints."""
 
     folder: Location
     device: torch.device
     rank: int = 0
     size: int = 1
     check_time: Callable[[], None] = ON_THE_DRIVER.check_time
+    last_checkpoint: Location | None = None  # from which it resumes
 
     def __post_init__(self) -> None:
         self.history = History(workers=self.size)
-        self._published = 0.0
+        self._published_at = self._saved_at = -math.inf
 
     def log(self, **point: float) -> None:
+        """Add a point to the curve, which the driver shows and passes on to MLflow."""
         self.check_time()
         self.history.curve.append(point)
-        if time.monotonic() - self._published > _PUBLISH_SECONDS:
+        if time.monotonic() - self._published_at > _PUBLISH_SECONDS:
             self.publish()
 
-    def publish(self, result: Any = None) -> None:
-        """Leave the history, and at the end the work's result, for the driver to read."""
+    def publish(self, result: Any = None) -> dict[str, Any]:
+        """Write the history, and at the end the work's result, for the driver. Return both."""
+        values = asdict(self.history) | (asdict(result) if result else {})
         if self.rank == 0:
-            values = asdict(self.history) | (asdict(result) if result else {})
             (self.folder / PROGRESS_FILE).write_json(values)
-            self._published = time.monotonic()
+            self._published_at = time.monotonic()
+        return values
 
     def resume(self) -> bytes | None:
         """Return the state in the last checkpoint, if there is one, and take up its history."""
-        return None
-
-    def checkpoint(self, state: Callable[[], bytes]) -> None:
-        """Keep the first worker's state. All workers call it together."""
-
-
-Work = Callable[[Worker], Any]  # On the first worker, it returns a dataclass.
-
-
-class _GroupWorker(Worker):
-    """Keeps checkpoints in its stage's folder. Ray Train's would belong to the whole group."""
-
-    def resume(self) -> bytes | None:
-        if not (checkpoint := last_checkpoint(self.folder)):
+        if not self.last_checkpoint:
             return None
-        self.history = replace(History.read(checkpoint), workers=self.size)
-        return (checkpoint / _STATE_FILE).read_bytes()
+        state, history = checkpoints.read_checkpoint(self.last_checkpoint)
+        self.history = replace(_HISTORY.validate_python(history), workers=self.size)
+        return state
 
     def checkpoint(self, state: Callable[[], bytes]) -> None:
-        if self.rank == 0:
-            older = _checkpoints(self.folder)
-            new = self.folder / CHECKPOINTS / uuid.uuid4().hex
-            new.mkdir()
-            (new / _STATE_FILE).write_bytes(state())
-            (new / PROGRESS_FILE).write_json(asdict(self.history))
-            for checkpoint in older:
-                checkpoint.remove_dir()
+        """Save the first worker's state, unless it was saved within the last second.
+
+        All workers call it together.
+        """
+        if self._broadcast(time.monotonic() - self._saved_at >= CHECKPOINT_GAP_SECONDS):
+            self._save(state)
+            self._saved_at = time.monotonic()
+
+    def _broadcast(self, decision: bool) -> bool:
+        """Return the first worker's decision."""
+        return decision
+
+    def _save(self, state: Callable[[], bytes]) -> None:
+        pass
 
 
-def last_checkpoint(folder: Location) -> Location | None:
-    """Find the furthest checkpoint of a stage that a kill did not cut short."""
-    whole = [
-        one
-        for one in _checkpoints(folder)
-        if History.read(one).curve and (one / _STATE_FILE).exists() and not damaged_files(one, None)
-    ]
-    return max(whole, key=lambda one: len(History.read(one).curve), default=None)
+Work = Callable[[Worker], Any]  # A training function. On rank 0 it returns a dataclass.
 
 
-def _checkpoints(folder: Location) -> list[Location]:
-    home = folder / CHECKPOINTS
-    return [home / info.base_name for info in home.entries() if not info.is_file]
+@dataclass(eq=False, kw_only=True)
+class _LoneWorker(Worker):
+    """The only worker of a training that runs without Ray Train."""
+
+    run: Location
+    key: str
+
+    def _save(self, state: Callable[[], bytes]) -> None:
+        checkpoints.save_checkpoint(self.run, self.key, state(), asdict(self.history))
 
 
-def work_alone(work: Work, plan: Plan, folder: Location) -> None:
+def train_alone(
+    work: Work, plan: Plan, store: Location, key: str, folder: Location
+) -> dict[str, Any]:
+    """Run a stage's work in this process, from its last checkpoint. Return the result's fields."""
     import torch
 
-    worker = Worker(folder, torch.device(plan.device), check_time=plan.check_time)
-    worker.publish(work(worker))
-
-
-def work_in_group(work: Work, plan: Plan, folder: Location) -> None:
-    import ray.train.torch
-    import torch
-
-    rank = ray.train.get_context().get_world_rank()
-    torch.set_num_threads(plan.threads)
-    device = ray.train.torch.get_device() if plan.gpu else torch.device("cpu")
-    worker = _GroupWorker(folder, device, rank, plan.workers, plan.check_time)
-    torch.backends.cudnn.benchmark = True
-    worker.publish(work(worker))
-    torch.backends.cudnn.benchmark = False  # Extraction, which may follow, has too few batches.
+    run = checkpoints.open_run(store, folder.parent.name)
+    try:
+        worker = _LoneWorker(
+            folder,
+            torch.device(plan.device),
+            check_time=plan.check_time,
+            last_checkpoint=checkpoints.last_checkpoint(store, key),
+            run=run,
+            key=key,
+        )
+        return worker.publish(work(worker))
+    finally:
+        checkpoints.close_run(run)

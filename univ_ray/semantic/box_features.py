@@ -1,7 +1,6 @@
 """Features of the boxes that a user supplies."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -68,21 +67,21 @@ def _write_box_features(
 
     extractor = Extractor(network, device, precision)
     (view,) = extractor.model.views
-    view = replace(view, resize=view.size, squash=True)  # All of a box, whatever its shape.
+    view = view.uncropped()  # All of a box, whatever its shape.
     assert isinstance(shards.codec, Codec)
-    read = partial(decode, pixel_max=shards.codec.view.pixel_max)
+    read = partial(decode, scale=shards.codec.view.pixel_scale)
     for piece in shards.pieces:
         rows, _ = shards.read(piece)
         originals = table.take(pc.index_in(rows["id"], table["id"]))
         features = np.full((len(rows), regions, extractor.model.width), np.nan, np.float32)
         for row, name in enumerate(rows["id"].to_pylist()):
             _, (image,), _ = read_images(root, originals.slice(row, 1), read)
-            own = [image]
+            crops = [image]
             for box in boxes.get(name, ()):
                 inside = np.clip(box, 0, image.size * 2).round()
                 if (inside[2:] <= inside[:2]).any():
                     raise InputError(f"{name}: its box {box} lies outside its {image.size} pixels.")
-                own.append(image.crop(tuple(inside)))
-            features[row, : len(own)] = extractor.of_pixels(np.stack(list(map(view.cut, own))))
+                crops.append(image.crop(tuple(inside)))
+            features[row, : len(crops)] = extractor.of_pixels(np.stack(list(map(view.cut, crops))))
         flat = VectorCodec.encode(features.reshape(len(rows), -1))
         write_shard(out / piece.file, rows.append_column("features", flat))

@@ -1,4 +1,4 @@
-"""The concepts that a source can teach, and their levels as seen from a target's classes."""
+"""The concepts that a source can teach, and their levels relative to a target's classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,8 +34,8 @@ def concepts_of(classes: Sequence[str], hierarchy: Hierarchy | None) -> list[Con
             held.setdefault(above, set()).add(index)
     general = [
         node
-        for node, own in sorted(held.items())
-        if len(own) < len(classes) and all(held.get(child) != own for child in graph[node])
+        for node, below in sorted(held.items())
+        if len(below) < len(classes) and all(held.get(child) != below for child in graph[node])
     ]
     return [
         Concept(node, hierarchy.names.get(node, node), sorted(held[node]))
@@ -53,14 +53,15 @@ def levels_of(nodes: Sequence[str], hierarchy: Hierarchy, places: Sequence[list[
     index = {node: number for number, node in enumerate(nodes)}
     above = {node: nx.ancestors(graph, node) for node in nodes if node in graph}
     matched = []
-    for own in places:
-        within = {node for node, up in above.items() if node in own or not up.isdisjoint(own)}
+    for place in places:
+        within = {node for node, up in above.items() if node in place or not up.isdisjoint(place)}
         matched.append(sorted(index[node] for node in within if within.isdisjoint(above[node])))
     basic = {nodes[number] for numbers in matched for number in numbers}
     general = {up for node in basic for up in above[node] if up in index} - basic
     descendants: dict[int, list[int]] = {index[node]: [] for node in sorted(general)}
     for node, up in above.items():
-        for one in up & general if node not in general else ():
-            descendants[index[one]].append(index[node])
+        if node not in general:
+            for ancestor in up & general:
+                descendants[index[ancestor]].append(index[node])
     named = dict.fromkeys(general, "superordinate") | dict.fromkeys(basic, "basic")
     return Levels([named.get(node, "subordinate") for node in nodes], descendants, matched)

@@ -21,9 +21,9 @@ def examples(
     pool = rng.permutation(len(listing))[:_POOL]
     chosen = []
     for classes in concepts:
-        own, unclear = (_rows_with(listing[name], classes) for name in ("labels", "ignored"))
-        positives = rng.permutation(own)[: settings.positives]
-        others = pool[~np.isin(pool, np.union1d(own, unclear))]
+        members, unclear = (_rows_with(listing[name], classes) for name in ("labels", "ignored"))
+        positives = rng.permutation(members)[: settings.positives]
+        others = pool[~np.isin(pool, np.union1d(members, unclear))]
         chosen.append((positives, others[: settings.negatives * max(1, len(positives))]))
     rows = np.unique(np.concatenate([part for pair in chosen for part in pair]))
     truth = np.full((len(rows), len(concepts)), -1, np.int8)
@@ -42,7 +42,7 @@ def fit_detectors(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Fit the detectors. Return their weights (concepts x features), biases and penalty."""
     count = truth.shape[1]
-    # One column would be taken for class labels.
+    # A lone column is doubled, since the probe would take it for class indices.
     probe = LinearProbe(lam, "logistic", device).fit(
         features, np.tile(truth, 1 + (count == 1)), groups=groups
     )

@@ -27,8 +27,8 @@ def _concepts(names: Sequence[str], levels: Levels, classes: Sequence[str]) -> S
         return Section("Concepts", text)
     counts = ", ".join(f"{n:,} are {level}" for level, n in Counter(levels.of_concepts).items())
     rows = [
-        (name, "; ".join(names[number].partition(",")[0] for number in own))
-        for name, own in zip(classes, levels.matched, strict=True)
+        (name, "; ".join(names[number].partition(",")[0] for number in basic))
+        for name, basic in zip(classes, levels.matched, strict=True)
     ]
     text += f" Seen from the targets' classes, {counts}."
     if unmatched := [name for name, concepts in rows if not concepts]:

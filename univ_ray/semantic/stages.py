@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from univ_ray.data.shards import Shards, VectorCodec, vector_codec, write_shard
 from univ_ray.errors import InputError
-from univ_ray.keys import keyed
+from univ_ray.keys import key_values
 from univ_ray.models.features import Features, FeatureStage
 from univ_ray.models.names import is_saved_model
 from univ_ray.models.spec import SignatureSpec, signature_of, weights_file
@@ -96,7 +96,7 @@ class Detectors(Stage):
         self.settings = settings
         self.seed = seed
         self.classes = [concept.classes for concept in concepts]
-        inputs = {"concepts": digest(self.classes), "seed": seed, **keyed(settings)}
+        inputs = {"concepts": digest(self.classes), "seed": seed, **key_values(settings)}
         label = f"for {concepts[0].name.partition(',')[0]} and {len(concepts) - 1} more"
         super().__init__(features.store, label, inputs, [features], 2 * len(features.data.samples))
 
@@ -113,7 +113,7 @@ class Detectors(Stage):
 
 class SignatureNetwork(Composed):
     def __init__(self, base: NetworkStage, bank: Sequence[Stage], spec: SignatureSpec) -> None:
-        super().__init__([base], "signature", spec.model_dump(mode="json"), bank)
+        super().__init__([base], "signature", spec.to_config(), bank)
         self.bank = bank
 
     def head(self) -> tuple[Mapping[str, Any] | None, dict[str, np.ndarray]]:
@@ -131,10 +131,11 @@ class Signatures(FeatureStage):
     ) -> None:
         self.features = features
         self.data = features.data
+        self.network = SignatureNetwork(features.network, bank, spec)
         self.bank = bank
         self.spec = spec
         label = f"{name} of {self.data.label}"
-        inputs = {"spec": digest(spec.model_dump(mode="json"))}
+        inputs = {"spec": digest(spec.to_config())}
         super().__init__(features.store, label, inputs, [features, *bank], self.data.size / 4)
 
     @property
@@ -174,9 +175,9 @@ def write_signatures(
         whole = upload(vectors, torch.device(device)).view(shape)
         encoded = []
         for batch in whole.split(signature.rows_at_once(vectors.shape[1] // width)):
-            found = signature(batch).cpu().numpy()
-            encoded.append(codec.encode(found))
-            kept += int(np.count_nonzero(found))
+            values = signature(batch).cpu().numpy()
+            encoded.append(codec.encode(values))
+            kept += int(np.count_nonzero(values))
         write_shard(out / piece.file, rows.append_column("features", pa.concat_arrays(encoded)))
         size += _stored_bytes(out / piece.file)
     return Stored(kept / features.rows, size / features.rows)
@@ -205,8 +206,8 @@ def _train_detectors(
     wanted = listing["row"].to_numpy()[chosen]
     read = map(shards.read, shards.pieces)
     features = np.concatenate([part[np.isin(rows["row"], wanted)] for rows, part in read])
-    own = None if groups is None else groups[wanted]
-    weights, biases, _ = fit_detectors(features, truth, settings.lam, device, own)
+    their_groups = None if groups is None else groups[wanted]
+    weights, biases, _ = fit_detectors(features, truth, settings.lam, device, their_groups)
     write_bank(out, weights, biases)
 
 

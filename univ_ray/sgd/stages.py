@@ -1,6 +1,5 @@
 """A linear classifier by SGD on shards of features, which need not fit in memory."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,25 +11,22 @@ from univ_ray.data.loader import Loader
 from univ_ray.data.resplit import Resplit
 from univ_ray.data.samples import truth_of
 from univ_ray.data.shards import Piece, Shards, VectorCodec, write_shard
-from univ_ray.evaluation.examination import Exam
 from univ_ray.evaluation.protocols import ProbeSettings
-from univ_ray.evaluation.stage import Vectors
-from univ_ray.evaluation.target import Scored
-from univ_ray.keys import keyed
+from univ_ray.evaluation.vectors import Vectors
+from univ_ray.keys import key_values
 from univ_ray.runtime.datasets import map_items
 from univ_ray.runtime.plan import Plan, ResourceSettings
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.training import TrainingStage
 from univ_ray.runtime.worker import History
-from univ_ray.sgd.exam import streamed_exam
 from univ_ray.storage import Location
 
 _CENTROIDS_FILE = "centroids.safetensors"
 _SHUFFLE_BYTES = 2**26
 _QUANTIZER_ROWS, _QUANTIZER_BYTES = 2**14, 2**28
 # Multiply-adds in an epoch below which a trainer takes longer to start than to train.
-_BRIEF = 10**11
+_BRIEF_MULTIPLY_ADDS = 10**11
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Codes:
 
 
 class Compress(Stage[Codes]):
-    """The training rows as product-quantiser codes, a byte for each `run` of dimensions."""
+    """Stores the training rows as product-quantiser codes: a byte for every `run` dimensions."""
 
     kind = "codes"
     bulky = True
@@ -67,15 +63,16 @@ class Compress(Stage[Codes]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Descended(Scored, History):
-    """A classifier's scores, and how its training went."""
+class SGDResult(History):
+    """How a classifier's training went."""
+
+    details: dict[str, float]  # the chosen step size and epochs
 
 
-class Descend(TrainingStage[Descended]):
-    """Trains and scores a classifier on streamed features, or on their codes."""
+class TrainSGD(TrainingStage[SGDResult]):
+    """Trains a classifier on streamed features, or on their codes."""
 
     kind = "descent"
-    classifies = True
 
     def __init__(
         self,
@@ -87,14 +84,14 @@ class Descend(TrainingStage[Descended]):
         resources: ResourceSettings,
     ) -> None:
         self.vectors = vectors
-        self.settings = settings
+        self.settings = settings = settings.for_target(vectors.data.samples)
         self.seed = seed
         self.resources = resources
         self.codes = Compress(vectors, pq) if pq else None
         self.epochs = settings.epochs
         data = vectors.data
         needs = [*vectors.needs, *filter(None, [self.codes])]
-        inputs = {**vectors.inputs, "seed": seed, **keyed(settings, settings.in_effect())}
+        inputs = {**vectors.inputs, "seed": seed, **key_values(settings, settings.in_effect())}
         inputs["workers"] = resources.workers  # Averaging their weights is another algorithm.
         super().__init__(data.store, f"{method} on {data.label}", inputs, needs, len(data.samples))
 
@@ -106,7 +103,7 @@ class Descend(TrainingStage[Descended]):
     def parameters(self) -> dict[str, Any]:
         return self.settings.in_effect() | {"pq": self.codes and self.codes.run_length}
 
-    def run(self, plan: Plan) -> Descended:
+    def run(self, plan: Plan) -> SGDResult:
         from univ_ray.linear.descent import default_batch_size
         from univ_ray.sgd.worker import train_classifier
 
@@ -119,25 +116,20 @@ class Descend(TrainingStage[Descended]):
         training = training.of("train")
         sizes = [shards.rows * shards.row_bytes for shards in (training, exact.of("val"))]
         room = self.resources.hold_gb * 2**30
-        held = sizes[0] <= room
+        in_memory = sizes[0] <= room
         cost = training.rows * exact.row_bytes // 4 * len(samples.classes)
-        brief = held and plan.workers == 1 and cost < _BRIEF
+        is_brief = in_memory and plan.workers == 1 and cost < _BRIEF_MULTIPLY_ADDS
 
-        label = partial(truth_of, classes=len(samples.classes), task=samples.task)
-        size = min(default_batch_size(training.rows), training.rows // plan.workers) * plan.workers
-        size = max(size, plan.workers)
-        loader = Loader(training, label, size, held, self.seed, _SHUFFLE_BYTES)
+        encode_labels = partial(truth_of, classes=len(samples.classes), task=samples.task)
+        per_worker = min(default_batch_size(training.rows), training.rows // plan.workers)
+        batch_size = max(1, per_worker) * plan.workers
+        loader = Loader(training, encode_labels, batch_size, in_memory, self.seed, _SHUFFLE_BYTES)
         scoring = replace(loader, shards=exact, held=sum(sizes) <= room, _held={})
         centroids = read_centroids(self.codes.folder) if self.codes else None
         data = list(samples.classes), samples.task, loader, scoring, centroids
-        work = partial(train_classifier, self.settings, *data, self.vectors.grouping())
-        fit = self.fit_briefly if brief else self.fit
+        work = partial(train_classifier, self.settings, *data)
+        fit = self.fit_briefly if is_brief else self.fit
         return fit(plan, work)
-
-    def exam(self) -> Callable[[str], Exam]:
-        data = self.vectors.data
-        target = self.vectors.for_scoring(), data.samples.task, data.groups
-        return partial(streamed_exam, *target, self.settings.metric, self.folder)
 
 
 def read_centroids(folder: Location) -> np.ndarray:

@@ -36,7 +36,10 @@ _TRAINING_REMEDY = (
 
 
 class DoctorSettings(Section):
+    """The settings of `univ-ray doctor`."""
+
     out: PathText | None = None
+    """A folder or bucket that every node must reach (`--out`)."""
     resources: ResourceSettings = ResourceSettings()
     tracking: TrackingSettings = TrackingSettings()
 
@@ -44,11 +47,11 @@ class DoctorSettings(Section):
 def doctor(settings: DoctorSettings) -> None:
     """Print each check's outcome, and raise a `StageError` if one failed."""
     failures = 0
-    for title, found in _run_checks(settings):
+    for title, outcomes in _run_checks(settings):
         say(title, "bold")
-        for one in found:
-            say(f"  {one.state:<8}{one.subject:<10}{one}")
-            failures += one.state == "FAILED"
+        for outcome in outcomes:
+            say(f"  {outcome.state:<8}{outcome.subject:<10}{outcome}")
+            failures += outcome.state == "FAILED"
     if failures:
         raise StageError(f"{failures} check(s) failed, so a job cannot run here as it is.")
     say("A job can run here.")
@@ -56,28 +59,30 @@ def doctor(settings: DoctorSettings) -> None:
 
 def _run_checks(settings: DoctorSettings) -> Iterator[tuple[str, list[Diagnosis]]]:
     with contextlib.ExitStack() as stack:
-        own = [_tracking(settings)]
+        on_driver = [_check_tracking(settings)]
         scratch = None
         try:
             scratch = stack.enter_context(_scratch(settings.out))
         except (OSError, InputError) as error:
             remedy = "Check --out, and this user's or role's right to write there."
-            own.append(Diagnosis.failed("storage", f"--out cannot be written ({error})", remedy))
+            on_driver.append(
+                Diagnosis.failed("storage", f"--out cannot be written ({error})", remedy)
+            )
         try:
             plan = stack.enter_context(session(settings.resources))
         except (OSError, InputError, RuntimeError, ValueError) as error:
-            remedy = "Check RAY_ADDRESS and `ray status`." * (not isinstance(error, InputError))
-            yield "The driver", [*own, Diagnosis.failed("Ray", cause_of(error), remedy)]
+            remedy = "" if isinstance(error, InputError) else "Check RAY_ADDRESS and `ray status`."
+            yield "The driver", [*on_driver, Diagnosis.failed("Ray", cause_of(error), remedy)]
             return
-        yield "The driver", [*own, Diagnosis("Ray", f"stages run {plan}")]
-        preflight.wait_for_a_lane(plan, say)
+        yield "The driver", [*on_driver, Diagnosis("Ray", f"stages run {plan}")]
+        preflight.wait_for_a_slot(plan, say)
         idle.release()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for checks in [_NodeChecks(nodes, plan.gpu, scratch) for nodes in _kinds_of_node()]:
             yield checks.title, checks.outcome(deadline)
 
 
-def _tracking(settings: DoctorSettings) -> Diagnosis:
+def _check_tracking(settings: DoctorSettings) -> Diagnosis:
     try:
         return Diagnosis("tracking", reach_server(settings.tracking))
     except InputError as error:
@@ -97,8 +102,9 @@ def _scratch(out: str | None) -> Iterator[Location]:
 def _kinds_of_node() -> list[list[dict[str, Any]]]:
     kinds: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for node in nodes_up():
-        has = node["Resources"]
-        kind = has.get("CPU"), has.get("GPU"), *(n for n in has if n.startswith("accelerator_type"))
+        resources = node["Resources"]
+        accelerators = (name for name in resources if name.startswith("accelerator_type"))
+        kind = resources.get("CPU"), resources.get("GPU"), *accelerators
         kinds.setdefault(kind, []).append(node)
     return list(kinds.values())
 
@@ -108,40 +114,44 @@ class _NodeChecks:
 
     def __init__(self, nodes: list[dict[str, Any]], gpu: bool, scratch: Location | None) -> None:
         self.cpus = int(nodes[0]["Resources"].get("CPU", 0))
-        self.gpus = min(self.cpus, int(nodes[0]["Resources"].get("GPU", 0))) * gpu
+        self.gpus = min(self.cpus, int(nodes[0]["Resources"].get("GPU", 0))) if gpu else 0
         self.title = f"{len(nodes)} node(s) with {self.cpus} CPU(s) and {self.gpus} GPU(s)"
         self.nodes = nodes[:_NODES_OF_A_KIND]
         self.scratch = scratch
-        self.found: list[Diagnosis] = []
+        self.outcomes: list[Diagnosis] = []
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
 
     def outcome(self, deadline: float) -> list[Diagnosis]:
         self.thread.join(max(0, deadline - time.monotonic()))
         if not self.thread.is_alive():
-            return self.found
-        found = f"no answer in {_PATIENCE_SECONDS} seconds"
+            return self.outcomes
+        problem = f"no answer in {_PATIENCE_SECONDS} seconds"
         remedy = f"Another job may hold the node: see `ray status`. {_TRAINING_REMEDY}"
-        return [*self.found, Diagnosis.failed("training", found, remedy)]
+        return [*self.outcomes, Diagnosis.failed("training", problem, remedy)]
 
     def _run(self) -> None:
         node = self.nodes[0]
-        of_gpu = diagnoses.gpu if self.gpus else diagnoses.unused_gpu
+        check_gpu = diagnoses.gpu if self.gpus else diagnoses.unused_gpu
         try:
-            asked = preflight.ask(node, self.scratch, more=[of_gpu], gpus=min(1, self.gpus))
-            answers = preflight.answer(node, asked)
-            self.found = [one for one in answers if self.scratch or one.subject != "storage"]
-            if self.cpus and self.scratch and all(one.state != "FAILED" for one in answers):
-                self.found.append(self._train(self.scratch))
+            pending = preflight.start_diagnoses(
+                node, self.scratch, more=[check_gpu], gpus=min(1, self.gpus)
+            )
+            results = preflight.await_diagnoses(node, pending)
+            self.outcomes = [
+                result for result in results if self.scratch or result.subject != "storage"
+            ]
+            if self.cpus and self.scratch and all(result.state != "FAILED" for result in results):
+                self.outcomes.append(self._train(self.scratch))
         except Exception as error:
-            self.found.append(Diagnosis.failed("training", cause_of(error), _TRAINING_REMEDY))
+            self.outcomes.append(Diagnosis.failed("training", cause_of(error), _TRAINING_REMEDY))
 
     def _train(self, scratch: Location) -> Diagnosis:
         stage = _TestStep(scratch, "doctor", {"node": self.nodes[0]["NodeID"]})
-        stage.placement = preflight.on_nodes(self.nodes)
+        stage.label_selector = preflight.on_nodes(self.nodes)
         workers = self.gpus * len(self.nodes) or 1
         stage.execute(Plan(1, workers, threads=1, gpu=bool(self.gpus)))
-        shared = f", and an all-reduce among {workers} GPUs" * (workers > 1)
+        shared = f", and an all-reduce among {workers} GPUs" if workers > 1 else ""
         return Diagnosis("training", f"a step in {stage.result.precision}{shared}")
 
 
@@ -151,10 +161,10 @@ class _StepResult(History):
 
 
 class _TestStep(TrainingStage[_StepResult]):
-    """One training step and a checkpoint, by the way that every network takes."""
+    """One training step and a checkpoint, under Ray Train as for any network."""
 
     kind = "doctor"
-    attempts = 1
+    max_failures = 0
 
     def run(self, plan: Plan) -> _StepResult:
         return self.fit(plan, _train_one_step)
@@ -163,9 +173,9 @@ class _TestStep(TrainingStage[_StepResult]):
 def _train_one_step(worker: Worker) -> _StepResult:
     from univ_ray.models.devices import has_bf16
     from univ_ray.models.network import Network
+    from univ_ray.training.image_trainer import ImageTrainer
     from univ_ray.training.losses import Task
-    from univ_ray.training.parallel import gathered
-    from univ_ray.training.trainer import ImageTrainer
+    from univ_ray.training.parallel import all_gather
 
     network = Network(NetworkSpec(backbone="small", view=View(32, 32), neck=16))
     trainer = ImageTrainer(network, Task([2], 0), TrainSettings(), 1, worker.device)
@@ -176,7 +186,7 @@ def _train_one_step(worker: Worker) -> _StepResult:
     worker.log(epoch=1, loss=loss)
     worker.checkpoint(trainer.checkpoint)
     total = sum(weight.double().sum().item() for weight in network.parameters())
-    if len(set(gathered(total))) > 1:
+    if len(set(all_gather(total))) > 1:
         raise StageError("the workers' weights differ after an all-reduce")
     automatic = "bf16" if has_bf16(worker.device) else "fp32"
     return _StepResult(precision=automatic if trainer.precision == "auto" else trainer.precision)

@@ -1,13 +1,12 @@
 """Showing what a data set holds, and what is wrong with it."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.settings import DataSettings
 from univ_ray.data.survey import contact_sheet, survey
-from univ_ray.storage import replacing
+from univ_ray.jobs.outputs import Inputs, OutputFile
 from univ_ray.terminal import print_table, say
 
 _LISTED = 40
@@ -19,35 +18,40 @@ _COPIES = {
 
 
 def inspect(
-    path: str, settings: DataSettings, as_json: bool = False, sheet: Path | None = None
+    path: str, settings: DataSettings, as_json: bool = False, sheet: str | None = None
 ) -> None:
+    """Print a data set's counts, unreadable files and copies. `sheet` names a contact sheet."""
+    output = OutputFile(sheet, Inputs([path], settings.corrections), "--sheet") if sheet else None
     catalogue = Catalogue(settings=settings)
     samples = catalogue.listing(path)
-    if sheet:
-        with replacing(sheet) as partial:
+    if output:
+        with output.writing() as partial:
             contact_sheet(samples).save(partial, "PNG")
-    found = {"reading": catalogue.sentences[0], **survey(samples, catalogue)}
+    summary = {"reading": catalogue.sentences[0], **survey(samples, catalogue)}
     if as_json:
-        print(json.dumps(found, indent=1))
+        print(json.dumps(summary, indent=1))
         return
 
-    say(found["reading"])
-    say(f"{found['images']:,} readable images, {len(found['classes']):,} classes, {found['task']}")
-    for note in (*found["notes"], *found["warnings"]):
+    say(summary["reading"])
+    classes = f"{len(summary['classes']):,} classes"
+    say(f"{summary['images']:,} readable images, {classes}, {summary['task']}")
+    for note in (*summary["notes"], *summary["warnings"]):
         say(note)
-    splits = found["splits"]
-    counts = [[name, *(row.get(s, 0) for s in splits)] for name, row in found["counts"].items()]
-    _list(["class", *splits], [["all images", *splits.values()], *counts])
-    say(f"{len(found['skipped']):,} files skipped")
-    _list(["path", "reason"], [list(one.values()) for one in found["skipped"]], text_columns=2)
+    splits = summary["splits"]
+    counts = [[name, *(row.get(s, 0) for s in splits)] for name, row in summary["counts"].items()]
+    _print_rows(["class", *splits], [["all images", *splits.values()], *counts])
+    say(f"{len(summary['skipped']):,} files skipped")
+    _print_rows(
+        ["path", "reason"], [list(row.values()) for row in summary["skipped"]], text_columns=2
+    )
     for kind, where in _COPIES.items():
-        say(f"{len(found[kind]):,} images appear {where}")
-        sets = ([f"{one['path']} ({one['split']})" for one in same] for same in found[kind])
-        _list(["copies"], [[" = ".join(same)] for same in sets])
+        say(f"{len(summary[kind]):,} images appear {where}")
+        sets = ([f"{copy['path']} ({copy['split']})" for copy in same] for same in summary[kind])
+        _print_rows(["copies"], [[" = ".join(same)] for same in sets])
     say(f"Contact sheet: {sheet}" if sheet else "For a contact sheet, add --sheet sheet.png")
 
 
-def _list(header: list[str], rows: list[list[Any]], text_columns: int = 1) -> None:
+def _print_rows(header: list[str], rows: list[list[Any]], text_columns: int = 1) -> None:
     if rows:
         print_table(header, rows[:_LISTED], text_columns)
     if len(rows) > _LISTED:

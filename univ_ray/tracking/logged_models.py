@@ -11,7 +11,10 @@ from univ_ray.tracking.store import Store
 
 
 def log_model(store: Store, run_id: str, name: str, model: Location, gives: int | str) -> str:
-    """Log the model, and return its id. It `gives` so many features, or a target's labels."""
+    """Log a saved model, and return its id.
+
+    `gives` is the number of its features or, to log a classifier, the name of a target.
+    """
     from mlflow.entities import LoggedModelOutput
 
     spec = ModelSpec.read(model)
@@ -35,12 +38,13 @@ def log_model(store: Store, run_id: str, name: str, model: Location, gives: int 
     with tempfile.TemporaryDirectory() as scratch:
         wrapped = Path(scratch, "model")
         mlflow_model.save(spec, outputs, wrapped)
-        own = store.own_folder(logged.artifact_location)
-        if own:
-            Location.of(wrapped).copy_to(own)
+        destination = store.artifact_folder(logged.artifact_location)
+        if destination:
+            Location.of(wrapped).copy_to(destination)
+        folder = (destination or Location.of(wrapped)) / mlflow_model.MODEL_FOLDER
         for file_name, file in files.items():
-            file.share_with((own or Location.of(wrapped)) / mlflow_model.MODEL_FOLDER / file_name)
-        if not own:
+            file.share_with(folder / file_name)
+        if not destination:
             client.log_model_artifacts(logged.model_id, str(wrapped))
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])

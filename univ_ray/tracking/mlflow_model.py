@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -64,6 +65,18 @@ def save(spec: ModelSpec, outputs: int | Classifier, path: Path) -> None:
     )
 
 
+def save_whole(classifier: ImageClassifier, path: Path) -> None:
+    """Write a classifier with its weights into an empty folder, for use outside any run."""
+    with tempfile.TemporaryDirectory() as scratch:
+        wrapped = Path(scratch, "model")
+        saved = Location.of(scratch) / "classifier"
+        classifier.save(saved.path)
+        save(ModelSpec.read(saved), classifier.probe, wrapped)
+        Location.of(wrapped).copy_to(Location.of(path))
+        for file in saved.children():
+            file.share_with(Location.of(path) / MODEL_FOLDER / file.name)
+
+
 def _files(model_input: pd.DataFrame) -> list[bytes]:
     """Read an `image` column of encoded files, which are in base64 over HTTP."""
     return [base64.b64decode(c) if isinstance(c, str) else c for c in model_input["image"]]
@@ -93,11 +106,11 @@ class _ClassifierModel:
         import pandas as pd
 
         unknown = bool((params or {}).get("unknown"))
-        labels, chances = self.classifier.outputs(_files(model_input), unknown)
+        labels, of_labels, probabilities = self.classifier.outputs(_files(model_input), unknown)
         columns = {
             "label": labels,
-            "probability": chances.max(1),
-            "probabilities": chances.tolist(),
+            "probability": of_labels,
+            "probabilities": probabilities.tolist(),
         }
         return pd.DataFrame(columns)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from univ_ray.errors import StageError
 from univ_ray.models.spec import ModelSpec
-from univ_ray.report.findings import Findings, MethodFacts
+from univ_ray.report.findings import MethodSummary, Results
 from univ_ray.storage import Location, digest
 from univ_ray.terminal import say
 from univ_ray.tracking.logged_models import log_model
@@ -20,6 +20,7 @@ from univ_ray.tracking.store import Store, TrackingSettings
 from univ_ray.versions import versions
 
 _KEY_TAG = "univ_ray.key"
+_RECOMMENDED_TAG = "univ_ray.recommended"
 _MAX_PARAMETER = 6000
 _MAX_NAME = 200
 _RETRY_SECONDS = 10
@@ -90,7 +91,7 @@ class Tracker:
             self._send()
 
     def log_findings(
-        self, findings: Findings, models: Mapping[str, Location], files: list[Location]
+        self, findings: Results, models: Mapping[str, Location], files: list[Location]
     ) -> None:
         if not self._complete:
             self._deliver(partial(self._send_findings, findings, models, files))
@@ -143,7 +144,7 @@ class Tracker:
                 self._last_logged[run_id, metric] = new[-1][2]
 
     def _send_findings(
-        self, findings: Findings, models: Mapping[str, Location], files: list[Location]
+        self, findings: Results, models: Mapping[str, Location], files: list[Location]
     ) -> None:
         aggregates = findings.table.universality()
         for method in findings.methods:
@@ -160,6 +161,8 @@ class Tracker:
             )
         ]
         self._log_metrics(self.run_id, overview)
+        if findings.recommendation:
+            self._client.set_tag(self.run_id, _RECOMMENDED_TAG, findings.recommendation.method)
         self._describe(self.run_id, f"{findings.headline}. See report.html under Artifacts.")
         with tempfile.TemporaryDirectory() as scratch:
             folder = Location.of(scratch)
@@ -170,13 +173,18 @@ class Tracker:
                 file = folder / f"pictures/{number:02}-{words}.{picture.kind}"
                 file.parent.mkdir()
                 file.write_bytes(picture.content)
-            if own := self._store.own_folder(self._client.get_run(self.run_id).info.artifact_uri):
-                folder.copy_to(own)
+            artifact_uri = self._client.get_run(self.run_id).info.artifact_uri
+            if destination := self._store.artifact_folder(artifact_uri):
+                folder.copy_to(destination)
             else:
                 self._client.log_artifacts(self.run_id, scratch)
 
     def _log_method(
-        self, method: MethodFacts, aggregates: dict[str, float], model: Location, best_on: list[str]
+        self,
+        method: MethodSummary,
+        aggregates: dict[str, float],
+        model: Location,
+        best_on: list[str],
     ) -> None:
         parameters = {"method": method.name, "networks": method.networks, "width": method.width}
         run_id = self._child(method.name, method.name, parameters)
@@ -214,8 +222,8 @@ class Tracker:
 
         client = self._client
         tags = tags | {_KEY_TAG: key, "mlflow.source.name": "univ-ray", "mlflow.source.type": "JOB"}
-        found = client.search_runs([self._store.experiment], f"tags.`{_KEY_TAG}` = '{key}'")
-        run = next(iter(found), None) or client.create_run(
+        earlier = client.search_runs([self._store.experiment], f"tags.`{_KEY_TAG}` = '{key}'")
+        run = next(iter(earlier), None) or client.create_run(
             self._store.experiment, tags=tags, run_name=name[:_MAX_NAME]
         )
         if run.info.status not in ("FINISHED", "RUNNING"):

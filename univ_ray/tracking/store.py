@@ -5,9 +5,11 @@ import logging
 import os
 import re
 import shlex
+import sqlite3
 import sys
 import tempfile
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +17,7 @@ from pydantic import Field, NonNegativeFloat
 
 from univ_ray.errors import InputError
 from univ_ray.settings import Section
-from univ_ray.storage import Location
+from univ_ray.storage import Location, user_cache
 
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -24,42 +26,53 @@ _ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }
+# These have rows even in a new database.
+_SEEDED_TABLES = {"alembic_version", "workspaces", "sqlite_sequence"}
 
 
 class TrackingSettings(Section):
     uri: str | None = None
+    """Any MLflow tracking URI. By default MLFLOW_TRACKING_URI, else OUT/mlflow.db. Never logged."""
     experiment: Annotated[str, Field(min_length=1, max_length=500)] = "univ-ray"
+    """The MLflow experiment."""
     wait_minutes: NonNegativeFloat = 10
+    """How long a finished job waits for a tracking server that is down."""
 
 
 class Store:
+    """An open MLflow store and its experiment. A bucket's database is used through a local copy."""
+
     def __init__(self, settings: TrackingSettings, out: Location) -> None:
         given = _given_uri(settings)
         self.out = out
         self.is_embedded = not given
-        self._kept = self._working = out / "mlflow.db"
+        self._stored = self._working = out / "mlflow.db"
         if out.scheme and not given:  # SQLite needs a disk.
             self._scratch = tempfile.TemporaryDirectory()
             self._working = Location.of(self._scratch.name) / "mlflow.db"
-            if self._kept.exists():
-                self._kept.copy_to(self._working)
-        escaped = self._working.path.replace("%", "%25").replace("?", "%3F")
-        self._uri = given or f"sqlite:///{escaped}"
+            if self._stored.exists():
+                self._stored.copy_to(self._working)
+        self._uri = given or _sqlite_uri(self._working)
+        if not given and (not self._working.exists() or _is_unused(self._working)):
+            # MLflow takes seconds to create one in place, and cannot open what a kill leaves.
+            (self._working.parent / "mlflow.db-journal").remove()
+            self._working.replace_with(_empty_database())
         with _connecting(self._uri) as self.client:
             self.experiment = self._open_experiment(settings.experiment)
 
     def describe(self, error: Exception) -> str:
-        return _described(self._uri, error)
+        return _describe_failure(self._uri, error)
 
     def keep(self) -> None:
         """Put the working copy of the database, if there is one, into the output folder."""
-        if self._working != self._kept:
-            self._working.copy_to(self._kept)
+        if self._working != self._stored:
+            self._working.copy_to(self._stored)
 
-    def own_folder(self, artifact_uri: str) -> Location | None:
-        """Locate artifacts that lie in the output folder, where they are written without MLflow.
+    def artifact_folder(self, artifact_uri: str) -> Location | None:
+        """Return the artifacts' folder if it lies in the output folder, or else None.
 
-        It would need a bucket's SDK, and would copy weights that can be linked.
+        We write there ourselves: MLflow would need a bucket's SDK, and would copy weights that can
+        be hard-linked.
         """
         prefix = f"{self.out}/" if self.out.scheme else f"{Path(self.out.path).as_uri()}/"
         inside = artifact_uri.startswith(prefix)
@@ -69,12 +82,14 @@ class Store:
         shown = _without_password(self._uri)
         if shown.startswith("http"):
             return f"{shown.rstrip('/')}/#/experiments/{self.experiment}/runs/{run_id}"
-        if self._working != self._kept:
-            return f"download {self._kept}, then: mlflow ui --backend-store-uri sqlite:///mlflow.db"
-        beside = Path(sys.executable).with_name("mlflow")
-        if beside.is_relative_to(Path.cwd()):
-            beside = beside.relative_to(Path.cwd())
-        command = str(beside) if beside.exists() else "mlflow"
+        if self._working != self._stored:
+            return (
+                f"download {self._stored}, then: mlflow ui --backend-store-uri sqlite:///mlflow.db"
+            )
+        executable = Path(sys.executable).with_name("mlflow")
+        if executable.is_relative_to(Path.cwd()):
+            executable = executable.relative_to(Path.cwd())
+        command = str(executable) if executable.exists() else "mlflow"
         return shlex.join([command, "ui", "--backend-store-uri", shown])
 
     def _open_experiment(self, name: str) -> str:
@@ -86,11 +101,11 @@ class Store:
 
         # A server keeps artifacts itself; a bare database would put them in ./mlruns.
         artifacts = self.out / "mlartifacts"
-        own = str(artifacts) if artifacts.scheme else Path(artifacts.path).as_uri()
+        location = str(artifacts) if artifacts.scheme else Path(artifacts.path).as_uri()
         try:
             return self.client.create_experiment(
                 name,
-                None if self._uri.startswith(("http", "databricks")) else own,
+                None if self._uri.startswith(("http", "databricks")) else location,
                 # Without this, the UI opens the experiment on its pages for language models.
                 tags={"mlflow.experimentKind": "custom_model_development"},
             )
@@ -107,6 +122,42 @@ def reach_server(settings: TrackingSettings) -> str:
     with _connecting(uri) as client:
         client.get_experiment_by_name(settings.experiment)
     return f"{_without_password(uri)} answers"
+
+
+def _sqlite_uri(file: Location) -> str:
+    return "sqlite:///" + file.path.replace("%", "%25").replace("?", "%3F")
+
+
+def _empty_database() -> bytes:
+    """Return a new MLflow database's bytes. It is made once, and kept in the user's cache."""
+    cached = Location.of(user_cache() / f"mlflow-{metadata.version('mlflow')}.db")
+    if cached.exists() and _is_unused(cached):
+        return cached.read_bytes()
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Location.of(scratch) / "mlflow.db"
+        with _connecting(_sqlite_uri(file)) as client:
+            client.search_experiments()
+        # The default experiment names this working directory. MLflow adds it again when missing.
+        with contextlib.closing(sqlite3.connect(file.path)) as database, database:
+            database.execute("DELETE FROM experiments")
+        content = file.read_bytes()
+    with contextlib.suppress(OSError, InputError):  # The cache only saves time.
+        cached.replace_with(content)
+    return content
+
+
+def _is_unused(file: Location) -> bool:
+    """Whether the file is an MLflow database with no records, or one that was only half created."""
+    try:
+        with contextlib.closing(sqlite3.connect(file.path)) as database:
+            listed = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+            tables = {name for (name,) in listed}
+            if tables and "experiments" not in tables:
+                return False
+            queries = (f'SELECT 1 FROM "{name}" LIMIT 1' for name in tables - _SEEDED_TABLES)
+            return not any(database.execute(query).fetchone() for query in queries)
+    except sqlite3.Error:
+        return False
 
 
 def _given_uri(settings: TrackingSettings) -> str | None:
@@ -126,11 +177,12 @@ def _connecting(uri: str) -> Iterator[Any]:
         yield MlflowClient(uri)
     except Exception as error:  # Database drivers raise their own types.
         raise InputError(
-            f"{_described(uri, error)}. Check tracking.uri, or leave it unset for a local store."
+            f"{_describe_failure(uri, error)}. "
+            "Check tracking.uri, or leave it unset for a local store."
         ) from None
 
 
-def _described(uri: str, error: Exception) -> str:
+def _describe_failure(uri: str, error: Exception) -> str:
     cause = _without_password(str(error).partition("\n")[0])[:300]
     return f"{_without_password(uri)}: MLflow cannot use it ({cause})"
 

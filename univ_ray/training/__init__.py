@@ -1,4 +1,1 @@
-"""The training loop, its losses, optimisers and augmentation, and the stage that runs it."""
-
-# Of a batch, for batch normalisation to go by one worker's own (Goyal et al., 2017).
-IMAGES_PER_WORKER = 32
+"""The training stage and its loop: the data, the losses, what is trainable, and the optimisers."""

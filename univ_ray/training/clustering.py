@@ -9,15 +9,15 @@ from univ_ray.data.loader import read_batches
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Batch, Shards
 from univ_ray.errors import InputError
-from univ_ray.models.features import Features, fused
+from univ_ray.models.features import Features, fuse_shards
 from univ_ray.neighbours import kmeans
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.training.problems import Problem, ProblemStage
 
 
-class SeenProblem(ProblemStage):
-    """A problem that is found in a trained network's features of the training images."""
+class FeatureProblem(ProblemStage):
+    """A problem that is found in a network's features of the training images."""
 
     def __init__(self, name: str, features: Features, **inputs: Any) -> None:
         super().__init__(features.store, name, {"name": name, **inputs}, [features])
@@ -26,10 +26,12 @@ class SeenProblem(ProblemStage):
 
     @property
     def shards(self) -> Shards:
-        return fused([self.features], normalize=True)
+        return fuse_shards([self.features], normalize=True)
 
 
-class ClusteredProblem(SeenProblem):
+class ClusteredProblem(FeatureProblem):
+    """Classes merged by k-means on their mean features."""
+
     def __init__(self, features: Features, clusters: int, seed: int) -> None:
         super().__init__("clustering", features, clusters=clusters, seed=seed)
         self.clusters = clusters
@@ -44,9 +46,9 @@ class ClusteredProblem(SeenProblem):
 def by_clustering(class_vectors: np.ndarray, clusters: int, seed: int) -> Problem:
     """Group by k-means on a vector for each class: its mean features, or its name's."""
     check_cluster_count(clusters, len(class_vectors))
-    every = {"max_points_per_centroid": len(class_vectors)}  # No class is to be sampled away.
-    found = kmeans(class_vectors, clusters, seed, niter=50, nredo=10, **every)
-    return Problem.from_keys([f"cluster {index}" for index in found[:, 0]])
+    use_all = {"max_points_per_centroid": len(class_vectors)}  # No class is to be sampled away.
+    assigned = kmeans(class_vectors, clusters, seed, niter=50, nredo=10, **use_all)
+    return Problem.from_keys([f"cluster {index}" for index in assigned[:, 0]])
 
 
 def class_means(batches: Iterable[Batch], start: np.ndarray) -> np.ndarray:
@@ -62,7 +64,7 @@ def class_means(batches: Iterable[Batch], start: np.ndarray) -> np.ndarray:
 
 
 def default_group_count(classes: int) -> int:
-    """Give a fifth of the classes: the thesis's best clustering put 483 into 100 groups."""
+    """Return a fifth of the classes: the thesis's best clustering put 483 into 100 groups."""
     return max(2, round(classes / 5))
 
 

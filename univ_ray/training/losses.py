@@ -1,9 +1,10 @@
-"""What a network is asked to learn. Labels have a column for each source problem."""
+"""What a network is asked to learn: the losses, and the heads whose outputs they read."""
 
+import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from univ_ray.models.network import Network
@@ -11,69 +12,134 @@ from univ_ray.training import variations
 from univ_ray.training.parallel import batch_moments
 from univ_ray.training.settings import VARIATIONS, Loss
 
-_LABEL_WEIGHT = 0.02
+_DISTILLATION_LABEL_WEIGHT = 0.02
+_INVERSE_TEMPERATURE = 10.0
 
 
 class Task:
-    """The sum of a softmax loss for each problem. The first problem's accuracy is reported."""
+    """The sum of each problem's cross-entropy: softmax, or sigmoid if it is multi-label.
+
+    `classes` and `multi_label` have an entry for each problem. Labels are as `LabelEncoder` gives
+    them, and a negative one is ignored. The first problem's accuracy is reported.
+    """
 
     def __init__(
-        self, classes: Sequence[int], smoothing: float, variation: str | None = None
+        self,
+        classes: Sequence[int],
+        smoothing: float,
+        variation: str | None = None,
+        multi_label: Sequence[bool] = (),
     ) -> None:
         self.poses = VARIATIONS[variation] if variation else 1
         self.classes = [self.poses * count for count in classes]
+        self.multi_label = list(multi_label) or [False] * len(classes)
         self.outputs = sum(self.classes)
         self.smoothing = smoothing
         self.variation = variation
 
-    def pose(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply the variation, as the last step of augmentation."""
+    @property
+    def chance_loss(self) -> float:
+        """About the loss of an untrained network."""
+        pairs = zip(self.classes, self.multi_label, strict=True)
+        return sum(count if multi_label else 1 + math.log(count) for count, multi_label in pairs)
+
+    def vary(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply the variation to images and their single labels, as the last augmentation."""
         if not self.variation:
             return inputs, labels
         inputs, poses = getattr(variations, self.variation)(inputs)
-        return inputs, self.poses * labels + poses[:, None]
+        return inputs, torch.where(labels < 0, labels, self.poses * labels + poses[:, None])
 
     def loss(self, outputs: Tensor, labels: Tensor, inputs: Tensor) -> Tensor:
-        pairs = zip(outputs.split(self.classes, dim=1), labels.T, strict=True)
-        losses = [functional.cross_entropy(*pair, label_smoothing=self.smoothing) for pair in pairs]
-        return torch.stack(losses).sum()
+        pairs = zip(self.classes, self.multi_label, strict=True)
+        columns = [count if multi_label else 1 for count, multi_label in pairs]
+        blocks = outputs.float().split(self.classes, 1), labels.split(columns, 1), self.multi_label
+        losses = [self._summed_loss(*problem) for problem in zip(*blocks, strict=True)]
+        return torch.stack(losses).sum() / len(labels)
 
-    def guess(self, outputs: Tensor) -> Tensor:
+    def predict(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.classes[0] : self.poses].argmax(1)
 
+    def _summed_loss(self, logits: Tensor, labels: Tensor, multi_label: bool) -> Tensor:
+        if multi_label:
+            return functional.binary_cross_entropy_with_logits(
+                logits, (labels == 1).float(), weight=(labels >= 0).float(), reduction="sum"
+            )
+        return functional.cross_entropy(
+            logits, labels[:, 0], ignore_index=-1, reduction="sum", label_smoothing=self.smoothing
+        )
 
-class MultiLabel(Task):
-    """One sigmoid layer over the labels of all the problems."""
+
+class JointSigmoid(Task):
+    """One sigmoid layer over the classes of all problems, which are single-label on one set."""
 
     def loss(self, outputs: Tensor, labels: Tensor, inputs: Tensor) -> Tensor:
-        truth = torch.cat(list(map(functional.one_hot, labels.T, self.classes)), dim=1)
+        y_true = torch.cat(list(map(functional.one_hot, labels.T, self.classes)), dim=1)
         # Each output starts at its prior, so that the first steps are not spent on saying no.
         odds = torch.cat([outputs.new_full([count], max(1, count - 1)) for count in self.classes])
         logits = outputs.float() - odds.float().log()
-        return functional.binary_cross_entropy_with_logits(logits, truth.float()) * self.outputs
+        return functional.binary_cross_entropy_with_logits(logits, y_true.float()) * self.outputs
 
 
 class Distillation(Task):
     """Beside the labels, a linear head for each teacher predicts its standardised features."""
 
     def __init__(
-        self, classes: Sequence[int], smoothing: float, teachers: Sequence[Network]
+        self,
+        classes: Sequence[int],
+        smoothing: float,
+        teachers: Sequence[Network],
+        multi_label: Sequence[bool] = (),
     ) -> None:
-        super().__init__(classes, smoothing)
+        super().__init__(classes, smoothing, multi_label=multi_label)
         self.teachers = teachers
         self.outputs += sum(teacher.width for teacher in self.teachers)
 
     def loss(self, outputs: Tensor, labels: Tensor, inputs: Tensor) -> Tensor:
-        own, *heads = outputs.split([sum(self.classes), *(t.width for t in self.teachers)], dim=1)
+        widths = [sum(self.classes), *(teacher.width for teacher in self.teachers)]
+        logits, *predictions = outputs.split(widths, dim=1)
         errors = []
-        for teacher, head in zip(self.teachers, heads, strict=True):
+        for teacher, predicted in zip(self.teachers, predictions, strict=True):
             with torch.no_grad():
                 features = teacher(inputs).float()
                 # By the batch's statistics. The floor keeps nearly dead units from becoming noise.
                 variance, mean = batch_moments(features, [0])
                 features = (features - mean) / (variance + 0.1 * variance.mean() + 1e-12).sqrt()
-            errors.append(functional.mse_loss(head.float(), features))
-        return torch.stack(errors).mean() + _LABEL_WEIGHT * super().loss(own, labels, inputs)
+            errors.append(functional.mse_loss(predicted.float(), features))
+        label_loss = super().loss(logits, labels, inputs)
+        return torch.stack(errors).mean() + _DISTILLATION_LABEL_WEIGHT * label_loss
 
 
-LOSSES: dict[Loss, type[Task]] = {"softmax": Task, "sigmoid": MultiLabel}
+LOSSES: dict[Loss, type[Task]] = {"softmax": Task, "sigmoid": JointSigmoid}
+
+
+class LinearHead(nn.Linear):
+    """A freshly initialised linear classifier."""
+
+    lr_multiplier = 1.0
+    is_bounded = False  # whether its outputs are, so that a high loss is no sign of divergence
+
+
+class CosineHead(nn.Module):
+    """Scores each class by the cosine to its prototype, which starts at its mean features.
+
+    A random head would first tear the pretrained features apart (Kumar et al., 2022).
+    """
+
+    lr_multiplier = 5.0
+    is_bounded = True
+    centre: Tensor
+    bias: Tensor
+
+    def __init__(self, task: Task, class_means: Tensor, centre: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.prototypes = nn.Parameter(functional.normalize(class_means - centre))
+        # Most answers of a multi-label problem are no, so a yes takes a cosine above a quarter.
+        multi_label = torch.tensor(task.multi_label).repeat_interleave(torch.tensor(task.classes))
+        self.register_buffer("bias", torch.where(multi_label, -_INVERSE_TEMPERATURE / 4, 0.0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        directions = functional.normalize(features.float() - self.centre)
+        scores = _INVERSE_TEMPERATURE * directions @ functional.normalize(self.prototypes).T
+        return scores.float() + self.bias

@@ -14,7 +14,7 @@ _WARMUP = 0.1
 
 
 def schedule(step: int, steps: int) -> float:
-    """Give the share of the peak learning rate: a linear rise, then a linear fall to zero."""
+    """Return the share of the peak learning rate: a linear rise, then a linear fall to zero."""
     return min((step + 1) / (_WARMUP * steps), (steps - step) / ((1 - _WARMUP) * steps), 1.0)
 
 
@@ -24,8 +24,9 @@ def build_optimizers(
     head: nn.Module,
     rate: float | None = None,
     decay: float | None = None,
+    head_multiplier: float = 1.0,
 ) -> list[torch.optim.Optimizer]:
-    """Build the optimisers. `body` pairs each module with its share of the learning rate.
+    """Build the optimisers. `body` pairs each module with its learning-rate multiplier.
 
     Each parameter group keeps its own rate as `peak_lr`.
     """
@@ -33,13 +34,17 @@ def build_optimizers(
     decay = _DEFAULTS[name][1] if decay is None else decay
     matrices: list[dict[str, Any]] = []
     others: list[dict[str, Any]] = []
-    for module, share in (*body, (head, 1.0)):
+    for module, multiplier in (*body, (head, head_multiplier)):
         for is_matrix in (True, False):
             trained = (p for p in module.parameters() if p.requires_grad)
             if params := [p for p in trained if (p.ndim > 1) == is_matrix]:
                 groups = matrices if is_matrix and module is not head else others
                 groups.append(
-                    {"params": params, "peak_lr": rate * share, "weight_decay": decay * is_matrix}
+                    {
+                        "params": params,
+                        "peak_lr": rate * multiplier,
+                        "weight_decay": decay if is_matrix else 0.0,
+                    }
                 )
 
     if name == "sgd":
@@ -77,13 +82,13 @@ class Muon(torch.optim.Optimizer):
                 update = weight.grad.lerp(state["average"], group["momentum"]).flatten(1)
                 gain = max(1, update.shape[0] / update.shape[1]) ** 0.5
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(orthogonalized(update).reshape(weight.shape), alpha=group["lr"] * gain)
+                weight.sub_(orthogonalize(update).reshape(weight.shape), alpha=group["lr"] * gain)
 
 
-def orthogonalized(matrix: torch.Tensor) -> torch.Tensor:
+def orthogonalize(matrix: torch.Tensor) -> torch.Tensor:
     """Take three Newton-Schulz steps, which push every singular value towards one."""
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
+        return orthogonalize(matrix.T).T
     matrix = matrix / (matrix.norm() + 1e-7)
     for _ in range(3):
         gram = matrix @ matrix.T

@@ -1,4 +1,4 @@
-"""What keeps a network's training the same on any number of workers."""
+"""Collective operations that make a training the same on any number of DDP workers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,19 +15,19 @@ def world_size() -> int:
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
-def gathered(own: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Collect every worker's value, by rank. All workers call it together."""
-    values = [own] * world_size()
+    values = [value] * world_size()
     if len(values) > 1:
-        distributed.all_gather_object(values, own)
+        distributed.all_gather_object(values, value)
     return values
 
 
 def share_buffers(model: torch.nn.Module) -> None:
     """Give every worker the first one's buffers. All workers call it together."""
     for buffer in model.buffers() if world_size() > 1 else ():
-        distributed.broadcast(own := buffer.contiguous(), 0)
-        buffer.copy_(own)
+        distributed.broadcast(shared := buffer.contiguous(), 0)
+        buffer.copy_(shared)
 
 
 def batch_moments(values: torch.Tensor, dims: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -79,8 +79,8 @@ def _batch_norm(
 
 class _MeanOverWorkers(torch.autograd.Function):
     @staticmethod
-    def forward(_: Any, own: torch.Tensor) -> torch.Tensor:
-        total = own.clone(memory_format=torch.contiguous_format)
+    def forward(_: Any, local: torch.Tensor) -> torch.Tensor:
+        total = local.clone(memory_format=torch.contiguous_format)
         distributed.all_reduce(total)
         return total / world_size()
 

@@ -27,22 +27,17 @@ class Problem:
 
     @classmethod
     def of_only(cls, classes: Sequence[str], kept: Sequence[int]) -> Problem:
-        index = {own: number for number, own in enumerate(sorted(kept))}
+        """Keep the classes with these indices, and leave the others out."""
+        index = {label: number for number, label in enumerate(sorted(kept))}
         group_of = [index.get(c, LEFT_OUT) for c in range(len(classes))]
         return cls(group_of, [classes[c] for c in index])
 
 
-@dataclass(frozen=True)
-class Labelling:
-    """One source problem's run of columns in a matrix of several problems' labels."""
-
-    classes: int
-    multi_label: bool = False
-
-
 class ProblemStage(Stage[Problem]):
+    """A stage whose result is a source problem."""
+
     kind = "problem"
 
     def labelling(self) -> tuple[np.ndarray, bool]:
-        """Give a table of labels, and whether it goes by an image's row and not its class."""
+        """Return a table of new labels, and whether its index is an image's row or its class."""
         return np.array(self.result.group_of), False

@@ -1,4 +1,4 @@
-"""The settings of a network's training."""
+"""The settings of a network's training, and the complete recipe that is made from them."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -9,23 +9,43 @@ from univ_ray.models.spec import NetworkSpec
 from univ_ray.settings import PathText, Precision, Section, Share
 
 Loss = Literal["softmax", "sigmoid"]  # the keys of `losses.LOSSES`
+TrainableLayers = Literal["all", "top"]  # the cases of `trainable.prepare_network`
 # The functions of `variations`, each with the number of labels that it makes of a class.
 VARIATIONS = {"turned": 4, "recoloured": 1, "zoomed": 1}
-_TOP_STEPS, _MOST_TOP_EPOCHS = 100, 8
+# Below this, batch normalisation needs the other workers' statistics too (Goyal et al., 2017).
+IMAGES_PER_WORKER = 32
+
+_MAX_BATCH = 256
+# The smallest default batch, and the steps that an epoch must have before the batch grows.
+_DEFAULT_BATCH: dict[TrainableLayers, tuple[int, int]] = {"all": (16, 32), "top": (32, 512)}
+_TOP_STEPS, _MAX_TOP_EPOCHS = 100, 8
 
 
 class TrainSettings(Section):
+    """How a whole network is trained."""
+
     backbone: PathText = "small"
+    """small, or a timm or torchvision name. A bare name is timm's if timm has it."""
     pretrained: bool = False
+    """Start from the backbone's published weights."""
     width: PositiveInt | None = None
+    """The width of one network's features. By default 512 for small, and else the backbone's."""
     epochs: PositiveInt = 10
+    """Epochs of the first phase."""
     batch_size: Annotated[int, Field(ge=2)] | None = None
+    """For all of a network's workers together. By default 1/32 of the source, from 16 to 256."""
     optimizer: Literal["muon", "adamw", "sgd"] | None = None
+    """muon, adamw or sgd. By default muon for small, and else adamw."""
     learning_rate: PositiveFloat | None = None
+    """The peak rate. By default 0.04 for muon, 0.001 for adamw and 0.1 for sgd."""
     weight_decay: NonNegativeFloat | None = None
+    """On matrices and kernels only. By default 0.1 for muon, 0.05 for adamw and 0.0005 for sgd."""
     label_smoothing: Share = 0.1
+    """The share of each label's probability that is spread over all classes."""
     flip: bool = True
+    """Mirror half of the training images."""
     precision: Literal[Precision, "fp16"] = "auto"
+    """fp32, bf16, fp16, or [auto](gpus.md#precision-and-memory)."""
     always_keyed = (
         "backbone pretrained width epochs batch_size optimizer learning_rate weight_decay "
         "label_smoothing flip precision"
@@ -33,34 +53,65 @@ class TrainSettings(Section):
 
 
 class TopSettings(Section):
-    """How the top of a pretrained network is tuned."""
+    """Partial fine-tuning: how the top blocks of a pretrained network are trained."""
 
     share: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """The share of the network's multiply-adds that lies in the fine-tuned blocks."""
     epochs: PositiveInt | None = None
+    """By default enough for 100 steps, and at most 8; `fit` then tries other numbers too."""
     batch_size: PositiveInt | None = None
+    """For all workers together. By default 1/512 of the source, from 32 to 256."""
     learning_rate: PositiveFloat = 6e-5
+    """The peak rate. The head's is five times that."""
     mix: Annotated[float, Field(gt=0, le=1)] = 0.5
-
-    def batch_for(self, images: int) -> int:
-        """Give the batch of all workers together: a large source has steps enough with more."""
-        return min(images, self.batch_size or min(256, max(32, images // 512)))
+    """The fine-tuned weights' share in the average with the pretrained ones. `fit` varies it."""
 
     def epochs_for(self, images: int) -> int:
-        """Give the epochs: a small source needs several to take enough steps."""
-        steps = images // self.batch_for(images)
-        return self.epochs or min(_MOST_TOP_EPOCHS, -(-_TOP_STEPS // steps))
+        """Return the number of epochs: a small source needs several to take enough steps."""
+        steps = images // choose_batch_size(images, self.batch_size, "top")
+        return self.epochs or min(_MAX_TOP_EPOCHS, -(-_TOP_STEPS // steps))
 
 
 @dataclass(frozen=True)
 class TrainingSpec:
-    """How a network is trained. With a network to start from, its backbone is kept."""
+    """The recipe of one training. With a network to start from, that one's backbone is kept."""
 
     spec: NetworkSpec
     settings: TrainSettings
     seed: int
-    width: int  # of the neck
-    kept_rate: float = 1.0
+    width: int | None  # of a new neck; None keeps the network's own last layer
+    lr_multiplier: float = 1.0  # for the layers that were trained before: FSFT's alpha
     loss: Loss = "softmax"
     variation: str | None = None  # of the images: a key of `VARIATIONS`
     grow: int = 0  # how many of the last layers are widened; the neck is then kept too
-    always_keyed = "kept_rate loss variation grow"
+    trainable: TrainableLayers = "all"
+    head: Literal["linear", "cosine"] = "linear"
+    always_keyed = "lr_multiplier loss variation grow"
+
+    @classmethod
+    def for_top_blocks(
+        cls, spec: NetworkSpec, top: TopSettings, seed: int, precision: str
+    ) -> "TrainingSpec":
+        """Build the recipe of partial fine-tuning. `top.epochs` must be set."""
+        settings = TrainSettings().model_copy(
+            update={
+                **top.model_dump(include={"epochs", "batch_size", "learning_rate"}),
+                "backbone": spec.backbone,
+                "pretrained": True,
+                "optimizer": "adamw",
+                "weight_decay": 0.0,
+                "label_smoothing": 0.0,
+                "flip": False,
+                "precision": "auto" if precision == "int8" else precision,
+            }
+        )
+        return cls(spec, settings, seed, width=None, trainable="top", head="cosine")
+
+
+def choose_batch_size(images: int, given: int | None, trainable: TrainableLayers) -> int:
+    """Return the batch of all workers together. A small source gets a small one, for more steps.
+
+    It does not depend on the workers, whose number may differ when a run resumes.
+    """
+    smallest, steps = _DEFAULT_BATCH[trainable]
+    return min(images, given or min(_MAX_BATCH, max(smallest, images // steps)))

@@ -26,7 +26,7 @@ class TrainingState:
         return torch.cuda.get_rng_state(self.device) if on_gpu else torch.get_rng_state()
 
     def continue_randomness(self, rank: int) -> None:
-        """Set the generator as it was on that rank at the restored checkpoint, if that had one."""
+        """Restore this rank's random generator from the checkpoint, if that has its state."""
         state = self._random.get(str(rank))
         if state is not None and state.shape == self.random_state().shape:
             (torch.cuda.set_rng_state if self.device.type == "cuda" else torch.set_rng_state)(state)

@@ -1,8 +1,7 @@
-"""Training, from the epochs down to one image network's loss. It needs only torch."""
+"""The training loop that every trainer shares. It needs only torch."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import time
@@ -13,30 +12,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from univ_ray.data.images import central
-from univ_ray.data.shards import Batch
 from univ_ray.errors import StageError, some
 from univ_ray.models.devices import (
-    as_input,
-    autocast,
     has_bf16,
     not_finite,
     on_device,
-    upload,
-    uploaded,
+    upload_batches,
 )
-from univ_ray.training import IMAGES_PER_WORKER
-from univ_ray.training.augment import augment
-from univ_ray.training.optimizers import build_optimizers, schedule
-from univ_ray.training.parallel import WholeBatchNorm, gathered, share_buffers, world_size
+from univ_ray.training.optimizers import schedule
+from univ_ray.training.parallel import all_gather, world_size
 from univ_ray.training.state import TrainingState
 
 if TYPE_CHECKING:
     from univ_ray.data.loader import Loader
-    from univ_ray.models.network import Network
     from univ_ray.runtime.worker import Worker
-    from univ_ray.training.losses import Task
-    from univ_ray.training.settings import TrainSettings
 
 # torch's own 65,536 overflows at first, and a short training cannot spare the skipped steps.
 _FIRST_LOSS_SCALE = 1024.0
@@ -45,7 +34,7 @@ _DIVERGED = "Training diverged: lower the learning rate."
 
 
 class Trainer(TrainingState):
-    """Trains a model for so many `steps`. A subclass adds the optimisers and the loss."""
+    """Trains a model for a number of `steps`. A subclass adds the optimisers and the loss."""
 
     chance_loss = math.inf  # about what an untrained model has, where that is known
 
@@ -58,7 +47,7 @@ class Trainer(TrainingState):
         precision: str = "fp32",
     ) -> None:
         # On all workers or none: their gradients are averaged, so their scales must be equal.
-        lacks_bf16 = device.type == "cuda" and not all(gathered(has_bf16(device)))
+        lacks_bf16 = device.type == "cuda" and not all(all_gather(has_bf16(device)))
         self.precision = "fp16" if precision == "auto" and lacks_bf16 else precision
         self.scaler = torch.amp.GradScaler(
             device.type, _FIRST_LOSS_SCALE, enabled=self.precision == "fp16"
@@ -79,7 +68,7 @@ class Trainer(TrainingState):
         validate: Callable[[], dict[str, float]],
         checkpoint_minutes: float,
     ) -> None:
-        """Take the steps that the last checkpoint leaves. All workers validate each epoch."""
+        """Train to the end, from the last checkpoint if there is one. Validate after each epoch."""
         if checkpoint := worker.resume():
             self.restore(checkpoint)
         per_epoch = loader.steps_per_epoch
@@ -93,7 +82,7 @@ class Trainer(TrainingState):
             for loss in self.train_on(itertools.islice(batches, taken, None)):
                 worker.log(step=self.step, epoch=self.step / per_epoch, loss=loss)
                 due = time.time() - started > 60 * checkpoint_minutes
-                if self.step % per_epoch and gathered(due)[0]:
+                if self.step % per_epoch and all_gather(due)[0]:
                     self._save(worker, started, time.time())
                     started = time.time()
             ended = time.time()
@@ -102,18 +91,18 @@ class Trainer(TrainingState):
         if faulty := not_finite(self.model):
             raise StageError(f"its weights {some(faulty, 3)} are not finite. {_DIVERGED}")
         last = [point["loss"] for point in worker.history.curve[-3:]]
-        if gathered(min(last))[0] > _DIVERGED_LOSS * self.chance_loss:
+        if all_gather(min(last))[0] > _DIVERGED_LOSS * self.chance_loss:
             raise StageError(f"its loss ended at {last[-1]:.3g}, far above chance. {_DIVERGED}")
 
     def train_on(self, batches: Iterable[Sequence[np.ndarray]]) -> Iterator[float]:
         """Take a step on each batch. Yield the mean loss now and then, which waits for the GPU."""
         self.start_training()
         every = min(100, max(1, self.steps // 100))
-        losses = map(self.train_step, uploaded(batches, self.device))
+        losses = map(self.train_step, upload_batches(batches, self.device))
         while recent := list(itertools.islice(losses, every)):
             mean = torch.stack(recent).mean().item()
             if not math.isfinite(mean):
-                overflow = ", or set train.precision=fp32" * (self.precision == "fp16")
+                overflow = ", or set train.precision=fp32" if self.precision == "fp16" else ""
                 raise StageError(f"the loss became {mean}. Lower the learning rate{overflow}.")
             yield mean
 
@@ -137,65 +126,5 @@ class Trainer(TrainingState):
 
     def _save(self, worker: Worker, started: float, ended: float) -> None:
         worker.history.epochs.append((started, ended))
-        states = gathered(self.random_state())
+        states = all_gather(self.random_state())
         worker.checkpoint(lambda: self.checkpoint(states))
-
-
-class ImageTrainer(Trainer):
-    """Trains an image network, under a linear head for its task.
-
-    What was trained before learns at `kept_rate` times the rate of the rest: FSFT's alpha. That
-    is the backbone and, in a network that has grown, the old neck.
-    """
-
-    def __init__(
-        self,
-        network: Network,
-        task: Task,
-        settings: TrainSettings,
-        steps: int,
-        device: torch.device,
-        kept_rate: float = 1.0,
-        compiled: bool = False,
-    ) -> None:
-        self.network = network
-        self.settings = settings
-        self.task = task
-        self.chance_loss = sum(1 + math.log(count) for count in task.classes)
-        self.frozen = kept_rate == 0
-        self.size = network.spec.view.size
-        self.kept = nn.ModuleList([network.backbone, *([network.neck] if network.grown else [])])
-        self.kept.requires_grad_(not self.frozen)
-        head = nn.Linear(network.width, task.outputs)
-        super().__init__(nn.Sequential(network, head), steps, device, compiled, settings.precision)
-        body = [(self.kept, kept_rate), (network.grown or network.neck, 1.0)]
-        name = settings.optimizer or ("muon" if settings.backbone == "small" else "adamw")
-        self.optimizers = build_optimizers(
-            name, body, head, settings.learning_rate, settings.weight_decay
-        )
-
-    def start_training(self) -> None:
-        self.model.train()
-        self.kept.train(not self.frozen)
-
-    def loss(self, *batch: torch.Tensor) -> torch.Tensor:
-        images, labels = batch
-        inputs, truth = self.task.pose(augment(images, self.size, self.settings.flip), labels)
-        too_few = world_size() > 1 and len(images) < IMAGES_PER_WORKER
-        statistics = WholeBatchNorm() if too_few else contextlib.nullcontext()
-        with autocast(self.device, self.precision), statistics:
-            return self.task.loss(self.parallel(inputs), truth, inputs)
-
-    @torch.no_grad()
-    def top1(self, batches: Iterable[Batch]) -> float:
-        """Score all workers' batches together, by the first worker's batch statistics."""
-        self.model.eval()
-        share_buffers(self.model)
-        correct = seen = 0
-        for images, labels in batches:
-            with autocast(self.device, self.precision):
-                scores = self.model(as_input(central(upload(images, self.device), self.size)))
-            correct += int(np.sum(self.task.guess(scores).cpu().numpy() == labels[:, 0]))
-            seen += len(labels)
-        correct, seen = map(sum, zip(*gathered((correct, seen)), strict=True))
-        return 100 * correct / max(1, seen)

@@ -10,16 +10,17 @@ import yaml
 from pydantic import ValidationError
 
 from univ_ray import terminal
-from univ_ray.config import validated
+from univ_ray.config import validate_settings
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError, StageError, check_format, suggest
 from univ_ray.jobs.comparison import Comparison, Method, stage_store
 from univ_ray.jobs.execution import demand_of, execute, preview
+from univ_ray.jobs.output_folder import open_output, output_folder
 from univ_ray.jobs.run import Job, conclude, recording
 from univ_ray.jobs.settings import JobSettings
 from univ_ray.runtime.search import Range, Runner, Trial, search
 from univ_ray.runtime.session import session
-from univ_ray.runtime.stages import Stage, with_needs
+from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.storage import Location, digest
 from univ_ray.tracking.runs import Tracker
 from univ_ray.tuning.report import search_section, values_text
@@ -29,15 +30,15 @@ TRIAL_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Subject:
-    """The method whose settings are searched. A round of a trial is one target."""
+class SearchedMethod:
+    """The method whose settings are searched. A trial scores one target in each round."""
 
     job: Job
     settings: JobSettings
     method: str
     catalogue: Catalogue
 
-    def planned(self, values: Mapping[str, Any]) -> tuple[Comparison, Method]:
+    def plan(self, values: Mapping[str, Any]) -> tuple[Comparison, Method]:
         comparison = self.job.plan(with_values(self.settings, values), self.catalogue)
         by_name = {method.name: method for method in comparison.methods}
         if self.method not in by_name:
@@ -47,54 +48,65 @@ class Subject:
         return comparison, by_name[self.method]
 
     def rounds(self, values: Mapping[str, Any]) -> list[list[Stage]]:
-        scorers = self.planned({**values, "score_on": "val"})[1].scorers
+        """List, for each target, the stages that score the method on its validation split."""
+        scorers = self.plan({**values, "score_on": "val"})[1].scorers
         return [[row[target] for row in scorers] for target in scorers[0]]
 
     def keys(self, values: Mapping[str, Any]) -> tuple[str, ...]:
         return tuple(stage.key for stages in self.rounds(values) for stage in stages)
 
     def gains(self, values: dict[str, Any], run: Runner) -> Iterator[float]:
-        """Yield the mean gain over the given settings, so that trials of any length compare."""
+        """Score one target after another, and yield the mean gain over the untuned settings.
+
+        Gains, unlike scores, compare between trials that were stopped after different targets.
+        """
         gains = []
-        for own, given in zip(self.rounds(values), self.rounds({}), strict=True):
-            run(own)
-            gains.append(_score(own) - _score(given))
+        for tried, given in zip(self.rounds(values), self.rounds({}), strict=True):
+            run(tried)
+            gains.append(_score(tried) - _score(given))
             yield fmean(gains)
 
 
 def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> None:
     """Search the settings of the job that `values` name or fit, and test the best."""
-    options = validated(TuneSettings, {"search": values.get("search", {})}).search
+    options = validate_settings(TuneSettings, {"search": values.get("search", {})}).search
     values = {"out": "runs/tune", **{key: v for key, v in values.items() if key != "search"}}
     if options.job and options.job not in jobs:
         remedy = suggest(options.job, jobs)
         raise InputError(f"search.job: there is no job {options.job!r}. {remedy}")
     job = jobs[options.job] if options.job else job_for(values, jobs.values())
-    settings = validated(job.settings, values)
+    settings = validate_settings(job.settings, values)
+    output_folder(settings)
     catalogue = Catalogue(stage_store(settings), settings)
     given = job.plan(settings, catalogue)
     catalogue.announce()
-    subject = Subject(job, settings, options.method or given.methods[-1].name, catalogue)
+    searched = SearchedMethod(job, settings, options.method or given.methods[-1].name, catalogue)
     space = search_space(options, settings, given.bounds)
-    at_the_ends = _keys_at_the_ends(subject, space)
+    at_the_ends = _keys_at_the_ends(searched, space)
 
-    rounds = subject.rounds({})
-    baseline = with_needs(stage for stages in rounds for stage in stages)
+    rounds = searched.rounds({})
+    baseline = in_dependency_order(stage for stages in rounds for stage in stages)
     if dry_run:
         preview(baseline, settings)
         terminal.say(f"Then {options.trials} trials over {', '.join(space)}.")
         return
-    identity = [subject.keys({}), at_the_ends, {name: asdict(one) for name, one in space.items()}]
+    identity = [
+        searched.keys({}),
+        at_the_ends,
+        {name: asdict(span) for name, span in space.items()},
+    ]
     folder = Location.of(settings.out) / "trials" / digest(identity)
+    untuned = searched.plan({})[1]
+    saved = [untuned, replace(untuned, name=f"{untuned.name}-tuned")]
     with (
-        recording("tune", settings, [identity, options.trials]) as tracker,
+        recording("tune", settings, [identity, options.trials], saved) as tracker,
         contextlib.ExitStack() as stack,
     ):
         catalogue.records.save()
         trials = _read_trials(folder)[: options.trials]
         if len(trials) < options.trials:
-            lanes = options.concurrent or options.trials - len(trials)
-            demand = replace(demand_of(baseline), lanes=lanes)
+            slots = options.concurrent or options.trials - len(trials)
+            demand = replace(demand_of(baseline), slots=slots)
             plan = stack.enter_context(session(settings.resources, demand))
         # First and alone: it is the baseline, and it makes the stages that all trials share.
         execute(baseline, settings, tracker)
@@ -109,7 +121,7 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
         if len(trials) < options.trials:
             folder.mkdir()
             search(
-                subject.gains,
+                searched.gains,
                 space,
                 len(rounds),
                 list(trials),
@@ -120,12 +132,11 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
                 seed=settings.seed,
             )
         best = _best(trials, len(rounds))
-        _write_config(subject, best)
+        _write_config(searched, best)
         start = fmean(map(_score, rounds))
-        outcomes = [(trial.values, trial.gains, trial.error) for trial in trials]
-        section = search_section(space, outcomes, len(rounds), start, best)
-        comparison, before = subject.planned({})
-        _, tuned = subject.planned(best)
+        section = search_section(space, trials, len(rounds), start, best)
+        comparison, before = searched.plan({})
+        _, tuned = searched.plan(best)
         after = replace(tuned, name=f"{before.name}-tuned", about=values_text(best))
         final = replace(comparison, methods=[before, after], reference=before.name)
         conclude("tune", replace(final, more_stages=(), sections=lambda: [section]), tracker)
@@ -135,36 +146,38 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
 def job_for(values: Mapping[str, Any], jobs: Iterable[Job]) -> Job:
     """Find the job that these settings fit best."""
 
-    def faults(job: Job) -> int:
+    def count_errors(job: Job) -> int:
         try:
             job.settings.model_validate(values)
         except ValidationError as error:
             return error.error_count()
         return 0
 
-    return min(jobs, key=faults)
+    return min(jobs, key=count_errors)
 
 
 def _score(stages: Sequence[Stage]) -> float:
     return fmean(stage.result.score for stage in stages)
 
 
-def _keys_at_the_ends(subject: Subject, space: Mapping[str, Range]) -> list[tuple[str, ...]]:
-    """Plan each range's ends, which refuses a bad value and a setting that has no effect."""
+def _keys_at_the_ends(
+    searched: SearchedMethod, space: Mapping[str, Range]
+) -> list[tuple[str, ...]]:
+    """Return the stage keys at each range's ends. Refuse a setting that changes no key."""
     # A setting may count only under some value of another, as rho does under w-ovr.
     others = [{}, *({o: v} for o, r in space.items() if r.scale == "choice" for v in r.ends)]
-    every = []
+    all_keys = []
     for name, values in space.items():
-        keys = [[subject.keys(other | {name: v}) for v in values.ends] for other in others]
-        if all(len(set(own)) == 1 for own in keys):
-            how = "methods=w-ovr" if subject.job.name == "linear" else "probe.protocol=w-ovr"
-            hint = f" It needs {how}." * (name in ("probe.rho", "probe.step"))
+        keys = [[searched.keys(other | {name: v}) for v in values.ends] for other in others]
+        if all(len(set(ends)) == 1 for ends in keys):
+            how = "methods=w-ovr" if searched.job.name == "linear" else "probe.protocol=w-ovr"
+            hint = f" It needs {how}." if name in ("probe.rho", "probe.step") else ""
             raise InputError(
-                f"{name} has no effect on {subject.method}.{hint} "
+                f"{name} has no effect on {searched.method}.{hint} "
                 "Leave it out, or choose another search.method."
             )
-        every += [key for own in keys for key in own]
-    return every
+        all_keys += [key for ends in keys for key in ends]
+    return all_keys
 
 
 def _read_trials(folder: Location) -> list[Trial]:
@@ -184,8 +197,10 @@ def _log(tracker: Tracker, number: int, trial: Trial, rounds: int) -> str:
     status = "FAILED" if trial.error else "FINISHED" if len(curve) == rounds else "KILLED"
     tracker.log_curve(f"trial {number}", f"trial {number}", trial.values, curve, status)
     outcome = f"failed: {trial.error}" if trial.error else f"{trial.gains[-1]:+.2f} points"
-    stopped = f", stopped after {len(curve)} of {rounds} targets" * (status == "KILLED")
-    return f"trial {number}: {values_text(trial.values)}: {outcome}{stopped}"
+    stopped = f", stopped after {len(curve)} of {rounds} targets"
+    if status == "KILLED":
+        outcome += stopped
+    return f"trial {number}: {values_text(trial.values)}: {outcome}"
 
 
 def _best(trials: Sequence[Trial], rounds: int) -> dict[str, Any]:
@@ -196,10 +211,12 @@ def _best(trials: Sequence[Trial], rounds: int) -> dict[str, Any]:
     return max(better, key=lambda trial: trial.gains[-1]).values if better else {}
 
 
-def _write_config(subject: Subject, best: Mapping[str, Any]) -> None:
-    out = Location.of(subject.settings.out)
-    folders = {"out": (out / "best").uri, "cache": stage_store(subject.settings).uri}
-    settings = with_values(subject.settings, {**best, **folders})
+def _write_config(searched: SearchedMethod, best: Mapping[str, Any]) -> None:
+    out = Location.of(searched.settings.out)
+    folders = {"out": (out / "best").uri, "cache": stage_store(searched.settings).uri}
+    settings = with_values(searched.settings, {**best, **folders})
     values = settings.model_dump(exclude_unset=True, exclude={"tracking": {"uri"}})
-    comment = f"# For `univ-ray {subject.job.name} --config`.\n"
-    (out / "best.yaml").write_bytes((comment + yaml.safe_dump(values, sort_keys=False)).encode())
+    comment = f"# For `univ-ray {searched.job.name} --config`.\n"
+    text = comment + yaml.safe_dump(values, sort_keys=False)
+    with open_output(searched.settings).writing() as scratch:
+        (scratch / "best.yaml").write_bytes(text.encode())

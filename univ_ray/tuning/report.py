@@ -7,11 +7,9 @@ from matplotlib.figure import Figure
 
 from univ_ray.report.findings import Section, Table
 from univ_ray.report.plots import plot
-from univ_ray.runtime.search import Range
+from univ_ray.runtime.search import Range, Trial
 
-# A trial's values, its gain after each target, and its error.
-Trials = Sequence[tuple[Mapping[str, Any], Sequence[float], str]]
-_ACROSS = 4
+_ACROSS = 4  # panels in a row
 
 
 def values_text(values: Mapping[str, Any]) -> str:
@@ -20,12 +18,17 @@ def values_text(values: Mapping[str, Any]) -> str:
 
 
 def search_section(
-    space: Mapping[str, Range], trials: Trials, rounds: int, start: float, best: Mapping[str, Any]
+    space: Mapping[str, Range],
+    trials: Sequence[Trial],
+    rounds: int,
+    start: float,
+    best: Mapping[str, Any],
 ) -> Section:
     rows: list[list[Any]] = []
-    for number, (values, gains, error) in enumerate(trials, start=1):
-        score = start + gains[-1] if gains else ""
-        rows.append([number, *(_short(values[name]) for name in space), len(gains), score, error])
+    for number, trial in enumerate(trials, start=1):
+        score = start + trial.gains[-1] if trial.gains else ""
+        values = (_short(trial.values[name]) for name in space)
+        rows.append([number, *values, len(trial.gains), score, trial.error])
     header = ["trial", *space, "targets", "validation", "error"]
     text = (
         f"The given settings score {start:.2f}% on validation data. The best of them and "
@@ -42,14 +45,15 @@ def _short(value: Any) -> str:
 
 
 def _scatter(
-    figure: Figure, space: Mapping[str, Range], trials: Trials, rounds: int, start: float
+    figure: Figure, space: Mapping[str, Range], trials: Sequence[Trial], rounds: int, start: float
 ) -> None:
     shape = -(-len(space) // _ACROSS), min(len(space), _ACROSS)
     panels = figure.subplots(*shape, sharey=True, squeeze=False)
     for axes, (name, values) in zip(panels.flat, space.items(), strict=False):
-        for own, gains, _ in trials:
-            if gains:
-                place = _short(own[name]) if values.scale == "choice" else own[name]
+        for trial in trials:
+            if gains := trial.gains:
+                value = trial.values[name]
+                place = _short(value) if values.scale == "choice" else value
                 fill = None if len(gains) == rounds else "white"
                 axes.plot(place, start + gains[-1], "o", color="#24508f", markerfacecolor=fill)
         axes.axhline(start, color="#39414f", linewidth=1, linestyle="--")

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from univ_ray.config import changed, flatten, setting_names, validated
+from univ_ray.config import apply_changes, flatten, setting_names, validate_settings
 from univ_ray.errors import InputError, suggest
 from univ_ray.jobs.settings import JobSettings
 from univ_ray.runtime.search import Range
@@ -35,23 +35,26 @@ READY = {
 # These decide what the score means, so a higher one would not be a better setting.
 _FIXED = {
     *("targets", "seed", "seeds", "split_seed", "score_on", "shots", "unseen", "generalised"),
-    *(
-        *("captions", "group_column", "group_pattern", "pixel_max"),
-        "probe.metric",
-        "probe.retrieved",
-        "probe.shots",
-    ),
+    *("captions", "group_column", "group_pattern", "pixel_min", "pixel_max", "bands"),
+    *("probe.metric", "probe.retrieved", "probe.shots"),
 }
 
 
 class SearchSettings(Section):
     job: str | None = None
+    """The job to search. By default, the one that the settings fit."""
     over: Listed[str] = []
+    """Ready search spaces, by name."""
     space: dict[str, Any] = {}
+    """A range or a list for any setting."""
     method: str | None = None
+    """The method whose validation score is raised. By default, the job's last."""
     trials: PositiveInt = 16
+    """The number of trials."""
     concurrent: PositiveInt | None = None
+    """The most trials at a time. By default, as many as fit."""
     stop_early: bool = True
+    """Stop poor trials before they have seen every target."""
 
 
 class TuneSettings(Section):
@@ -86,20 +89,22 @@ def search_space(
 
 
 def with_values(settings: JobSettings, values: Mapping[str, Any]) -> JobSettings:
-    return validated(type(settings), changed(settings.model_dump(exclude_unset=True), values))
+    return validate_settings(
+        type(settings), apply_changes(settings.model_dump(exclude_unset=True), values)
+    )
 
 
 def _range(name: str, text: Any, settings: JobSettings) -> Range:
-    def typed(value: Any) -> Any:
-        found = flatten(with_values(settings, {name: value}).model_dump())[name]
-        return found[0] if isinstance(found, list) and len(found) == 1 else found
+    def parse(value: Any) -> Any:
+        parsed = flatten(with_values(settings, {name: value}).model_dump())[name]
+        return parsed[0] if isinstance(parsed, list) and len(parsed) == 1 else parsed
 
-    if isinstance(text, list) and not any(isinstance(one, list | dict) for one in text):
-        choices = tuple(dict.fromkeys(map(typed, text)))
+    if isinstance(text, list) and not any(isinstance(value, list | dict) for value in text):
+        choices = tuple(dict.fromkeys(map(parse, text)))
         if len(choices) > 1:
             return Range(choices, "choice")
     elif match := re.fullmatch(r"(log +)?(\S+?) *\.\. *(\S+)", str(text).strip()):
-        low, high = typed(match[2]), typed(match[3])
+        low, high = parse(match[2]), parse(match[3])
         numbers = all(type(end) in (int, float) for end in (low, high))
         if numbers and low < high and (low > 0 or not match[1]):
             return Range((low, high), "log" if match[1] else "linear")

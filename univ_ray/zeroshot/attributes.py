@@ -11,7 +11,7 @@ from univ_ray.data.tables import (
     column_name,
     is_number,
     number_in,
-    padded,
+    pad_row,
     plain_name,
     read_lines,
     read_rows,
@@ -35,23 +35,23 @@ class Attributes:
     values: np.ndarray  # classes x names
 
     def of(self, classes: Sequence[str]) -> np.ndarray:
-        return self.values[matched(classes, self.classes, f"{self.file}: it has no row for")]
+        return self.values[match_names(classes, self.classes, f"{self.file}: it has no row for")]
 
 
-def matched(wanted: Sequence[str], known: Sequence[str], missing: str) -> list[int]:
+def match_names(wanted: Sequence[str], known: Sequence[str], missing: str) -> list[int]:
     """Find each name among `known`: as it is spelt or, failing that, in any spelling."""
     places: dict[tuple[bool, str], list[int]] = {}
     for index, name in enumerate(known):
         for key in ((True, name), (False, plain_name(name))):
             places.setdefault(key, []).append(index)
-    found = [
+    candidates = [
         places.get((True, name)) or places.get((False, plain_name(name)), []) for name in wanted
     ]
-    if lacking := [name for name, own in zip(wanted, found, strict=True) if not own]:
+    if lacking := [name for name, fits in zip(wanted, candidates, strict=True) if not fits]:
         raise InputError(f"{missing} {some(lacking)}. Names must match; their order is not used.")
-    if twice := [name for name, own in zip(wanted, found, strict=True) if len(own) > 1]:
+    if twice := [name for name, fits in zip(wanted, candidates, strict=True) if len(fits) > 1]:
         raise InputError(f"{missing.partition(': ')[0]}: {some(twice)} is there twice. Keep one.")
-    return [own[0] for own in found]
+    return [fits[0] for fits in candidates]
 
 
 def read_attributes(where: Location) -> Attributes:
@@ -76,7 +76,7 @@ def read_class_list(file: Location, classes: Sequence[str]) -> list[int]:
         names.append(" ".join(words[1:]) if numbered else whole)
     if names and column_name(names[0]) in {"class", "classes", "name", "label"} - known:
         del names[0]
-    return matched(names, classes, f"{file}: the data has no class")
+    return match_names(names, classes, f"{file}: the data has no class")
 
 
 def beside(file: Location, name: str) -> Location | None:
@@ -91,12 +91,12 @@ def _from_matrix(file: Location) -> Attributes:
     listed, named = beside(file, "classes.txt"), beside(file, "predicates.txt")
     if not listed:
         raise InputError(f"{file}: there is no classes.txt beside it to name its rows. Add it.")
-    classes = _numbered(listed)
+    classes = _read_names(listed)
     rows = read_rows(file)
     if len(rows) != len(classes):
         raise InputError(f"{file}: {len(rows)} rows, and {listed} has {len(classes)} classes.")
     named = named or beside(file, "attributes.txt")
-    names = _numbered(named) if named else [str(n + 1) for n in range(len(rows[0].cells))]
+    names = _read_names(named) if named else [str(n + 1) for n in range(len(rows[0].cells))]
     values = _numbers(rows, names, range(len(names)), file)
     if file.name == _AWA:  # There, -1 marks a value that is missing.
         known = np.ma.masked_equal(values, -1)
@@ -104,8 +104,8 @@ def _from_matrix(file: Location) -> Attributes:
     return Attributes(file, classes, names, values)
 
 
-def _numbered(file: Location) -> list[str]:
-    """Lines of a number and a name, in the order of the numbers; or of names alone."""
+def _read_names(file: Location) -> list[str]:
+    """Read a name from each line. Where the lines are numbered, sort by those numbers."""
     lines = [row.cells for row in read_lines(file)]
     numbered = {int(w[0]): " ".join(w[1:]) for w in lines if w[0].isdecimal() and len(w) > 1}
     if not numbered:
@@ -153,12 +153,12 @@ def _numbers(
     rows: list[Row], header: list[str], columns: Sequence[int], file: Location
 ) -> np.ndarray:
     values = np.empty((len(rows), len(columns)))
-    for own, row in zip(values, rows, strict=True):
-        cells = padded(row, len(header), file)
+    for numbers, row in zip(values, rows, strict=True):
+        cells = pad_row(row, len(header), file)
         for place, column in enumerate(columns):
             if not _is_value(cell := cells[column]):
                 raise InputError(
                     f"{file}, line {row.line}: {header[column]!r} is {cell!r}. Write a number."
                 )
-            own[place] = number_in(_WORDS.get(cell.casefold(), cell))
+            numbers[place] = number_in(_WORDS.get(cell.casefold(), cell))
     return values

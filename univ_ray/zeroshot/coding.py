@@ -1,4 +1,4 @@
-"""From what is known about a class to its embedding, by rules that the seen classes alone set."""
+"""Thresholding, centring and shortening class vectors, as fitted on the seen classes alone."""
 
 from __future__ import annotations
 

@@ -124,7 +124,7 @@ class LabelEmbedding(BaseEstimator):
             lam = self.lam or 0.03 / features.shape[1]
             weights = rows.T @ given[truth] / len(rows) / (variances[:, None] + lam)
         else:
-            # Half-way to white: strong directions no longer drown the rest, nor is noise raised.
+            # Partial whitening: it damps strong directions without amplifying noise.
             gains = (variances + 1 / features.shape[1]).rsqrt()
             gains /= (variances * gains.square()).sum().sqrt().clamp(min=1e-30)
             weights, learnt = self._descend(rows * gains, truth, given, seed)
@@ -162,8 +162,8 @@ class LabelEmbedding(BaseEstimator):
 
     def score(self, X: ArrayLike, y: ArrayLike, class_vectors: ArrayLike) -> float:
         """Return the mean per-class accuracy."""
-        found = self.predict(X, class_vectors)
-        return float(recall_score(y, found, labels=np.unique(np.asarray(y)), average="macro"))
+        predicted = self.predict(X, class_vectors)
+        return float(recall_score(y, predicted, labels=np.unique(np.asarray(y)), average="macro"))
 
     def _descend(
         self, rows: torch.Tensor, truth: torch.Tensor, given: torch.Tensor, seed: int
@@ -185,12 +185,12 @@ class LabelEmbedding(BaseEstimator):
         for count, batch in enumerate(drawn.split(min(_BATCH, 4 * len(prior))), start=1):
             features = rows[batch]
             embedded = features @ weights
-            pulls = rule(embedded @ classes.T, signs_of(truth[batch], len(prior)), rng)
+            gradients = rule(embedded @ classes.T, signs_of(truth[batch], len(prior)), rng)
             shrink = max(0.0, 1 - self.step * (self.lam or 0)) ** len(batch)
-            weights.addmm_(features.T, pulls @ classes, beta=shrink, alpha=self.step)
+            weights.addmm_(features.T, gradients @ classes, beta=shrink, alpha=self.step)
             if self.mu is not None:
                 classes.lerp_(prior, 1 - max(0.0, 1 - self.step * self.mu) ** len(batch))
-                classes.addmm_(pulls.T, embedded, alpha=self.step)
+                classes.addmm_(gradients.T, embedded, alpha=self.step)
             update_averages(averages, [weights, classes], count)
         # With `mu`, the scores overflow before either factor does, and the descent stalls there.
         scores = rows @ weights @ classes.T

@@ -1,4 +1,4 @@
-"""Zero-shot, generalised zero-shot and few-shot: what is trained on, and what is asked."""
+"""Zero-shot, generalised zero-shot and few-shot: their training rows, test rows and scores."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from univ_ray.data.draws import stratified_choice
 from univ_ray.data.splits import VALIDATION_SHARE
 from univ_ray.evaluation import metrics
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.metrics import Answers, Grouping, Measured
-from univ_ray.evaluation.target import Outcome
+from univ_ray.evaluation.metrics import Grouping, Measured, Predictions
+from univ_ray.evaluation.outcome import Outcome
 from univ_ray.zeroshot.methods import Estimator
 
 FOLDS = 4
@@ -42,17 +42,22 @@ class Problem:
         return None if self.groups is None else self.groups[kept]
 
     def grouping(self, test: np.ndarray) -> Grouping | None:
-        """Give the groups of the `test` rows, against those of the seen classes' training rows."""
+        """Return the `test` rows' groups. One that also has a training row counts as leaked."""
         return Grouping.of(self.groups, test, ~self.novel & ~self.withheld)
 
-    def drawn(self, among: np.ndarray, share: float) -> np.ndarray:
+    def draw(self, among: np.ndarray, share: float) -> np.ndarray:
         chosen = np.zeros(len(among), bool)
         rng = np.random.default_rng(self.seed)
         chosen[among] = stratified_choice(self.labels[among], share, rng, self.groups_of(among))
         return chosen
 
+    @property
+    def has_folds(self) -> bool:
+        """Whether two seen classes have training rows, which can then stand in for unseen ones."""
+        return len(np.unique(self.labels[~self.novel & ~self.withheld])) >= 2
+
     def folds(self) -> list[Problem]:
-        """Split the training rows for cross-validation, each part of their classes unseen once."""
+        """Make cross-validation problems in which each seen class is unseen once."""
         features, labels = self.rows(~self.novel & ~self.withheld)
         classes = np.random.default_rng(self.seed).permutation(np.unique(labels))
         parts = np.array_split(classes, min(FOLDS, len(classes) // 2))
@@ -71,24 +76,26 @@ def zero_shot(problem: Problem, estimator: Estimator) -> Outcome:
 
 def few_shot(problem: Problem, estimator: Estimator, shots: int, draws: int) -> Outcome:
     """Test on half of each unseen class, with shots drawn from the other half."""
-    test, _ = tested(problem, False, shots)
+    test, _ = select_test_rows(problem, False, shots)
     rng = np.random.default_rng(problem.seed)
     pool = np.flatnonzero(problem.novel & ~test)
-    found = []
+    by_draw = []
     for _ in range(draws):
         known = ~problem.novel & ~problem.withheld
         for label in np.flatnonzero(problem.unseen):
             known[rng.permutation(pool[problem.labels[pool] == label])[:shots]] = True
         classifier = estimator.fit(*problem.rows(known), few_shot=True)
-        found.append(_among_unseen(problem, classifier, test))
-    return Outcome(metrics.averaged(found), {}, classifier.among(problem.unseen))
+        by_draw.append(_among_unseen(problem, classifier, test))
+    return Outcome(metrics.average_draws(by_draw), {}, classifier.among(problem.unseen))
 
 
 def generalised(problem: Problem, estimator: Estimator) -> Outcome:
-    """Test among all classes, handicapping the seen ones lest they win (Chao et al., 2016)."""
+    """Test among all classes, with the seen ones' scores lowered (Chao et al., 2016)."""
     problem = _with_seen_test_rows(problem)
-    handicap = _best_handicap(_with_seen_test_rows(problem.folds()[0]), estimator)
-    classifier, labels, scores = _scored_among_all(problem, estimator)
+    handicap = 0.0  # Without training, the seen classes have no advantage.
+    if estimator.is_trained:
+        handicap = _best_handicap(_with_seen_test_rows(problem.folds()[0]), estimator)
+    classifier, labels, scores = _score_among_all(problem, estimator)
     lowered = np.float32(handicap) * ~problem.unseen
     right = (scores - lowered).argmax(1) == labels
     novel = problem.unseen[labels]
@@ -98,12 +105,14 @@ def generalised(problem: Problem, estimator: Estimator) -> Outcome:
     return Outcome(measured, {"handicap": handicap}, calibrated)
 
 
-def tested(problem: Problem, generalised: bool, shots: int) -> tuple[np.ndarray, np.ndarray]:
+def select_test_rows(
+    problem: Problem, generalised: bool, shots: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Mask a scenario's test rows, and give their classes as its classifier numbers them."""
     if generalised:
         test = problem.novel | _with_seen_test_rows(problem).withheld
         return test, problem.labels[test]
-    test = problem.drawn(problem.novel, 0.5) if shots else problem.novel
+    test = problem.draw(problem.novel, 0.5) if shots else problem.novel
     return test, problem.unseen.cumsum()[problem.labels[test]] - 1
 
 
@@ -111,7 +120,7 @@ def _among_unseen(problem: Problem, classifier: Classifier, test: np.ndarray) ->
     features, labels = problem.rows(test)
     truth = problem.unseen.cumsum()[labels] - 1
     scores = classifier.among(problem.unseen).margins(features)
-    return Answers.of(truth, scores, "single-label").measured(_METRIC, problem.grouping(test))
+    return Predictions.of(truth, scores, "single-label").measured(_METRIC, problem.grouping(test))
 
 
 def _attribute_scores(
@@ -134,10 +143,10 @@ def _attribute_scores(
 def _with_seen_test_rows(problem: Problem) -> Problem:
     if (problem.withheld & ~problem.novel).any():
         return problem
-    return replace(problem, withheld=problem.drawn(~problem.novel, VALIDATION_SHARE))
+    return replace(problem, withheld=problem.draw(~problem.novel, VALIDATION_SHARE))
 
 
-def _scored_among_all(
+def _score_among_all(
     problem: Problem, estimator: Estimator
 ) -> tuple[Classifier, np.ndarray, np.ndarray]:
     test = problem.novel | problem.withheld
@@ -148,7 +157,7 @@ def _scored_among_all(
 
 
 def _best_handicap(fold: Problem, estimator: Estimator) -> float:
-    _, labels, scores = _scored_among_all(fold, estimator)
+    _, labels, scores = _score_among_all(fold, estimator)
     seen, unseen = (np.where(mask, scores, -np.inf) for mask in (~fold.unseen, fold.unseen))
     leads = seen.max(1) - unseen.max(1)
     guesses = (seen.argmax(1), unseen.argmax(1))
@@ -164,6 +173,8 @@ def _best_handicap(fold: Problem, estimator: Estimator) -> float:
 def _harmonic(
     labels: np.ndarray, right: np.ndarray, novel: np.ndarray, counts: np.ndarray
 ) -> dict[str, np.ndarray]:
-    seen, unseen = (metrics.mean_per_class(labels, right, counts * own) for own in (~novel, novel))
+    seen, unseen = (
+        metrics.mean_per_class(labels, right, counts * side) for side in (~novel, novel)
+    )
     mean = 2 * seen * unseen / (seen + unseen).clip(min=1e-12)
     return {"harmonic_mean": mean, "seen_accuracy": seen, "unseen_accuracy": unseen}

@@ -10,14 +10,16 @@ import numpy as np
 from univ_ray.data.hierarchy import read_groups
 from univ_ray.data.named import locate
 from univ_ray.data.tables import plain_name
-from univ_ray.data.taxonomy import placed, read_taxonomy
+from univ_ray.data.taxonomy import find_class_nodes, read_taxonomy
 from univ_ray.errors import InputError, some
-from univ_ray.storage import digest, stamps
+from univ_ray.models.checkpoints import pin
+from univ_ray.models.names import identify
+from univ_ray.storage import digest
 from univ_ray.zeroshot.attributes import read_attributes
 from univ_ray.zeroshot.settings import ZeroshotSettings
 
 _RANDOM_WIDTH = 128
-_TEXT_COLUMNS = {"description", "text", "definition"}
+TEXT_COLUMNS = {"description", "text", "definition"}
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class SideInformation:
 
     @property
     def key(self) -> str:
-        files = stamps(self.recipe["encoder"]) if self.kind == "text" else []
-        return digest([self.kind, self.known, self.recipe, files])
+        encoder = identify(self.recipe["encoder"]) if self.kind == "text" else []
+        return digest([self.kind, self.known, self.recipe, encoder])
 
     def vectors(self, seed: int) -> np.ndarray:
         match self.kind:
@@ -39,8 +41,8 @@ class SideInformation:
             case "gaussian":
                 return np.random.default_rng(seed).normal(size=(len(self.known), _RANDOM_WIDTH))
             case "hierarchy":
-                nodes = sorted({node for own in self.known for node in own})
-                return np.array([np.isin(nodes, own) for own in self.known], float)
+                nodes = sorted({node for ancestors in self.known for node in ancestors})
+                return np.array([np.isin(nodes, ancestors) for ancestors in self.known], float)
             case "text":
                 from univ_ray.models.text import embed_texts
 
@@ -61,8 +63,8 @@ def read_side_information(
     if kind == "text":
         texts = list(map(plain_name, classes))
         if settings.descriptions:
-            texts = read_groups(locate(settings.descriptions), classes, _TEXT_COLUMNS)
-        return SideInformation(kind, texts, {"encoder": settings.encoder})
+            texts = read_groups(locate(settings.descriptions), classes, TEXT_COLUMNS)
+        return SideInformation(kind, texts, {"encoder": pin(settings.encoder)})
     return SideInformation(kind, list(classes))
 
 
@@ -70,18 +72,20 @@ def _ancestors(settings: ZeroshotSettings, classes: Sequence[str]) -> list[list[
     """List for each class itself, its node, and all above that."""
     files = settings.hierarchy
     hierarchy = read_taxonomy(files, classes)
-    found = placed(hierarchy, files, classes)
+    class_nodes = find_class_nodes(hierarchy, files, classes)
     if files.under:  # All that is known of such a class is that it is one of these.
-        found = [nodes or hierarchy.nodes_of([files.under]) for nodes in found]
-    unclear = [name for name, nodes in zip(classes, found, strict=True) if len(nodes) != 1]
+        class_nodes = [nodes or hierarchy.nodes_of([files.under]) for nodes in class_nodes]
+    unclear = [name for name, nodes in zip(classes, class_nodes, strict=True) if len(nodes) != 1]
     if unclear and not files.under:
         raise InputError(
             f"{hierarchy.file}: no node, or several, fit {some(unclear)}. Set "
             "hierarchy.class_nodes to a table of `class,node`, or hierarchy.under to a node "
             "above all the classes."
         )
-    above = [[{node, *nx.ancestors(hierarchy.graph, node)} for node in nodes] for nodes in found]
+    above = [
+        [{node, *nx.ancestors(hierarchy.graph, node)} for node in nodes] for nodes in class_nodes
+    ]
     return [
-        [f"class {name}", *sorted(set.intersection(*own))]  # what holds in every sense of the name
-        for name, own in zip(classes, above, strict=True)
+        [f"class {name}", *sorted(set.intersection(*senses))]  # true in every sense of the name
+        for name, senses in zip(classes, above, strict=True)
     ]

@@ -5,19 +5,16 @@ from dataclasses import replace
 
 from univ_ray.data.demo import DEMO_ORIGINS
 from univ_ray.data.images import is_image_name
-from univ_ray.data.layouts.account import account
-from univ_ray.data.layouts.coco import find_coco, is_coco, read_coco
-from univ_ray.data.layouts.cub import read_cub
-from univ_ray.data.layouts.loose import read_alone, read_loose
+from univ_ray.data.layouts.annotations import find_coco, is_coco, read_coco, read_cub, read_voc
+from univ_ray.data.layouts.extras import report_leftovers
 from univ_ray.data.layouts.parquet import holds_images, read_parquet
 from univ_ray.data.layouts.parquet_files import PARQUET_NAME
-from univ_ray.data.layouts.table_files import TABLE_NAME
-from univ_ray.data.layouts.tree import Tree, is_packed
-from univ_ray.data.layouts.voc import read_voc
-from univ_ray.data.layouts.webdataset import TAR_NAME, read_webdataset
+from univ_ray.data.layouts.precedence import read_folder, read_manifest_file
+from univ_ray.data.layouts.tars import TAR_NAME, read_webdataset
+from univ_ray.data.layouts.tree import TABLE_NAME, Tree, is_packed
 from univ_ray.data.named import locate
-from univ_ray.data.options import NONE, split_options
-from univ_ray.data.samples import UNSPLIT, Listing, Sample, Samples, collect
+from univ_ray.data.options import split_options
+from univ_ray.data.samples import UNSPLIT, Listing, Sample, Samples, collect, split_within, stem
 from univ_ray.data.scanner import Scanner
 from univ_ray.errors import InputError
 
@@ -36,16 +33,18 @@ def read_samples(
         if where.is_dir():
             listing = _read_folder(tree := Tree(where, options, scanner), labelled)
             if labelled:
-                account(tree, listing)
+                report_leftovers(tree, listing)
         else:
             listing = _read_file(tree := Tree(where.parent, options, scanner), where.name, labelled)
     except OSError as error:
         raise InputError(f"{where}: cannot be read ({error}).") from error
-    if options.values.get("split") == NONE and options["split"]:
-        listing.samples = [sample._replace(split=UNSPLIT) for sample in listing.samples]
+    if options.is_none("split"):
+        listing.set_splits([UNSPLIT] * len(listing.samples))
+    elif labelled and not listing.has_splits():
+        _add_splits_from_file_names(listing)
+    samples = replace(collect(tree.root, listing), infer_groups=not options.is_none("group"))
     if labelled:
         options.check_used(listing.how)
-    samples = collect(tree.root, listing)
     if path in DEMO_ORIGINS:  # Its table of groups is not meant to hold labels.
         return replace(samples, notes=(DEMO_ORIGINS[path],), warnings=())
     return samples
@@ -63,27 +62,38 @@ def _read_folder(tree: Tree, labelled: bool) -> Listing:
     if not labelled:
         return Listing("as images", [Sample(path, tree.files[path], []) for path in tree.images])
     if tree.options.values.keys() & {"table", "levels", "label", "pattern"}:
-        return read_loose(tree)
+        return read_folder(tree)
     if listing := read_voc(tree) or read_cub(tree):
         return listing
-    return read_coco(tree, files) if (files := find_coco(tree)) else read_loose(tree)
+    return read_coco(tree, files) if (files := find_coco(tree)) else read_folder(tree)
 
 
 def _read_file(tree: Tree, name: str, labelled: bool) -> Listing:
-    def is_a(pattern: str) -> bool:
-        return re.fullmatch(pattern, name, re.IGNORECASE) is not None
-
-    if is_a(PARQUET_NAME) and holds_images(tree.root / name):
+    lower = name.lower()
+    if re.fullmatch(PARQUET_NAME, lower) and holds_images(tree.root / name):
         return read_parquet(tree, [name], labelled)
-    if is_a(TAR_NAME):
+    if re.fullmatch(TAR_NAME, lower):
         return read_webdataset(tree, [name], labelled)
-    if is_a(r".*\.json") and is_coco(tree.root / name):
+    if lower.endswith(".json") and is_coco(tree.root / name):
         return read_coco(tree, [name])
-    if is_a(TABLE_NAME):
-        return read_alone(tree, name, labelled)
+    if re.fullmatch(TABLE_NAME, lower):
+        return read_manifest_file(tree, name, labelled)
     if is_image_name(name) and not labelled:
         return Listing("as an image", [Sample(name, tree.stat([name])[0], [])])
     raise InputError(
         f"{tree.root / name}: not a data set. Give a folder, a .zip, a manifest (.csv, .tsv, .txt, "
-        ".jsonl, .json), COCO .json, .parquet or .tar. Save a spreadsheet as CSV."
+        ".xlsx, .jsonl, .json), COCO .json, .parquet or .tar."
     )
+
+
+def _add_splits_from_file_names(listing: Listing) -> None:
+    """Take the splits from names such as `test_0001.jpg`, if most files have them."""
+    if not any("train" in sample.id.casefold() for sample in listing.samples):
+        return
+    splits = [split_within(stem(sample.id)) for sample in listing.samples]
+    pairs = {(split, *s.labels) for split, s in zip(splits, listing.samples, strict=True) if split}
+    # The classes `train` and `test_tube` may name their files too, but then each is in one split.
+    cross_classes = len(pairs) > len({pair[1:] for pair in pairs})
+    if "train" in splits and cross_classes and 2 * splits.count(None) < len(splits):
+        listing.set_splits([split or "train" for split in splits])
+        listing.how += ", with splits from its files' names"

@@ -1,299 +1,198 @@
-"""Which of a table's columns hold the labels, the splits and the groups, in any format."""
+"""Choosing the columns that hold a table's labels, and giving its samples those labels."""
 
+import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from univ_ray.data.layouts.labels import (
-    ONE_NAME,
-    PLURAL,
-    Labels,
-    cell_text,
-    check_spelling,
-    read_labels,
-)
-from univ_ray.data.layouts.table_files import Column, Table
-from univ_ray.data.layouts.words import NO_LABEL
-from univ_ray.data.options import NONE, Options
-from univ_ray.data.samples import SPLIT_COLUMNS, SPLITS, group_column, split_named
+from univ_ray.data.layouts import labels, words
+from univ_ray.data.layouts.labels import LABEL_COLUMNS, Labels
+from univ_ray.data.layouts.table import FLAGS, Column, Table
+from univ_ray.data.options import NONE
+from univ_ray.data.samples import Listing, Sample, Skipped, split_within
 from univ_ray.data.tables import column_name, is_number
-from univ_ray.errors import InputError, some, suggest
-from univ_ray.storage import Location
+from univ_ray.errors import InputError, some
 
-LABEL_COLUMNS = (*ONE_NAME, "label", "category", "target", "tag", *PLURAL)
 _SUBJECTS = (
     *("species", "breed", "diagnosis", "dx", "disease", "choice", "choices"),
     *("classid", "categoryid", "labelid", "categoryname", "y"),
 )
-_FLAGS = {
-    **dict.fromkeys(("1", "true", "yes", "x"), True),
-    **dict.fromkeys(("0", "false", "no", ""), False),
-}
-# Columns of true or false: the split of a true row, and that of a false one.
-SPLIT_FLAGS = {
-    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("val", "train")),
-    **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("train", "test")),
-    "istest": ("test", "train"),
-}
-EMPTY = "empty"
+_EMPTY = "empty"
 _FEWEST_ROWS = 4  # that can show whether values recur
 
 
-class NoLabelColumn(InputError):
-    """`candidates` names the columns that could hold labels."""
-
-    candidates: Sequence[str] = ()
+class UnclearLabels(InputError):
+    """Several of a table's columns could hold the labels."""
 
 
-@dataclass(frozen=True)
-class LabelColumns:
-    columns: Sequence[Column]  # one of names, or one of 0 and 1 for each class
-    is_stated: bool  # whether the header or an option says that they are the labels
+def choose_labels(table: Table, classes: Collection[str] = ()) -> InputError | None:
+    """Set the table's `label_columns`, or return the reason why it has none.
 
-    def __str__(self) -> str:
-        if len(self.columns) > 1:
-            return f"its {len(self.columns):,} columns of 0 and 1"
-        return f"the column {self.columns[0].name!r}" if self.columns[0].name else "a column"
-
-    def warnings(self, options: Options) -> list[str]:
-        """Warn of empty cells among written zeros, which may mean that nobody looked."""
-        if len(self.columns) == 1 or EMPTY in options.listed("missing"):
-            return []
-        texts = {c.name: {cell_text(cell).casefold() for cell in c.cells} for c in self.columns}
-        mixed = [name for name, own in texts.items() if "" in own and own & {"0", "false", "no"}]
-        text = f"Empty cells under {some(mixed, 3)} count as 0; missing={EMPTY} makes them unknown."
-        return [text] if mixed else []
-
-    def read(self, table: Table, splits: Sequence[str], options: Options) -> Labels:
-        if len(self.columns) == 1:
-            return read_labels(*self.columns[0], splits, table.file, options)
-        rows: list[list[str]] = [[] for _ in table.lines]
-        ignored: list[list[str]] = [[] for _ in table.lines]
-        for column in self.columns:
-            flags = _flags(column, table, options)
-            for row, unknown, flag in zip(rows, ignored, flags, strict=True):
-                row += [column.name] * (flag is True)
-                unknown += [column.name] * (flag is None)
-        check_spelling(rows, table.file)
-        return Labels(list(rows), any(ignored) or any(len(row) != 1 for row in rows), ignored)
-
-
-def column_named(names: Sequence[str], wanted: str, file: Location) -> int:
-    """Find the column that an option names, by its header or its number from 1."""
-    plain = list(map(column_name, names))
-    if column_name(wanted) in plain:
-        return names.index(wanted) if wanted in names else plain.index(column_name(wanted))
-    if wanted.isdecimal() and 0 < int(wanted) <= len(names):
-        return int(wanted) - 1
-    raise InputError(f"{file}: it has no column {wanted!r}. {suggest(wanted, names)}")
-
-
-def label_columns(
-    table: Table, columns: Sequence[Column], options: Options, classes: Collection[str] = ()
-) -> LabelColumns:
-    """Choose among `columns`. If `classes` are known, a column that holds them is the one."""
-    if options["label"]:
-        stated = {index: table.columns[index] for index in stated_labels(table, options)}
-        if len(stated) > 1:  # Each is a class, and needs a name.
-            stated = {i: c._replace(name=c.name or str(i + 1)) for i, c in stated.items()}
-        return LabelColumns(list(stated.values()), True)
-    names = [column_name(column.name) for column in columns]
-    known = [columns[names.index(name)] for name in LABEL_COLUMNS if name in names][:1]
-    if known and names.count(column_name(known[0].name)) > 1:
-        raise InputError(f"{table.file}: two columns are named {known[0].name!r}. Rename one.")
+    They are the first of: those that `label=` names, one with a usual header, columns of 0 and 1,
+    and the only one that holds the known `classes`, names a subject, is left, or recurs.
+    """
+    options = table.options
+    if wanted := table.list_wanted_labels():
+        table.label_columns, table.labels_are_stated = list(map(table.require, wanted)), True
+        return None
+    columns = [column for column in table.spare if not _is_group(column, table)]
+    named = [column for key in LABEL_COLUMNS for column in columns if column.key == key]
+    if named[1:] and named[0].key == named[1].key:
+        raise InputError(f"{table.file}: two columns are named {named[0].name!r}. Rename one.")
     has_header = any(column.name for column in table.columns)
-    rest = [
-        c
-        for c in columns
-        if (_may_label(c) if has_header else len(columns) == 1 or not counts_rows(c.cells))
-    ]
-    rest = rest if has_header or len(rest) < 2 else _without_numberings(rest)
-    flags = [column for column in rest if has_header and _mostly_flags(column.cells)]
-    are_flags = len(flags) > 1 and all(
-        _is_remark(c) and c not in known for c in rest if c not in flags
-    )
-    as_flags = ["label=" + "+".join(column.name for column in flags)] * (len(flags) > 1)
-    if known and are_flags and not column_name(known[0].name).startswith("label"):
+    if has_header:
+        rest = [c for c in columns if c.key and not words.NO_LABEL.fullmatch(c.key)]
+        rest = [c for c in rest if c.key not in ("id", "index") or len({*c.texts}) < len(c.texts)]
+    else:
+        rest = [column for column in columns if not (columns[1:] and counts_rows(column.texts))]
+    flags = [column for column in rest if has_header and column.holds_flags]
+    as_flags = ["label=" + "+".join(column.name for column in flags)] if len(flags) > 1 else []
+    # Only remarks, which are neither numbers nor recur, may stand beside columns of 0 and 1.
+    others = (column for column in rest if column not in flags)
+    are_flags = as_flags and not any(c in named or recurs(c.texts) or is_numeric(c) for c in others)
+    if named and are_flags and not named[0].key.startswith("label"):
         raise InputError(
-            f"{table.file}: {known[0].name!r} could be the label, or one 0/1 column among others. "
-            + options.choices([f"label={known[0].name}", *as_flags])
+            f"{table.file}: {named[0].name!r} could be the label, or one 0/1 column among others. "
+            + options.choices([f"label={named[0].name}", *as_flags])
         )
-    subjects = [column for column in rest if is_subject(column.name)]
-    if known or (are_flags and not subjects):
-        return LabelColumns(known or flags, is_stated=True)
+    subjects = [column for column in rest if is_label_header(column.name)]
+    if named or (are_flags and not subjects):
+        table.label_columns, table.labels_are_stated = named[:1] or flags, True
+        return None
 
-    holding = [column for column in rest if classes and _holds(column.cells, classes)]
-    recurring = [column for column in rest if recurs(column.cells)]
-    in_words = [column for column in recurring if not _is_numeric(column)] * (len(recurring) == 1)
+    holding = [c for c in rest if 2 * sum(text in classes for text in c.texts) > len(c.texts)]
+    recurring = [column for column in rest if recurs(column.texts)]
+    in_words = recurring if len(recurring) == 1 and not is_numeric(recurring[0]) else []
     for likely in (holding, subjects, rest, in_words):
         if len(likely) == 1:
-            return LabelColumns(likely, is_stated=not has_header and len(columns) == 1)
-    words = [c.name or str(table.columns.index(c) + 1) for c in subjects or recurring or columns]
-    lines = [*(f"label={word}" for word in words[:6]), *as_flags]
-    if not has_header and table.file.name.endswith(".txt") and columns == table.columns[1:]:
-        lines += [f"separator={NONE}"] * (not all(map(_is_numeric, columns)))  # all as one label
-    remedy = options.choices(lines) if lines else "Add one that is named `label`."
-    error = NoLabelColumn(f"{table.file}: cannot tell which column holds the labels. {remedy}")
-    error.candidates = [column.name for column in recurring]
-    raise error
+            table.label_columns = likely
+            table.labels_are_stated = not has_header and len(columns) == 1
+            return None
+    lines = [f"label={column.title}" for column in (subjects or recurring or columns)[:6]]
+    is_line = not has_header and table.file.name.endswith(".txt") and columns == table.columns[1:]
+    if is_line and not all(map(is_numeric, columns)):
+        lines.append(f"separator={NONE}")  # all the words as one label
+    remedy = options.choices(lines + as_flags) if lines else "Add one that is named `label`."
+    error = UnclearLabels if recurring else InputError
+    return error(f"{table.file}: cannot tell which column holds the labels. {remedy}")
 
 
-def is_subject(header: str) -> bool:
-    name = column_name(header)
-    return name in _SUBJECTS or name.endswith(("label", "labels"))
+def is_label_header(header: str) -> bool:
+    key = column_name(header)
+    return key in (*LABEL_COLUMNS, *_SUBJECTS) or key.endswith(("label", "labels"))
 
 
-def _may_label(column: Column) -> bool:
-    name = column_name(column.name)
-    is_numbering = not name or (
-        name in ("id", "index") and len({*map(str, column.cells)}) == len(column.cells)
-    )
-    return not (is_numbering or NO_LABEL.fullmatch(name))
+def has_named_labels(table: Table) -> bool:
+    header = table.label_columns[0].name
+    return bool(header) and (table.labels_are_stated or is_label_header(header))
 
 
-def _without_numberings(columns: list[Column]) -> list[Column]:
-    """Leave out the nameless columns that only give a number to each class of another."""
-    worded = [column for column in columns if not _is_numeric(column)]
-    names = [list(map(cell_text, column.cells)) for column in worded]
-
-    def is_numbering(column: Column) -> bool:
-        numbers = list(map(cell_text, column.cells))
-        pairs = ((len({*zip(numbers, own, strict=True)}), len({*own})) for own in names)
-        return any(joint == count == len({*numbers}) for joint, count in pairs)
-
-    return [column for column in columns if column in worded or not is_numbering(column)]
-
-
-def _is_numeric(column: Column) -> bool:
-    return all(map(is_number, filter(None, map(cell_text, column.cells))))
-
-
-def _is_remark(column: Column) -> bool:
-    return not (recurs(column.cells) or _is_numeric(column))
-
-
-def stated_labels(table: Table, options: Options) -> list[int]:
-    names = [column.name for column in table.columns]
-    wanted = [options["label"] or ""] if options["label"] in names else options.listed("label")
-    return [column_named(names, name, table.file) for name in wanted]
-
-
-def split_column(table: Table, columns: Sequence[Column], options: Options) -> Column | None:
-    """Find the column that is named as the split or, failing that, one that mostly holds splits."""
-    if wanted := options["split"]:
-        headers = [column.name for column in table.columns]
-        return None if wanted == NONE else table.columns[column_named(headers, wanted, table.file)]
-    named = [c for c in columns if column_name(c.name) in (*SPLIT_COLUMNS, *SPLIT_FLAGS)] or [
-        column
-        for column in columns
-        if len(columns) > 1 or len(set(map(split_named, map(str, column.cells))) - {None}) > 1
-        if column_name(column.name) not in LABEL_COLUMNS or _only_splits(column.cells)
-        if 2 * sum(bool(split_named(str(cell))) for cell in column.cells) >= len(column.cells)
-    ]
-    if not named and any(column_name(column.name) in LABEL_COLUMNS for column in columns):
-        flags = [
-            c
-            for c in columns
-            if _mostly_flags(c.cells) and column_name(c.name) not in LABEL_COLUMNS
-        ]
-        named = [c for c in flags if len(flags) == 1 and f"is{column_name(c.name)}" in SPLIT_FLAGS]
-    return named[-1] if named else None
-
-
-def _only_splits(cells: Sequence[Any]) -> bool:
-    splits = set(map(split_named, map(str, cells)))
-    return len(splits) > 1 and None not in splits
-
-
-def read_splits(column: Column, table: Table, options: Options) -> list[str] | None:
-    """Read each row's split. Once options name some values, the others are `train`."""
-    texts = {cell: cell_text(cell) for cell in dict.fromkeys(column.cells)}
-    if not any(texts.values()):
-        return None
-    renamed = options.renamed_splits()
-    for value in renamed.keys() - map(str.casefold, texts.values()):
-        raise InputError(
-            f"{table.file}: {column.name!r} is never {value!r}. {suggest(value, {*texts.values()})}"
-        )
-    meanings = SPLIT_FLAGS.get("is" + column_name(column.name).removeprefix("is"))
-    if meanings and not renamed:
-        return [meanings[not flag] for flag in _flags(column, table)]
-    unnamed = not any(map(split_named, texts.values()))
-    rest = "train" if renamed and unnamed and "train" not in renamed.values() else None
-    splits = {c: renamed.get(t.casefold()) or split_named(t) or rest for c, t in texts.items()}
-    for line, cell in zip(table.lines, column.cells, strict=True):
-        if not splits[cell]:
-            lines = [f"{split}={texts[cell]}" for split in SPLITS if texts[cell]]
-            raise InputError(
-                f"{table.file}, line {line}: {texts[cell]!r} is not a split. Write train, val or "
-                f"test. {options.choices([*lines, f'split={NONE}'])}"
-            )
-    return [str(splits[cell]) for cell in column.cells]
-
-
-def groups_column(table: Table, columns: Sequence[Column], options: Options) -> Column | None:
-    """Find the column of groups. Unasked, leave one that may be the label or a class."""
-    if wanted := options["group"]:
-        headers = [column.name for column in table.columns]
-        return None if wanted == NONE else table.columns[column_named(headers, wanted, table.file)]
-    names = [column.name for column in columns]
-    if (index := group_column(names, options.group_column)) is None:
-        return None
-    has_label = options["label"] or any(column_name(name) in LABEL_COLUMNS for name in names)
-    may_be_label = len(names) == 1 or set(map(cell_text, columns[index].cells)) <= {"0", "1", ""}
-    return columns[index] if options.group_column or has_label or not may_be_label else None
-
-
-def recurs(cells: Sequence[Any]) -> bool:
-    """Say whether a column's values are few enough to be classes."""
-    values = [text for text in map(cell_text, cells) if text]
+def has_doubtful_labels(table: Table) -> bool:
+    """Return whether a column that nothing names looks like a group, a split, a size or a date."""
+    if table.options["label"] or has_named_labels(table):
+        return False
+    column = table.label_columns[0]
+    header, values = words.split_words(column.name), set(column.texts) - {""}
+    # In a table such as train.csv, `landmark_id` is a class.
+    is_id = "id" in header and not re.search("(?i)train|val|test|label", table.file.name)
+    group = words.GROUP_HEADER.fullmatch(column.key)
+    is_group = group and (group["id"] or (words.are_ids(values) and not column.holds_flags))
+    splits = set(map(split_within, values))
     return (
-        len(values) >= max(_FEWEST_ROWS, len(cells) / 2)
-        and 2 <= len(set(values)) <= len(values) / 2
+        bool(is_id or is_group)
+        or (len(splits) > 1 and None not in splits)
+        or any(map(words.CIRCUMSTANCE_WORD.fullmatch, header))
+        or (len(values) > 1 and all(map(words.CIRCUMSTANCE.fullmatch, values)))
     )
 
 
-def counts_rows(cells: Sequence[Any], starts: Collection[int] = (0, 1)) -> bool:
-    numbers = list(map(cell_text, cells))
-    is_run = any(numbers == list(map(str, range(start, start + len(cells)))) for start in starts)
-    return len(cells) > 2 and is_run
+def describe_labels(table: Table) -> str:
+    first, *others = table.label_columns
+    if others:
+        return f"its {len(table.label_columns):,} columns of 0 and 1"
+    return f"the column {first.name!r}" if first.name else f"its column {first.number}"
 
 
-def _holds(cells: Sequence[Any], classes: Collection[str]) -> bool:
-    return 2 * sum(cell_text(cell) in classes for cell in cells) > len(cells)
+def read_labels(table: Table) -> Labels:
+    first, *others = table.label_columns
+    if not others:
+        return labels.read_labels(first.name, first.cells, table.splits, table.file, table.options)
+    rows: list[list[str]] = [[] for _ in table.lines]
+    ignored: list[list[str]] = [[] for _ in table.lines]
+    for column in table.label_columns:
+        for row, unknown, flag in zip(rows, ignored, _read_flags(column, table), strict=True):
+            if flag is not False:
+                (row if flag else unknown).append(column.title)
+    labels.check_spelling(rows, table.file)
+    return Labels(list(rows), any(ignored) or any(len(row) != 1 for row in rows), ignored)
 
 
-def _mostly_flags(cells: Sequence[Any]) -> bool:
-    texts = [cell_text(cell).casefold() for cell in cells]
-    # Remarks are mostly empty too.
-    marks = [text in _FLAGS or text == "-1" for text in texts if text]
-    return not marks or 2 * sum(marks) >= len(marks)
+def check_labels(table: Table) -> None:
+    if has_doubtful_labels(table):
+        raise InputError(
+            f"{table.file}: {describe_labels(table)} looks like a group, a split, a size or a "
+            "date. Add a column named `label`, unless those are the classes. "
+            + table.options.choices([f"label={table.label_columns[0].title}"])
+        )
 
 
-def _flags(column: Column, table: Table, options: Options | None = None) -> list[bool | None]:
-    """Read true or false. With `options`, a cell that they name as missing is None."""
-    texts = [cell_text(cell).casefold() for cell in column.cells]
-    meanings: dict[str, bool | None] = dict(_FLAGS)
-    unknown = (
-        {"" if one == EMPTY else one.casefold() for one in options.listed("missing")}
-        if options
-        else set()
-    )
+def label_samples(table: Table, samples: Sequence[Sample], how: str) -> Listing:
+    """Give each row's sample its labels, and skip those that have none."""
+    check_labels(table)
+    rows, several, ignored = read_labels(table)
+    listing = Listing(how, task="multi-label" if several else "single-label")
+    for sample, names, unknown in zip(samples, rows, ignored or [()] * len(rows), strict=True):
+        if names is None or not (names or several):
+            listing.skipped.append(Skipped(sample.id, "it has no class"))
+        else:
+            listing.samples.append(sample._replace(labels=names, ignored=unknown))
+    table.spare = [column for column in table.spare if column not in table.label_columns]
+    if len(table.label_columns) > 1 and _EMPTY not in table.options.listed("missing"):
+        # An empty cell among written zeros may mean that nobody looked.
+        texts = {c.title: set(map(str.casefold, c.texts)) for c in table.label_columns}
+        zeros = {"0", "false", "no"}
+        if mixed := [name for name, cells in texts.items() if "" in cells and cells & zeros]:
+            listing.warnings.append(
+                f"Empty cells under {some(mixed, 3)} count as 0; missing=empty makes them unknown."
+            )
+    return listing
+
+
+def is_numeric(column: Column) -> bool:
+    return all(map(is_number, filter(None, column.texts)))
+
+
+def recurs(texts: Sequence[str]) -> bool:
+    """Return whether a column's values are few enough to be classes."""
+    values = list(filter(None, texts))
+    are_enough = len(values) >= max(_FEWEST_ROWS, len(texts) / 2)
+    return are_enough and 2 <= len(set(values)) <= len(values) / 2
+
+
+def counts_rows(texts: list[str]) -> bool:
+    runs = (list(map(str, range(start, start + len(texts)))) for start in (0, 1))
+    return len(texts) > 2 and texts in runs
+
+
+def _is_group(column: Column, table: Table) -> bool:
+    """Tell a column of groups. A lone `subject`, or a `video` of 0 and 1, may be the label."""
+    if wanted := table.options.values.get("group") or table.options.group_column:
+        return column is table.find(wanted)
+    is_usual = bool(words.GROUP_COLUMN.fullmatch(column.key))
+    may_label = is_usual and (len(table.spare) == 1 or column.holds_flags)
+    return is_usual and (column.key.startswith("patient") or not may_label)
+
+
+def _read_flags(column: Column, table: Table) -> list[bool | None]:
+    """Read true or false, and None for a cell that `missing=` names."""
+    texts = list(map(str.casefold, column.texts))
+    unknown = {"" if t == _EMPTY else t.casefold() for t in table.options.listed("missing")}
+    meanings: dict[str, bool | None] = {**FLAGS, **dict.fromkeys(unknown)}
     if set(texts) - unknown <= {"-1", "1"}:
-        meanings["-1"] = False
-    meanings |= dict.fromkeys(unknown)
-    for line, cell, text in zip(table.lines, column.cells, texts, strict=True):
-        if text not in meanings:
-            remedy = "Write 0 or 1."
-            if options:
-                doubtful = [cell_text(cell), *["0"] * (set(texts) == {"-1", "0", "1"})]
-                lines = options.choices(f"missing={one}" for one in doubtful)
-                remedy += f" Or a value means unknown. {lines}"
-            raise InputError(f"{table.file}, line {line}: {cell!r} under {column.name!r}. {remedy}")
+        meanings.setdefault("-1", False)
+    for line, text in zip(table.lines, column.texts, strict=True):
+        if text.casefold() not in meanings:
+            doubtful = ["-1", "0"] if set(texts) == {"-1", "0", "1"} else [text]
+            raise InputError(
+                f"{table.file}, line {line}: {text!r} under {column.title!r}. Write 0 or 1. Or a "
+                f"value means unknown. {table.options.choices(f'missing={v}' for v in doubtful)}"
+            )
     return [meanings[text] for text in texts]
-
-
-def unknown_image_column(table: Table, options: Options) -> InputError:
-    names = [column.name for column in table.columns]
-    lines = options.choices(["image=COLUMN:root=FOLDER"])
-    return InputError(f"{table.file}: none of its columns ({some(names)}) names images. {lines}")

@@ -3,6 +3,7 @@
 import posixpath
 import re
 import unicodedata
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,10 +11,11 @@ from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 from univ_ray.data.images import is_image_name
+from univ_ray.data.layouts.extras import find_masks
 from univ_ray.data.layouts.tree import Tree
 from univ_ray.data.layouts.words import MASKS
 from univ_ray.data.samples import File, split_of_file, stem
-from univ_ray.errors import InputError
+from univ_ray.errors import InputError, some
 
 Key = tuple[str, ...]  # a path's parts, without the suffix, the letter case and the Unicode form
 _ELSEWHERE = re.compile(r"/|~|\.\./|\w+:/")
@@ -29,44 +31,45 @@ class _Match(NamedTuple):
 
 
 class Finder:
+    """Matches the names in a table to the images of a tree, by the ends of their paths."""
+
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
-        self._namesakes: dict[str, dict[Key, list[tuple[str, Key]]]] = {}
+
+    @cached_property
+    def masks(self) -> set[str]:
+        return find_masks(self.tree)
 
     def names_image(self, cell: object) -> bool:
-        return _key(str(cell))[-1] in self._by_name
+        return bool(self._ending_in(_key(str(cell))[-1:]))
 
     def is_path(self, text: str) -> bool:
-        """Say whether all of the text, spaces included, is the end of an image's path."""
-        key = _key(text)
-        return any(own[-len(key) :] == key for _, own in self._ending_in(key[-2:]))
+        """Return whether all of the text, spaces included, is the end of an image's path."""
+        return bool(self._ending_in(_key(text)))
 
     def find(
         self, names: Sequence[str], folders: Sequence[str], splits: Sequence[str] = ()
     ) -> list[File]:
-        """Give each name's file, with no stamp if it is missing.
+        """Return each name's file, with no stamp if it is missing.
 
-        Names lead from one of `folders`, of which the first is the table's own. If none does, they
+        Names lead from one of `folders`, of which the first is the table's own. Those that do not
         are looked for among all the images. The rows' `splits` then decide between namesakes.
         """
-        tree = self.tree
-        here = folders[0]
+        tree, here = self.tree, folders[0]
         root = tree.options["root"]
+        if (folder := tree.find_holder(names, [root] if root else folders)) is not None:
+            files = self._look_up(folder, names)
+            return files if root or folder == here else self._add_others(files, names)
         if root:
-            folders = [root]
-        if (folder := tree.holder(names, folders)) is not None:
-            return self._within(folder, names)
-        if root and not (tree.root / root).path.startswith(tree.root.path):
-            outside = Finder(Tree((tree.root / root).required()))
-            found = outside._anywhere(names, "", splits, "")
-            return [file._replace(path=posixpath.join(root, file.path)) for file in found]
-        found = self._anywhere(names, here, splits, root or "")
+            inner = Finder(Tree((tree.root / root).required(), tree.options))
+            return self._look_up(root, [f.path for f in inner._search(names, "", splits, root)])
+        files = self._search(names, here, splits, "")
         above = [posixpath.join(here, "..", name) for name in ("", "images")]
-        if not any(file.stamp for file in found) and (folder := tree.holder(names, above)):
-            return self._within(folder, names)
-        return found
+        if not any(file.stamp for file in files) and (folder := tree.find_holder(names, above)):
+            return self._look_up(folder, names)
+        return files
 
-    def _within(self, folder: str, names: Sequence[str]) -> list[File]:
+    def _look_up(self, folder: str, names: Sequence[str]) -> list[File]:
         files = self.tree.stat(posixpath.join(folder, name) for name in names)
         for form in _FORMS:
             lost = [i for i, file in enumerate(files) if not (file.stamp or file.path.isascii())]
@@ -75,73 +78,83 @@ class Finder:
                 files[index] = file if file.stamp else files[index]
         return files
 
+    def _add_others(self, files: list[File], names: Sequence[str]) -> list[File]:
+        """Look for missing files in other folders, except those that repeat a found file's name."""
+        lost = [index for index, file in enumerate(files) if not file.stamp]
+        known = (_key(file.path)[-1:] for file in files if lost and file.stamp)
+        rivals = {posixpath.dirname(path) for key in known for path in self._ending_in(key)}
+        for index in lost:
+            paths = self._ending_in(_key(names[index]))
+            if len(paths) == 1 and posixpath.dirname(paths[0]) not in rivals:
+                files[index] = self.tree.files[paths[0]]
+        return files
+
     @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        """The images, by the last part of their key. The whole keys would take a kilobyte each."""
-        found: dict[str, list[str]] = {}
-        for path in self.tree.images:
-            if (name := _key(path)[-1]) in found:
-                found[name].append(path)
-            else:
-                found[name] = [path]
-        return found
+    def _index(self) -> list[tuple[str, str]]:
+        """The images, sorted by their keys read backwards, so that like endings are neighbours."""
+        return sorted(("/".join(_key(path)[::-1]) + "/", path) for path in self.tree.images)
 
-    def _ending_in(self, ending: Key) -> list[tuple[str, Key]]:
-        """List the images whose keys end in these one or two parts."""
-        name = ending[-1]
-        paths = self._by_name.get(name, [])
-        if len(paths) < 2:
-            return [(path, key) for path in paths if (key := _key(path))[-len(ending) :] == ending]
-        if name not in self._namesakes:
-            found = self._namesakes[name] = {}
-            for path, key in zip(paths, map(_key, paths), strict=True):
-                for end in {key[-1:], key[-2:]}:
-                    found.setdefault(end, []).append((path, key))
-        return self._namesakes[name].get(ending, [])
+    def _ending_in(self, ending: Key) -> list[str]:
+        """List the images whose keys end so, up to a limit."""
+        backwards = "/".join(ending[::-1])
+        start, stop = (bisect_left(self._index, (backwards + c,)) for c in "/0")  # 0 follows /
+        return [path for _, path in self._index[start : min(stop, start + _MOST_NAMESAKES)]]
 
-    def _anywhere(
+    def _search(
         self, names: Sequence[str], here: str, splits: Sequence[str], root: str
     ) -> list[File]:
+        """Look for the names among all the images. `root` is the tree's path in a remedy."""
         keys = [_key(name) for name in names]
         shared = len(posixpath.commonprefix([key[:-1] for key in keys]))
         namesakes = Counter(key[-1] for key in set(keys))
-        inside = posixpath.relpath((self.tree.root / root).path, self.tree.root.path) + "/"
-        matches = []
+        rows = []
         for name, key, split in zip(names, keys, splits or [""] * len(names), strict=True):
-            own = self._matches(name, key, shared, namesakes[key[-1]] == 1)
-            own = [match for match in own if inside == "./" or match.path.startswith(inside)]
-            matches.append(_narrowed(own, name, here, split))
-        homes = Counter(match.home for own in matches for match in own)
+            matches = self._match(name, key, shared, namesakes[key[-1]] == 1)
+            if len(matches) == _MOST_NAMESAKES:
+                raise self._refuse_namesakes(name, matches, root)
+            rows.append(self._narrow(matches, name, here, split))
+        homes = Counter(match.home for row in rows for match in row)
         # A folder that is not meant for one name, such as test/, is not meant for any.
-        beaten = {
-            m.home for own in matches for m in own if homes[m.home] < homes[_best(own, homes)]
-        }
+        beaten = {m.home for row in rows for m in row for r in row if homes[m.home] < homes[r.home]}
         files = []
-        for name, own in zip(names, matches, strict=True):
-            if len(own := [match for match in own if match.home not in beaten]) > 1:
-                lines = dict.fromkeys(f"root={match.home or '.'}" for match in own[:4])
-                raise InputError(
-                    f"{self.tree.root}: {name!r} could be {own[0].path!r} or {own[1].path!r}. "
-                    + (self.tree.options.choices(lines) if len(lines) > 1 else "Write its suffix.")
-                )
-            files.append(self.tree.files[own[0].path] if own else File(name, ""))
+        for name, row in zip(names, rows, strict=True):
+            if len(matches := [match for match in row if match.home not in beaten]) > 1:
+                raise self._refuse_namesakes(name, matches, root)
+            files.append(self.tree.files[matches[0].path] if matches else File(name, ""))
         return files
 
-    def _matches(self, name: str, key: Key, shared: int, is_unique: bool) -> list[_Match]:
+    def _refuse_namesakes(self, name: str, matches: list[_Match], root: str) -> InputError:
+        lines = dict.fromkeys(f"root={posixpath.join(root, m.home) or '.'}" for m in matches[:4])
+        remedy = self.tree.options.choices(lines) if len(lines) > 1 else "Write its suffix."
+        paths = some(match.path for match in matches[:2])
+        return InputError(f"{self.tree.root}: {name!r} could be {paths}. {remedy}")
+
+    def _match(self, name: str, key: Key, shared: int, is_unique: bool) -> list[_Match]:
         """List the images whose paths end most like the name. All names share `shared` folders."""
-        near = self._ending_in(key[-2:]) or self._ending_in(key[-1:])
-        if len(near) > _MOST_NAMESAKES:
-            near = [(path, own) for path, own in near if own[-3:] == key[-3:]] or near[:2]
-        overlaps = [len(posixpath.commonprefix([key[::-1], own[::-1]])) for _, own in near]
-        longest = max(overlaps, default=0)
+        for overlap in range(len(key), 0, -1):
+            if paths := self._ending_in(key[-overlap:]):
+                break
         is_foreign = bool(_ELSEWHERE.match(name))
-        found = []
-        for (path, own), overlap in zip(near, overlaps, strict=True):
-            dropped = len(key) - overlap
-            fits = dropped <= shared and (is_foreign or overlap >= min(2, len(key), len(own)))
-            if overlap == longest and (fits or (is_foreign and is_unique and len(near) == 1)):
-                found.append(_Match(path, "/".join(path.split("/")[:-overlap])))
-        return found
+        if not (is_foreign and is_unique and len(paths) == 1):
+            fits = len(key) - overlap <= shared
+            has_folder = is_foreign or overlap >= min(2, len(key))
+            paths = [path for path in paths if fits and (has_folder or "/" not in path)]
+        return [_Match(path, "/".join(path.split("/")[:-overlap])) for path in paths]
+
+    def _narrow(self, matches: list[_Match], name: str, here: str, split: str) -> list[_Match]:
+        """Of several images, keep those that pass each test in turn, unless none does."""
+        file_name = posixpath.basename(name)
+        for passes in (
+            lambda match: not any(map(MASKS.fullmatch, match.home.split("/"))),
+            lambda match: match.path.startswith(f"{here}/"),
+            lambda match: split_of_file(match.home) == split,
+            lambda match: split_of_file(match.home) == "train",  # The others are seldom labelled.
+            lambda match: file_name in (posixpath.basename(match.path), stem(match.path)),
+            lambda match: match.path not in self.masks,
+        ):
+            if len(matches) > 1:
+                matches = list(filter(passes, matches)) or matches
+        return matches
 
 
 def _key(name: str) -> Key:
@@ -151,24 +164,3 @@ def _key(name: str) -> Key:
     plain = unicodedata.normalize("NFC", bare.replace("\\", "/")).casefold()
     plain = _ZEROS.sub(r"\1\2", plain)
     return tuple(part for part in plain.split("/") if part not in ("", ".")) or ("",)
-
-
-def _narrowed(matches: list[_Match], name: str, here: str, split: str) -> list[_Match]:
-    """Of several images, keep those that each hint in turn speaks for."""
-    for speaks_for in (
-        lambda match: not any(map(MASKS.fullmatch, match.home.split("/"))),
-        lambda match: match.path.startswith(f"{here}/"),
-        lambda match: split_of_file(match.home) == split,
-        lambda match: split_of_file(match.home) == "train",  # The others are seldom labelled.
-        lambda match: (
-            posixpath.basename(name) in (posixpath.basename(match.path), stem(match.path))
-        ),
-    ):
-        if len(matches) < 2:
-            break
-        matches = list(filter(speaks_for, matches)) or matches
-    return matches
-
-
-def _best(matches: list[_Match], homes: Counter[str]) -> str:
-    return max((match.home for match in matches), key=homes.__getitem__)

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from univ_ray.data.layouts.parquet_files import Name
 from univ_ray.data.options import NONE, Options
-from univ_ray.data.tables import column_name, composed
+from univ_ray.data.tables import column_name, is_number, normalize_unicode
 from univ_ray.errors import InputError, some
 
 ONE_NAME = ("classname", "labelname", "class")
 PLURAL = ("labels", "classes", "categories", "tags")
+LABEL_COLUMNS = (*ONE_NAME, "label", "category", "target", "tag", *PLURAL)
 # Exactly as R, pandas, spreadsheets and databases write them: `na` is a syllable.
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _SEPARATORS = {"space": " ", "comma": ",", "semicolon": ";"}
@@ -24,31 +24,45 @@ class Labels(NamedTuple):
     several: bool
     ignored: Sequence[Sequence[str]] = ()  # each row's classes that count neither way, if any do
 
-    @property
-    def each_ignored(self) -> Sequence[Sequence[str]]:
-        return self.ignored or [()] * len(self.rows)
+
+class Name(str):
+    """A class's name that is known to be one, whatever it looks like."""
+
+
+def name_classes(cells: list[Any], names: list[str] | None, where: object) -> list[Any]:
+    """Replace the numbers by their classes' names, if there are any. -1 stands for none."""
+    known = {-1: None, **dict(enumerate(map(Name, names or ())))}
+
+    def replace(cell: Any) -> Any:
+        if isinstance(cell, list):
+            return list(map(replace, cell))
+        if isinstance(cell, int) and cell not in known:
+            raise InputError(f"{where}: the label {cell} has no class name.")
+        return known[cell] if isinstance(cell, int) else cell
+
+    return list(map(replace, cells)) if names else cells
 
 
 def read_labels(
     header: str, cells: Sequence[Any], splits: Sequence[str], where: object, options: Options
 ) -> Labels:
     """Read each cell's class names. `splits` tell a withheld label from a class."""
-    cells = list(map(_unwrapped, cells))
+    cells = list(map(_unwrap_choices, cells))
     texts = [cell if isinstance(cell, list | Name) else cell_text(cell) for cell in cells]
     plain = ((text, split) for text, split in zip(texts, splits, strict=True) if type(text) is str)
     missing = missing_labels(plain, where, options)
     known = [None if type(text) is str and text in missing else text for text in texts]
-    found: list[Any]
+    names: list[Any]
     if any(isinstance(cell, list) for cell in known):
-        found, several = [c if isinstance(c, list) else c and [c] for c in known], True
+        names, several = [c if isinstance(c, list) else c and [c] for c in known], True
     elif any(isinstance(cell, Name) for cell in known):
         return Labels([[str(cell)] if cell else None for cell in known], False)
     else:
-        found, several = _from_texts(header, known, where, options)
+        names, several = _split_cells(header, known, where, options)
     # Among several labels, an empty cell means that no class is present.
     rows = [
         [] if several and cell == "" else row and list(filter(None, map(cell_text, row)))
-        for row, cell in zip(found, cells, strict=True)
+        for row, cell in zip(names, cells, strict=True)
     ]
     given = [row for row in rows if row is not None]
     are_vectors = several and len(lengths := {*map(len, given)}) == 1 and max(lengths) > 1
@@ -74,7 +88,8 @@ def missing_labels(pairs: Iterable[tuple[str, str]], where: object, options: Opt
     others = every - _MISSING - {"-1", "None"}
 
     def is_withheld(text: str) -> bool:
-        return all(own - _MISSING <= {text} for own in by_split.values() if text in own)
+        """Return whether the text is the only label in the splits that have it."""
+        return all(texts - _MISSING <= {text} for texts in by_split.values() if text in texts)
 
     doubtful = {
         "-1": others == {"0", "1"},
@@ -87,20 +102,25 @@ def missing_labels(pairs: Iterable[tuple[str, str]], where: object, options: Opt
     missing = set(_MISSING)
     if others != {"1"} or is_withheld("-1"):
         missing.add("-1")
-    if not any(text[0].isupper() for text in others):  # Beside `Mild`, `None` is a class.
+    # Python writes `None` among numbers. Among words, it is the class with nothing to see.
+    if all(map(is_number, others)) or is_withheld("None"):
         missing.add("None")
     return missing
 
 
 def cell_text(cell: object) -> str:
-    """Give a cell as text. Spreadsheets and data frames write the label 3 as 3.0 or 3,0."""
+    """Return a cell as text. Spreadsheets and data frames write the label 3 as 3.0 or 3,0."""
     text = "" if cell is None else " ".join(str(cell).split())
+    if re.fullmatch(r"-?\d\.\d+[eE]\+\d\d", text):  # as NumPy's savetxt writes it
+        text = str(float(text))
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 
 def check_spelling(labels: Iterable[Iterable[str]], where: object) -> None:
     spellings: dict[str, str] = {}
-    for name in sorted({composed(name) for row in labels for name in row if len(name) > 1}):
+    for name in sorted(
+        {normalize_unicode(name) for row in labels for name in row if len(name) > 1}
+    ):
         if (other := spellings.setdefault(name.casefold(), name)) != name:
             raise InputError(
                 f"{where}: the labels {some([other, name])} differ only in letter case. "
@@ -108,7 +128,7 @@ def check_spelling(labels: Iterable[Iterable[str]], where: object) -> None:
             )
 
 
-def _unwrapped(cell: Any) -> Any:
+def _unwrap_choices(cell: Any) -> Any:
     """Take the list out of Label Studio's `{"choices": [...]}`."""
     if isinstance(cell, str) and re.fullmatch(r'\{\s*"choices"\s*:\s*\[.*\]\s*\}', cell):
         try:
@@ -118,26 +138,26 @@ def _unwrapped(cell: Any) -> Any:
     return cell.get("choices", cell) if isinstance(cell, dict) else cell
 
 
-def _from_texts(
+def _split_cells(
     header: str, cells: list[Any], where: object, options: Options
 ) -> tuple[list[Any], bool]:
     texts = {cell: cell.strip(";| ") for cell in cells if cell}
-    found: dict[str, list[str]]
+    parts: dict[str, list[str]]
     if texts and all(re.fullmatch(r"\[.*\]", text) for text in texts.values()):
         # A list as Python or JSON prints it.
         item = re.compile(r"'([^']*)'|\"([^\"]*)\"|([^\s,\[\]][^,\]]*)")
-        found, several = {c: list(map("".join, item.findall(t))) for c, t in texts.items()}, True
+        parts, several = {c: list(map("".join, item.findall(t))) for c, t in texts.items()}, True
     elif texts and all(map(_BOXES.fullmatch, texts.values())):
-        found = {cell: sorted(set(text.split()[::5])) for cell, text in texts.items()}
-        several = any(len(names) > 1 for names in found.values())
+        parts = {cell: sorted(set(text.split()[::5])) for cell, text in texts.items()}
+        several = any(len(names) > 1 for names in parts.values())
     else:
-        between = _separator(header, set(texts.values()), where, options)
-        found = {c: re.split(between, text) if between else [text] for c, text in texts.items()}
+        between = _find_separator(header, set(texts.values()), where, options)
+        parts = {c: re.split(between, text) if between else [text] for c, text in texts.items()}
         several = bool(between)
-    return [found.get(cell) for cell in cells], several
+    return [parts.get(cell) for cell in cells], several
 
 
-def _separator(header: str, cells: set[str], where: object, options: Options) -> str | None:
+def _find_separator(header: str, cells: set[str], where: object, options: Options) -> str | None:
     """Find the pattern between classes. Commas and spaces count only where the parts recur."""
     if given := options["separator"]:
         return None if given == NONE else re.escape(_SEPARATORS.get(given, given))

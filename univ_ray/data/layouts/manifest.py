@@ -3,177 +3,163 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from univ_ray.data.images import is_image_name
-from univ_ray.data.layouts import columns
-from univ_ray.data.layouts.columns import LabelColumns
+from univ_ray.data.layouts.columns import describe_labels, label_samples
 from univ_ray.data.layouts.finder import Finder
-from univ_ray.data.layouts.labels import Labels, cell_text
-from univ_ray.data.layouts.table_files import Column, read_table
+from univ_ray.data.layouts.table import Column, Table, read_splits
+from univ_ray.data.layouts.table_files import has_usual_name, read_tables
 from univ_ray.data.layouts.words import COUNTER, PATH_COLUMNS
-from univ_ray.data.samples import (
-    UNSPLIT,
-    File,
-    Listing,
-    Sample,
-    Skipped,
-    split_named,
-    split_of_file,
-    stem,
-)
-from univ_ray.data.tables import column_name
+from univ_ray.data.references import path_in
+from univ_ray.data.samples import UNSPLIT, Listing, Sample, split_named, split_of_file, stem
 from univ_ray.errors import InputError, some
 
 _SAMPLE = 200
 _FOLDER_COLUMNS = ("folder", "dir", "directory", "subfolder")
+_GLUED_SPLIT = re.compile("(train|val|test)(list|set|data|images|files)", re.IGNORECASE)
 
 
-class Manifest:
-    def __init__(self, finder: Finder, path: str, named_for: str | None = None) -> None:
-        self.finder = finder
-        self.path = path
-        self.options = options = finder.tree.options
-        self.table = table = read_table(finder.tree.root / path, finder)
-        image = self._image_column()
-        for line, cell in zip(table.lines, image.cells, strict=True):
+class NoImages(InputError):
+    """None of a table's images exist."""
+
+
+class Manifest(Table):
+    """One table, or one sheet of a workbook, with its images and splits found."""
+
+    def __init__(self, finder: Finder, path: str, sheet: str, table: Table, split: str) -> None:
+        super().__init__(table.file, table.options, table.lines, table.columns)
+        self.finder, self.path, self.sheet = finder, path, sheet
+        self.name = f"{path}/{sheet}" if sheet else path
+        self.named_split = split or split_of_file(self.name)
+        self.has_plain_name = stem(path).casefold() in ("manifest", "labels", "annotations")
+
+        image = self._find_image_column()
+        for line, cell in zip(self.lines, image.cells, strict=True):
             if not isinstance(cell, str | int) or cell == "":
-                raise InputError(
-                    f"{table.file}, line {line}: it has no image path. Remove the line."
-                )
-        self.names = [str(cell).replace("\\", "/") for cell in image.cells]
-        stated = columns.stated_labels(table, options) if self.has_stated_labels else []
-        rest = [c for i, c in enumerate(table.columns) if c is not image and i not in stated]
-        for column in [c for c in rest if column_name(c.name) in _FOLDER_COLUMNS][:1]:
-            joined = [
-                f"{cell_text(cell)}/{name}"
-                for cell, name in zip(column.cells, self.names, strict=True)
-            ]
-            self.names = (
-                joined if "/" not in self.names[0] and finder.is_path(joined[0]) else self.names
-            )
-        split = columns.split_column(table, rest, options)
-        rest = [column for column in rest if column is not split]
-        group = columns.groups_column(table, rest, options)
-        self.rest = [column for column in rest if column is not group]
-        own = columns.read_splits(split, table, options) if split else None
-        self.splits = own or [named_for or split_of_file(path)] * len(self.names)
-        self.groups = list(map(cell_text, group.cells)) if group else [""] * len(self.names)
+                raise InputError(f"{self.file}, line {line}: it has no image path. Remove it.")
+        self.names = [path_in(str(cell)) for cell in image.cells]
+        taken = [image, *map(self.find, self.list_wanted_labels())]
+        self.spare = [column for column in self.columns if column not in taken]
+        folder = next((column for column in self.spare if column.key in _FOLDER_COLUMNS), None)
+        if folder and "/" not in self.names[0]:
+            joined = list(map("{}/{}".format, folder.texts, self.names))
+            self.names = joined if finder.is_path(joined[0]) else self.names
+        self.splits = read_splits(self, self.spare, self.named_split)
+        self.is_held_out = set(self.splits) <= {"val", "test"}
 
-    @property
-    def has_stated_labels(self) -> bool:
-        """Whether it has the columns that `label=` names. A folder's other tables may not."""
-        try:
-            return bool(columns.stated_labels(self.table, self.options))
-        except InputError:
-            return False
-
-    @property
-    def usual_folders(self) -> list[str]:
-        here = posixpath.dirname(self.path)
-        return [here, *(posixpath.join(here, name) for name in ("images", stem(self.path)))]
+        here = posixpath.dirname(path)
+        self._folders = [here, *(posixpath.join(here, name) for name in ("images", stem(path)))]
+        self.images = finder.find(self.names, self._folders, self.splits)
+        self.ids = [file.path for file in self.images]
 
     @cached_property
-    def files(self) -> list[File]:
-        files = self.finder.find(self.names, self.usual_folders, self.splits)
-        if not any(file.stamp for file in files):
-            raise InputError(
-                f"{self.table.file}: none of its images exist, such as {self.names[0]!r}. "
-                + self.options.choices(["root=FOLDER"])
-            )
-        return files
+    def is_main(self) -> bool:
+        """Whether it has a manifest's usual name, a plain label column, and its images' paths."""
+        return (
+            (self.labels_are_stated or self.has_plain_name)
+            and has_usual_name(self.path)
+            and is_image_name(self.names[0])
+            and self.finder.tree.find_holder(self.names, self._folders) is not None
+        )
 
-    def label_columns(self, classes: Collection[str] = ()) -> LabelColumns:
-        return columns.label_columns(self.table, self.rest, self.options, classes)
-
-    def labels(self, classes: Collection[str] = ()) -> Labels:
-        return self.label_columns(classes).read(self.table, self.splits, self.options)
-
-    def warnings(self, chosen: LabelColumns) -> list[str]:
-        """Say what the labels in these of its columns may lack."""
-        found = chosen.warnings(self.options)
-        unread = [c for c in self.rest if not (c.name or chosen.is_stated or c in chosen.columns)]
-        if any("" in column.cells and any(column.cells) for column in unread):
-            found.append(
-                f"Some rows of {self.path!r} have further cells, which are not read. "
-                "If they are labels, join each row's with semicolons."
-            )
-        return found
-
-    def _image_column(self) -> Column:
-        """Choose by content: the column with suffixes or else that names the most images."""
-        every = self.table.columns
+    def _find_image_column(self) -> Column:
+        """Return the column with image suffixes, or else the one that names the most images."""
         if wanted := self.options["image"]:
-            return every[columns.column_named([c.name for c in every], wanted, self.table.file)]
+            return self.require(wanted)
 
-        def usual(column: Column) -> int:
-            name = column_name(column.name)
-            return PATH_COLUMNS.index(name) if name in PATH_COLUMNS else len(PATH_COLUMNS)
-
-        def found(column: Column) -> int:
-            if COUNTER.fullmatch(column_name(column.name)):
-                return 0
+        def count_images(column: Column) -> int:
             sample = set(map(str, column.cells[:: max(1, len(column.cells) // _SAMPLE)]))
-            return sum(map(self.finder.names_image, sample))
+            return 0 if COUNTER.fullmatch(column.key) else sum(map(self.finder.names_image, sample))
 
-        if with_suffix := [column for column in every if is_image_name(str(column.cells[0]))]:
-            return min(with_suffix, key=usual)
-        best = max(sorted(every, key=usual), key=found)
-        if not found(best) and usual(best) == len(PATH_COLUMNS):
-            raise columns.unknown_image_column(self.table, self.options)
+        usual = [column for key in PATH_COLUMNS for column in self.columns if column.key == key]
+        ranked = [*usual, *self.columns]
+        with_suffix = (column for column in ranked if is_image_name(str(column.cells[0])))
+        best = next(with_suffix, None) or max(ranked, key=count_images)
+        if not (usual or is_image_name(str(best.cells[0])) or count_images(best)):
+            raise InputError(
+                f"{self.file}: none of its columns ({some(c.name for c in self.columns)}) names "
+                f"images. {self.options.choices(['image=COLUMN:root=FOLDER'])}"
+            )
         return best
 
 
+def open_manifests(finder: Finder, path: str, siblings: Sequence[str] = ()) -> list[Manifest]:
+    """Open a table, or each sheet of a workbook whose images exist.
+
+    A name such as `trainlist.txt` gives a split only if one of its `siblings` gives another.
+    """
+    glued = {p: match[1].lower() for p in siblings if (match := _GLUED_SPLIT.match(stem(p)))}
+    split = glued.get(path, "") if {"train"} < set(glued.values()) else ""
+    sheets = [Manifest(finder, path, *sheet, split) for sheet in read_tables(finder, path).items()]
+    for sheet in sheets:
+        if not any(file.stamp for file in sheet.images) and not (sheet.sheet and sheet.is_held_out):
+            raise NoImages(
+                f"{sheet.file}: none of its images exist, such as {sheet.names[0]!r}. "
+                + sheet.options.choices(["root=FOLDER"])
+            )
+    return sheets
+
+
 def table_choices(manifests: Sequence[Manifest]) -> list[str]:
-    """Word an option for each set of tables whose names differ only in the split."""
+    """Return an option for each set of tables whose names differ only in the split."""
+    are_sheets = manifests[0].sheet and len({manifest.path for manifest in manifests}) == 1
     families = defaultdict(list)
-    for one in manifests:
-        words = re.split("([A-Z]?[a-z]+)", one.path)
-        families["".join(word for word in words if not split_named(word))].append(one.path)
-    every = [[one.path] for one in manifests] if len(families) == 1 else families.values()
-    return [f"table={'+'.join(paths)}" for paths in every][:6]
+    for name in dict.fromkeys(m.sheet if are_sheets else m.path for m in manifests):
+        words = re.split("([A-Z]?[a-z]+)", name)
+        families["".join(word for word in words if not split_named(word))].append(name)
+    choices = list(families.values())
+    if len(choices) == 1:
+        choices = [[name] for name in choices[0]]
+    return [f"{'sheet' if are_sheets else 'table'}={'+'.join(names)}" for names in choices[:6]]
 
 
-def read_manifests(manifests: Sequence[Manifest], labelled: bool = True) -> Listing:
+def read_manifests(manifests: Sequence[Manifest]) -> Listing:
+    """Join the manifests' rows. Several rows of one table give an image several labels."""
+    listing = Listing(f"from {some((manifest.name for manifest in manifests), 3)}")
+    if manifests[0].label_columns:
+        listing.how += f", with labels from {describe_labels(manifests[0])}"
     samples: dict[str, Sample] = {}
     origins: dict[str, Manifest] = {}
-    skipped = {}
-    multi_label = False
     for manifest in manifests:
-        unlabelled = Labels([[] for _ in manifest.names], True)
-        labels = manifest.labels() if labelled else unlabelled
-        multi_label |= labels.several
-        given = manifest.files, labels.rows, manifest.splits, manifest.groups
-        rows = zip(manifest.table.lines, *given, labels.each_ignored, strict=True)
-        for line, image, names, split, group, ignored in rows:
-            earlier = samples.get(image.path)
-            origin = origins.setdefault(image.path, manifest)
-            if names is None or not (names or labels.several):
-                skipped[image.path] = Skipped(image.path, "it has no class")
-            elif earlier is None:
-                samples[image.path] = Sample(image.path, image, names, split, ignored, group=group)
-            elif origin is not manifest and {*earlier.labels} != {*names}:
+        part = _read_rows(manifest)
+        listing.skipped += part.skipped
+        listing.warnings += [text for text in part.warnings if text not in listing.warnings]
+        listing.task = "multi-label" if part.task == "multi-label" else listing.task
+        for row in part.samples:
+            first = samples.setdefault(row.id, row)
+            origin = origins.setdefault(row.id, manifest)
+            if origin is not manifest and {*first.labels} != {*row.labels}:
                 lines = manifest.options.choices(table_choices(manifests))
-                raise InputError(f"{image.path}: two tables label it differently. {lines}")
-            elif earlier.split != split and labelled and UNSPLIT not in (earlier.split, split):
+                raise InputError(f"{row.id}: two tables label it differently. {lines}")
+            if manifest.label_columns and len({first.split, row.split} - {UNSPLIT}) > 1:
                 raise InputError(
-                    f"{manifest.table.file}, line {line}: {image.path!r} is in both "
-                    f"{earlier.split} and {split}. Keep it in one split."
+                    f"{manifest.file}: {row.id!r} is in both {first.split} and {row.split}. "
+                    "Keep it in one split."
                 )
-            else:
-                samples[image.path] = earlier._replace(labels=sorted({*earlier.labels, *names}))
-    how = f"from {some((one.path for one in manifests), 3)}"
-    listing = Listing(
-        how, list(samples.values()), [skipped[p] for p in skipped if p not in samples]
-    )
-    if labelled:
-        chosen = manifests[0].label_columns()
-        listing.how += f", with labels from {chosen}"
-        listing.warnings += manifests[0].warnings(chosen)
-    repeated = [sample.id for sample in samples.values() if len(sample.labels) > 1]
-    if repeated and not multi_label:
+            if first is not row:
+                samples[row.id] = first._replace(labels=sorted({*first.labels, *row.labels}))
+    listing.samples = list(samples.values())
+    listing.skipped = [e for e in dict.fromkeys(listing.skipped) if e.path not in samples]
+    repeated = [sample.id for sample in listing.samples if len(sample.labels) > 1]
+    if repeated and listing.task == "single-label":
+        listing.task = "multi-label"
         note = f"It is multi-label, because rows give several labels to {some(repeated, 3)}."
         listing.notes.append(note)
-    listing.task = "multi-label" if multi_label or repeated else "single-label"
+    return listing
+
+
+def _read_rows(manifest: Manifest) -> Listing:
+    rows = zip(manifest.images, manifest.splits, strict=True)
+    samples = [Sample(file.path, file, [], split) for file, split in rows]
+    if not manifest.label_columns:
+        return Listing("", samples, task="multi-label")
+    listing = label_samples(manifest, samples, "")
+    unread = [column.texts for column in manifest.spare if not column.name]
+    if not manifest.labels_are_stated and any("" in texts and any(texts) for texts in unread):
+        listing.warnings.append(
+            f"Some rows of {manifest.name!r} have further cells, which are not read. "
+            "If they are labels, join each row's with semicolons."
+        )
     return listing

@@ -11,16 +11,21 @@ from pathlib import Path
 from pyarrow.fs import FileInfo
 
 from univ_ray.data.images import is_image_name
+from univ_ray.data.layouts.words import FIGURES
 from univ_ray.data.options import Options
 from univ_ray.data.samples import File
 from univ_ray.data.scanner import Scanner
+from univ_ray.data.workbooks import WORKBOOK_SUFFIXES
 from univ_ray.data.zips import ThroughZips
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
 
-# What operating systems, archivers and notebooks leave behind.
-_CLUTTER = re.compile(r"(^|/)(\.|__MACOSX/|__pycache__/|@eaDir/|\$RECYCLE\.BIN/)")
-_CARD_PICTURES = 2  # that may lie beside shards or archives
+TABLE_NAME = rf"[^/]*\.(csv|tsv|txt|jsonl?|ndjson|lst|parquet|{'|'.join(WORKBOOK_SUFFIXES)})"
+MAX_STRAY_IMAGES = 2  # such as a banner, beside the folders or files that hold the data
+MAX_FIGURES = 50  # in a repository's docs
+# What operating systems, archivers, Excel and notebooks leave behind.
+_CLUTTER = re.compile(r"(^|/)(\.|~\$|__MACOSX/|__pycache__/|@eaDir/|\$RECYCLE\.BIN/)")
+_NOT_UTF8 = re.compile(r"[\ud800-\udfff]")  # Python keeps such bytes as surrogates.
 
 
 def is_clutter(path: str) -> bool:
@@ -43,13 +48,13 @@ class Tree:
     def files(self) -> dict[str, File]:
         in_zip = isinstance(self.root, ThroughZips) and self.root.inside()
         listed = self._walk(self.root) if self.root.scheme or in_zip else self._walk_locally()
-        found = {file.path: file for file in listed if not is_clutter(file.path)}
-        if is_packed([path for path in found if is_image_name(path)]) and not in_zip:
-            for path in [path for path in found if path.lower().endswith(".zip")]:
+        files = {file.path: file for file in listed if not is_clutter(file.path)}
+        if is_packed([path for path in files if is_image_name(path)]) and not in_zip:
+            for path in [path for path in files if path.lower().endswith(".zip")]:
                 self.root = ThroughZips.at(self.root)
-                del found[path]
-                found |= {f.path: f for f in self._walk(self.root / path) if not is_clutter(f.path)}
-        return dict(sorted(found.items()))
+                del files[path]
+                files |= {f.path: f for f in self._walk(self.root / path) if not is_clutter(f.path)}
+        return dict(sorted(files.items()))
 
     @cached_property
     def images(self) -> list[str]:
@@ -70,10 +75,10 @@ class Tree:
         normal = [posixpath.normpath(path).removeprefix(inside) for path in paths]
         listed = vars(self).get("files", {})
         unlisted = [path for path in normal if path not in listed]
-        found = dict(zip(unlisted, map(_file, unlisted, self.root.infos(unlisted)), strict=True))
-        return [listed.get(path) or found[path] for path in normal]
+        looked_up = {file.path: file for file in map(_file, unlisted, self.root.infos(unlisted))}
+        return [listed.get(path) or looked_up[path] for path in normal]
 
-    def holder(self, names: Sequence[str], folders: Iterable[str]) -> str | None:
+    def find_holder(self, names: Sequence[str], folders: Iterable[str]) -> str | None:
         """Find the folder that holds most of a sample of the named files, if any holds one."""
         sample = names[:: max(1, len(names) // 20)]
         hits = {}
@@ -85,25 +90,22 @@ class Tree:
         return max(filter(hits.__getitem__, hits), key=hits.__getitem__, default=None)
 
     def _walk(self, folder: Location) -> Iterator[File]:
-        return (_file(posixpath.relpath(one.path, self.root.path), one) for one in folder.walk())
+        return (_file(posixpath.relpath(i.path, self.root.path), i) for i in folder.walk())
 
     def _walk_locally(self) -> Iterator[File]:
         """Enter each folder once: by its own name if it has one here, else by its first link."""
-
-        def identity(folder: Path) -> tuple[int, int]:
-            return (status := folder.stat()).st_dev, status.st_ino
-
         root = Path(self.root.path)
-        seen = set(map(identity, root.resolve().parents))
+        seen = set(root.resolve().parents)
         waiting = deque([""])
         while waiting:
             folder = waiting.popleft()
-            if identity(root / folder) in seen:
+            if (target := (root / folder).resolve()) in seen:
                 self.repeated_folders.append(folder.rstrip("/"))
                 continue
-            seen.add(identity(root / folder))
+            seen.add(target)
             for entry in sorted(os.scandir(root / folder), key=lambda entry: entry.name):
-                path = _checked(folder + entry.name)
+                if _NOT_UTF8.search(path := folder + entry.name):
+                    raise InputError(f"{os.fsencode(path)!r}: the name is not UTF-8. Rename it.")
                 if os.path.isdir(entry):  # noqa: PTH112  A link to itself is neither.
                     if not is_clutter(f"{path}/"):
                         (waiting.append if entry.is_symlink() else waiting.appendleft)(f"{path}/")
@@ -114,18 +116,11 @@ class Tree:
 
 
 def is_packed(images: Sequence[str]) -> bool:
-    """Say whether there are so few loose images that the data must lie within other files."""
-    return len(images) <= _CARD_PICTURES and not any("/" in path for path in images)
-
-
-def _checked(path: str) -> str:
-    try:
-        path.encode()
-    except UnicodeEncodeError:
-        raise InputError(
-            f"{os.fsencode(path)!r}: the file's name is not UTF-8. Rename it."
-        ) from None
-    return path
+    """Return whether there are so few image files that the data must lie within other files."""
+    if len(images) > MAX_FIGURES:
+        return False
+    loose = [p for p in images if not any(map(FIGURES.fullmatch, p.split("/")[:-1][:2]))]
+    return len(loose) <= MAX_STRAY_IMAGES and len(set(map(posixpath.dirname, loose))) <= 1
 
 
 def _file(path: str, info: FileInfo) -> File:

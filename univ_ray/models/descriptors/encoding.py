@@ -89,7 +89,7 @@ class Descriptor(nn.Module):
         # bf16 has too few digits for the log-likelihoods.
         with torch.autocast(images.device.type, enabled=False):
             described = self.local_descriptors(images)
-            for vocabulary, found in zip(self.vocabularies, described, strict=True):  # type: ignore[assignment]
-                vectors = encode(vocabulary, vocabulary.project(found), self.regions)
+            for vocabulary, descriptors in zip(self.vocabularies, described, strict=True):  # type: ignore[assignment]
+                vectors = encode(vocabulary, vocabulary.project(descriptors), self.regions)
                 parts.append(functional.normalize(vectors.sign() * vectors.abs().sqrt(), dim=2))
         return functional.normalize(torch.cat(parts, dim=1).flatten(1))

@@ -27,8 +27,8 @@ def learn_descriptor(options: DescriptorOptions, samples: Samples) -> Descriptor
     rng = np.random.default_rng(0)
     descriptor = Descriptor(options)
     table = samples.table.take(rng.permutation(len(samples))[:_IMAGES])
-    each = -(-max(_PATCHES, _PATCHES_PER_WORD * options.words) // len(table))
-    drawn = list(_patches(descriptor, samples, table, each, rng))
+    per_image = -(-max(_PATCHES, _PATCHES_PER_WORD * options.words) // len(table))
+    drawn = list(_sample_patches(descriptor, samples, table, per_image, rng))
     count = sum(len(kinds[0]) for kinds in drawn)
     if count < max(options.words, options.dimensions):
         raise InputError(
@@ -41,16 +41,20 @@ def learn_descriptor(options: DescriptorOptions, samples: Samples) -> Descriptor
     return descriptor
 
 
-def _patches(
-    descriptor: Descriptor, samples: Samples, table: pa.Table, each: int, rng: np.random.Generator
+def _sample_patches(
+    descriptor: Descriptor,
+    samples: Samples,
+    table: pa.Table,
+    per_image: int,
+    rng: np.random.Generator,
 ) -> Iterator[list[np.ndarray]]:
     for rows in in_storage_order(table, _IMAGES_AT_ONCE):
         for images in read_views(
-            samples.root, rows, [descriptor.options.view.ranged(samples.pixel_max)]
+            samples.root, rows, [descriptor.options.view.with_scale(samples.pixel_scale)]
         )[1]:
             kinds = descriptor.local_descriptors(torch.from_numpy(images).permute(0, 3, 1, 2) / 255)
-            chosen = rng.permutation(len(images) * kinds[0].shape[1])[: len(images) * each]
-            yield [found.flatten(0, 1).numpy()[chosen] for found in kinds]
+            chosen = rng.permutation(len(images) * kinds[0].shape[1])[: len(images) * per_image]
+            yield [kind.flatten(0, 1).numpy()[chosen] for kind in kinds]
 
 
 def _learn(vocabulary: Vocabulary, patches: np.ndarray, options: DescriptorOptions) -> None:

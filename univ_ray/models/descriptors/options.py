@@ -40,21 +40,22 @@ class DescriptorOptions(Section):
         return each * self.words * (1 + self.stripes) * (1 + self.colour)
 
 
-def descriptor_named(name: str) -> DescriptorOptions | None:
+def parse_descriptor(name: str) -> DescriptorOptions | None:
     """Parse a descriptor's name. Any other name gives None."""
     if name.partition(":")[0] not in _KINDS:
         return None
-    _, found = variant(name, _KINDS, DescriptorOptions(kind="bow", words=1))
-    if found.width > MAX_WIDTH:
+    _, options = variant(name, _KINDS, DescriptorOptions(kind="bow", words=1))
+    if options.width > MAX_WIDTH:
         raise InputError(
-            f"{name}: {found.width:,} features, more than the limit of {MAX_WIDTH:,}. Lower words."
+            f"{name}: {options.width:,} features, more than the limit of {MAX_WIDTH:,}. "
+            "Lower words."
         )
-    return found
+    return options
 
 
 def vocabulary_images(name: str, options: DescriptorOptions, at_hand: Samples | None) -> Samples:
     """Choose the images that `on` names, else the training images at hand."""
-    samples = _listed(options.on) if options.on else at_hand
+    samples = _read_images(options.on) if options.on else at_hand
     if samples is None:
         raise InputError(
             f"{name}: it needs images to learn its vocabulary from. Write {name}:on=FOLDER, or "
@@ -64,7 +65,7 @@ def vocabulary_images(name: str, options: DescriptorOptions, at_hand: Samples | 
     return replace(samples, table=training) if len(training) else samples
 
 
-def _listed(path: str) -> Samples:
+def _read_images(path: str) -> Samples:
     """List a data set, with its splits if it is labelled."""
     try:
         return read_samples(path)

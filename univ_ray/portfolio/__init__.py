@@ -1,0 +1,1 @@
+"""`univ-ray fit`: a portfolio of candidates from pretrained models, tried within a time budget."""

@@ -1,0 +1,121 @@
+"""The images that `fit` trains on: its sources, or else the targets' training splits."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.data.draws import class_sample
+from univ_ray.data.images import decode
+from univ_ray.data.named import check_paths, short_names
+from univ_ray.data.pixel_scale import PixelScale
+from univ_ray.data.reading import read_images
+from univ_ray.data.samples import Samples
+from univ_ray.data.splits import for_joint_tuning, strata_of
+from univ_ray.errors import InputError
+from univ_ray.portfolio.settings import FitSettings
+
+_MIN_TUNING_IMAGES, _MIN_TUNING_IMAGES_A_CLASS = 100, 20
+_MEASURED_IMAGES = 9
+
+
+class FitData:
+    """The targets, and the sources' training images, by name."""
+
+    def __init__(self, settings: FitSettings, catalogue: Catalogue) -> None:
+        check_paths([*settings.sources, *settings.targets])
+        self.has_sources = bool(settings.sources)
+        # First, since reading a source may mark some of the targets' images as trained on.
+        sources = {
+            name: _check_source(catalogue.examples(path, settings.split_seed, settings.targets))
+            for name, path in zip(short_names(settings.sources), settings.sources, strict=True)
+        }
+        self.targets = catalogue.targets(settings.targets, settings.split_seed)
+        if not sources:
+            self.targets = for_joint_tuning(self.targets, catalogue.scanner)
+        self.sources = sources or {
+            name: replace(target, table=target.table.filter(target.splits() == "train"))
+            for name, target in self.targets.items()
+        }
+        catalogue.check()
+        self.source_images = sum(map(len, self.sources.values()))
+        self.target_images = sum(map(len, self.targets.values()))
+        trained = np.concatenate([_contents(source) for source in self.sources.values()])
+        # Cross-validation on these targets' training images would flatter a fine-tuned network.
+        self.seen = [n for n, t in self.targets.items() if np.isin(_contents(t), trained).any()]
+
+    @property
+    def suits_fine_tuning(self) -> bool:
+        """Whether there is a source, or else enough labels to train on and to check the result."""
+        classes = sum(len(source.classes) for source in self.sources.values())
+        enough = max(_MIN_TUNING_IMAGES, _MIN_TUNING_IMAGES_A_CLASS * classes)
+        can_check = all("val" in target.splits() for target in self.targets.values())
+        return self.has_sources or (can_check and self.source_images >= enough)
+
+    def sample_targets(self, images: int) -> dict[str, Samples]:
+        """Sample about so many images of each target for a race, and none of a test split."""
+        samples = {}
+        for name, target in self.targets.items():
+            learnt = replace(target, table=target.table.filter(target.splits() != "test"))
+            drawn = class_sample(strata_of(learnt), _contents(learnt), images)
+            table = learnt.table.filter(drawn)
+            samples[f"a sample of {name}"] = replace(target, table=table, notes=(), warnings=())
+        return samples
+
+    def count_tuned_on(self, target: str, images: int) -> int:
+        """Count a target's images among those that a fine-tuning on so many images sees."""
+        counts = self.counts(images)
+        if not self.has_sources:
+            return counts[target]
+        trained = [_contents(self.sample(name, count)) for name, count in counts.items()]
+        return int(np.isin(_contents(self.targets[target]), np.concatenate(trained)).sum())
+
+    @cached_property
+    def image_side(self) -> float:
+        """The median shorter side of the targets' images, in pixels, from a few of each."""
+        sides: list[int] = []
+        for target in self.targets.values():
+            rows = target.table.slice(0, _MEASURED_IMAGES)
+            sides += read_images(target.root, rows, partial(_shorter_side, target.pixel_scale))[1]
+        return float(np.median(sides or [0]))
+
+    def counts(self, images: int) -> dict[str, int]:
+        """Divide a number of images among the sources: equally, as far as each has enough."""
+        counts: dict[str, int] = {}
+        for name in sorted(self.sources, key=lambda name: len(self.sources[name])):
+            left = images - sum(counts.values())
+            equal = max(2, left // (len(self.sources) - len(counts)))
+            counts[name] = min(len(self.sources[name]), equal)
+        return {name: counts[name] for name in self.sources}
+
+    def sample(self, name: str, count: int) -> Samples:
+        """Sample a source by its images' hashes, so that a larger sample contains a smaller one."""
+        source = self.sources[name]
+        if count >= len(source):
+            return source
+        drawn = class_sample(strata_of(source), _contents(source), count)
+        note = f"The time allowed for {count:,} of its {len(source):,} training images."
+        return replace(source, table=source.table.filter(drawn), notes=(*source.notes, note))
+
+
+def _shorter_side(scale: PixelScale | None, file: bytes) -> int:
+    return min(decode(file, None, scale).size)
+
+
+def _contents(samples: Samples) -> np.ndarray:
+    return samples.table["content"].to_numpy()
+
+
+def _check_source(source: Samples) -> Samples:
+    if len(source) < 2:
+        raise InputError(
+            f"{source.root}: the targets are scored on its images, so none is left to train on. "
+            "Give another source, or none."
+        )
+    if source.task == "single-label" and len(set(strata_of(source))) < 2:
+        raise InputError(
+            f"{source.root}: a source needs two classes, and it has one. "
+            "Point at the folder that holds the class folders."
+        )
+    return source

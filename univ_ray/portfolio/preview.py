@@ -1,0 +1,54 @@
+"""A dry run of `fit`: the steps that the budget allows, by the estimates alone."""
+
+from univ_ray.evaluation.vectors import CVResult
+from univ_ray.portfolio import report
+from univ_ray.portfolio.candidates import Candidate, describe, is_fine_tuned, is_frozen
+from univ_ray.portfolio.hardware import Hardware
+from univ_ray.portfolio.leaderboard import Results
+from univ_ray.portfolio.opening import Opener
+from univ_ray.portfolio.state import FitState
+from univ_ray.portfolio.strategy import Strategy
+from univ_ray.terminal import duration, print_table, say
+
+_FIXED_SECONDS = 25  # for imports, loading the first model, and the report
+
+
+def preview(state: FitState) -> None:
+    """Print the steps, supposing that each frozen one helps, and the first fine-tuning too."""
+    budget, builder, leaderboard = state.budget, state.builder, state.leaderboard
+    strategy, opener = Strategy(state, prepare=lambda stage: None), Opener(state, None)
+    state.use_hardware(Hardware.preview(state.settings))
+    state.forget_lost_work()
+    if not state.journal.models:
+        opener.choose_models()
+    rows = []
+    for entry in state.journal.entries:
+        leaderboard.results[entry.candidate] = _imagine(state, entry.candidate)
+        rows.append(("done", describe(entry.candidate), duration(60 * entry.minutes)))
+    budget.assume_run([], _FIXED_SECONDS)
+    say(report.opening(state))
+    if contenders := state.journal.contenders:
+        state.journal.models.append(contenders[0])
+    step = strategy.first_step()
+    least = budget.spent + state.estimate_step(step) if step else 0
+    while not state.is_finished and (step := step or strategy.next_step(budget.left)):
+        if opener.obtain(step):
+            budget.assume_run(builder.stages(step), state.estimate_step(step))
+            for candidate in step:
+                leaderboard.results[candidate] = _imagine(state, candidate)
+                rows.append(("to try", describe(candidate), duration(budget.spent)))
+        step = []
+    print_table(["state", "candidate", "done by about"], rows, text_columns=2)
+    say("A run measures its own speed and follows its results, so its steps may differ.")
+    if least > budget.total:
+        say(f"The baseline alone takes about {duration(least)}, which is over the budget.")
+    elif leaderboard.best_fine_tuned and state.settings.trials and budget.left > 0:
+        say(f"Then a search, if its trials fit into the last {duration(budget.left)}.")
+
+
+def _imagine(state: FitState, candidate: Candidate) -> Results:
+    earlier = state.leaderboard.results
+    helps = is_frozen(candidate) or not any(map(is_fine_tuned, earlier))
+    loss = 0.95 ** len(earlier) if helps else 2
+    result = CVResult(0, ["an image"], [loss], {}, {}, 0, 0, True, False, 0, 0)
+    return {target: [result] for target in state.data.targets}

@@ -1,0 +1,195 @@
+"""What `fit` says about its candidates, in the terminal and in the report."""
+
+from collections.abc import Iterator, Sequence
+
+from matplotlib.figure import Figure
+
+from univ_ray.errors import some
+from univ_ray.jobs.comparison import Comparison, Method
+from univ_ray.models.features import Features
+from univ_ray.portfolio.candidates import Candidate, describe, is_fine_tuned, list_models
+from univ_ray.portfolio.journal import Save
+from univ_ray.portfolio.ladder import find_rung
+from univ_ray.portfolio.leaderboard import Leaderboard, mean_score
+from univ_ray.portfolio.state import FitState
+from univ_ray.report.findings import Recommendation, Section, Table
+from univ_ray.report.plots import plot
+from univ_ray.runtime.stages import in_dependency_order
+from univ_ray.terminal import duration
+
+RECOMMENDED = "fitted"
+
+
+def opening(state: FitState) -> str:
+    """Say what the run starts from, and how much time it has."""
+    journal = state.journal
+    models = ", then ".join(journal.models)
+    if journal.contenders:
+        models += f", then a race of {' and '.join(journal.contenders)}"
+    chosen = "" if state.settings.models else ", the default for this budget"
+    spent = f", of which {duration(journal.seconds)} are spent" if journal.entries else ""
+    return (
+        f"Starting from {models}{chosen}. "
+        f"{state.settings.minutes:g} minutes on {state.hardware}{spent}."
+    )
+
+
+def outcome(leaderboard: Leaderboard, candidate: Candidate) -> str:
+    """Say how a candidate did. Its score is left out: before the last choice, it may flatter."""
+    others = [other for other in leaderboard.results if other != candidate]
+    if not others:
+        return "the first candidate"
+    lead = leaderboard.lead(candidate, others[0])
+    clauses = [f"log loss {-lead.gain:+.0f}% against the first"]
+    if regressions := leaderboard.lead(candidate).regressions:
+        clauses.append(f"worse than the baseline on {some(regressions)}")
+    if titles := _titles(leaderboard, candidate):
+        clauses.append(f"now {' and '.join(titles)}")
+    return "; ".join(clauses)
+
+
+def comparison(state: FitState, methods: Sequence[Method]) -> Comparison:
+    """Compare the finished methods with the pretrained baseline, and recommend one."""
+    stages = in_dependency_order(
+        network for method in methods for network in method.models[0].networks
+    )
+    sources = [stage.data for stage in stages if isinstance(stage, Features)]
+    baseline = state.name_of(state.leaderboard.baseline)
+    used = {m.name: _list_used(state, state.reported[m.name]) for m in methods}
+    timed = state.journal.milliseconds
+    milliseconds = {
+        name: sum(timed[member.model] * (1 + member.mirror) for member in members)
+        for name, members in used.items()
+    }
+    images = max((top.images for member in used[RECOMMENDED] for top in member.tops), default=0)
+    tuned_on = {
+        t: state.data.count_tuned_on(t, images) if images else 0 for t in state.data.targets
+    }
+    return Comparison(
+        state.settings,
+        state.settings.probe.about,
+        methods,
+        reference=baseline,
+        sources=sources if state.data.has_sources else (),
+        pretrained_baseline=baseline,
+        remarks=list(_remarks(state, used[RECOMMENDED])),
+        sections=lambda: [_section(state)],
+        recommendation=Recommendation(RECOMMENDED, milliseconds, tuned_on),
+    )
+
+
+def _list_used(state: FitState, candidate: Candidate) -> Candidate:
+    """List the members that some target gives any weight. The saved model has only those."""
+    results = [seeds[0] for seeds in state.leaderboard.results[candidate].values()]
+    stages = next(iter(state.builder.cross_validations(candidate).values()))[0].vectors.features
+    if len(results[0].factors) < len(stages):  # Two members are the same network.
+        return candidate
+    by_member = zip(*(result.factors.values() for result in results), strict=True)
+    return tuple(m for m, rows in zip(candidate, by_member, strict=True) if any(map(any, rows)))
+
+
+def _titles(leaderboard: Leaderboard, candidate: Candidate) -> list[str]:
+    """List the methods, of `single` and `fitted`, that the candidate has won."""
+    return [name for name, winner in leaderboard.winners.items() if winner == candidate]
+
+
+def _remarks(state: FitState, recommended: Candidate) -> Iterator[str]:
+    """Yield the remarks. With one target, the terminal shows only the first."""
+    data, journal = state.data, state.journal
+    yield (
+        f"{RECOMMENDED} is {describe(recommended)}: the best of {len(journal.entries)} "
+        f"candidate(s), in {duration(journal.seconds)} on {state.hardware}. {_outlook(state)}"
+    )
+    rungs = {model: find_rung(model) for model in list_models([recommended])}
+    licences = (f"{m}: {r.licence if r else 'see its own page'}" for m, r in rungs.items())
+    yield f"Licence of {'; of '.join(licences)}."
+    if state.unavailable:
+        yield f"{some(sorted(state.unavailable))} could not be downloaded, and was passed over."
+    if data.has_sources and data.seen:
+        yield (
+            f"The sources hold training images of {some(data.seen)}, so those scores do not "
+            "measure transfer to new classes."
+        )
+    elif data.has_sources:
+        yield f"Only {some(data.sources)} trained a network, so the targets measure transfer."
+    elif state.leaderboard.fine_tuned:
+        yield (
+            "No source was given, so the targets' training splits are the sources: the scores "
+            "hold for these classes, and do not measure transfer to new ones."
+        )
+    if unchanged := _titles(state.leaderboard, state.leaderboard.baseline):
+        yield f"{' and '.join(unchanged)}: the pretrained model itself. {_why_unchanged(state)}"
+
+
+def _outlook(state: FitState) -> str:
+    if state.journal.finished_with != state.allowance and not state.unavailable:
+        return "The fit has not finished."
+    if state.journal.wants_more_time:
+        return "To try more, run the command again with more --minutes."
+    return "More time is unlikely to help."
+
+
+def _why_unchanged(state: FitState) -> str:
+    (baseline,) = state.leaderboard.baseline
+    search = state.builder.split_point_search(baseline.model)
+    if state.leaderboard.best_fine_tuned:
+        return "No candidate of that kind clearly beat it in cross-validation."
+    if not state.data.suits_fine_tuning:
+        return "There are too few labels to fine-tune it."
+    if search.done and not search.result:
+        return "Its top blocks cannot run apart from the rest, so it was not fine-tuned."
+    if search.done and state.builder.max_training_images(baseline.model) < 2:
+        return "trunk_gb leaves no room to fine-tune it."
+    return "It was not fine-tuned."
+
+
+def _section(state: FitState) -> Section:
+    leaderboard = state.leaderboard
+    winners = leaderboard.winners
+    rows: list[list[str | float]] = []
+    for entry in state.journal.entries:
+        candidate, lead = entry.candidate, leaderboard.lead(entry.candidate)
+        notes = [name for name, winner in winners.items() if winner == candidate]
+        notes += [f"worse on {target}" for target in lead.regressions]
+        if is_fine_tuned(candidate) and candidate[0].tops[-1].replica:
+            notes.append("the clusters' control, at equal cost")
+        numbers = entry.minutes, mean_score(leaderboard.results[candidate]), lead.gain, lead.error
+        rows.append([describe(candidate), *(round(n, 2) for n in numbers), ", ".join(notes)])
+    header = ["candidate", "minutes", "score", "loss removed (%)", "standard error", "note"]
+    text = (
+        "Each candidate is cross-validated, and no test image guides a choice. The one that "
+        "removes most of the baseline's log loss wins, and the cheaper where they tie. The scores "
+        "here make no allowance for that choice, as those above do. Images that a candidate's "
+        "network trained on are not scored."
+    )
+    saves = [save._replace(minutes=round(save.minutes, 2)) for save in state.journal.saves]
+    tables = [
+        Table(header, rows, file="candidates.csv"),
+        Table(list(Save._fields), saves, "The scores at each save", "progress.csv"),
+        *_network_weights(state),
+    ]
+    caption = "The mean score of the best so far, against the minutes spent"
+    has_curve = len(saves) > len(winners)
+    return Section(
+        "Search", text, tables, [plot(caption, _plot_progress, saves)] if has_curve else []
+    )
+
+
+def _network_weights(state: FitState) -> Iterator[Table]:
+    fitted = state.leaderboard.fitted
+    if len(fitted) > 1:
+        rows: list[list[str | float]] = [
+            [target, *(round(100 * sum(layers)) for layers in seeds[0].shares.values())]
+            for target, seeds in state.leaderboard.results[fitted].items()
+        ]
+        yield Table(["target", *map(str, fitted)], rows, "The weight of each network in fitted (%)")
+
+
+def _plot_progress(figure: Figure, saves: Sequence[Save]) -> None:
+    axes = figure.subplots()
+    for method in dict.fromkeys(save.method for save in saves):
+        minutes, *_, scores = zip(*(save for save in saves if save.method == method), strict=True)
+        axes.step(minutes, scores, "o-", where="post", label=method)
+    axes.set(xlabel="minutes", ylabel="score (%)", xlim=(0, None))
+    axes.grid()
+    axes.legend()

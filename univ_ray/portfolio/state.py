@@ -1,0 +1,227 @@
+"""Where a fit stands: its data, its budget, its journal and its leaderboard. It runs nothing."""
+
+from collections.abc import Iterable, Sequence
+
+from univ_ray.data.catalogue import Catalogue
+from univ_ray.errors import InputError
+from univ_ray.jobs.comparison import Method
+from univ_ray.jobs.models import model_names
+from univ_ray.keys import key_values
+from univ_ray.models.features import Features
+from univ_ray.models.spec import split_size
+from univ_ray.portfolio import ladder
+from univ_ray.portfolio.budget import Budget
+from univ_ray.portfolio.builder import Builder
+from univ_ray.portfolio.candidates import (
+    Candidate,
+    Member,
+    Step,
+    is_fine_tuned,
+    is_plain,
+    list_models,
+)
+from univ_ray.portfolio.data import FitData
+from univ_ray.portfolio.hardware import Hardware
+from univ_ray.portfolio.journal import UNFINISHED, Journal
+from univ_ray.portfolio.leaderboard import Leaderboard
+from univ_ray.portfolio.settings import FitSettings
+from univ_ray.runtime import clock
+from univ_ray.runtime.stages import Stage, in_dependency_order
+from univ_ray.storage import Location, digest
+from univ_ray.training.stage import Train
+
+WINNERS = ("single", "fitted")
+# With the data and the seeds, these settings decide which journal a run continues.
+_JOURNAL_SETTINGS = {"models", "top", "trunk_gb", "precision", "split_seed", "score_on"}
+_MIN_IMAGES_TO_RACE = 500  # of each target. Of fewer, a sample would be much of the work.
+_FIXED_SECONDS = 20  # of any fit, for imports, loading a model and the report
+_NEW_MODEL_SECONDS = 10  # to load one, and to cross-validate it alone and with the others
+
+
+class FitState:
+    def __init__(self, settings: FitSettings, catalogue: Catalogue) -> None:
+        self.budget = Budget(settings.minutes, clock.now())
+        self.settings = settings
+        self.data = data = FitData(settings, catalogue)
+        self.names = model_names(settings.models, settings)
+        if taken := set(WINNERS).intersection(self.names.values()):
+            raise InputError(
+                f"fit calls its own result {taken.pop()!r}. Rename that model's folder."
+            )
+        self.unavailable: set[str] = set()  # default models that could not be downloaded
+
+        fingerprints = [
+            [(name, samples.fingerprint) for name, samples in sets.items()]
+            for sets in (data.sources, data.targets)
+        ]
+        self.key = digest(
+            [fingerprints, key_values(settings, _JOURNAL_SETTINGS), settings.every_seed]
+        )
+        self.journal_file = Location.of(settings.out) / "journal" / f"{self.key}.json"
+        self.journal = journal = (
+            Journal.read(self.journal_file)
+            or self._inherit_journal()
+            or Journal([], finished_with=UNFINISHED)
+        )
+        if journal.finished_with is None:  # It does not tell its budget, which may be this one.
+            journal.finished_with = UNFINISHED if journal.begun else self.allowance
+        self.builder = Builder(settings, data, tries_int8=journal.tries_int8)
+        self.leaderboard = Leaderboard(self.builder.count_multiply_adds)
+        if journal.models or settings.models:
+            self.start_with(journal.models or settings.models)
+
+    @property
+    def allowance(self) -> tuple[float, int]:
+        return self.settings.minutes, self.settings.trials
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether an earlier run of this command found nothing more to do."""
+        return bool(self.journal.entries) and self.journal.finished_with == self.allowance
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.budget.hardware
+
+    def use_hardware(self, hardware: Hardware) -> None:
+        if hardware != self.journal.hardware:
+            self.journal.timings = {}
+        if not self.journal.hardware and not self.journal.entries:
+            may_choose = self.settings.precision == "auto"
+            self.journal.tries_int8 = may_choose and hardware.gains_from_int8
+            self.builder.tries_int8 = self.journal.tries_int8
+        self.journal.hardware = self.budget.hardware = hardware
+        self.budget.timings = self.journal.timings
+
+    def start_with(self, models: Sequence[str]) -> None:
+        self.journal.models = list(models)
+        self.builder.shares_extraction = models[0] if self.journal.caches_activations else None
+        if self.settings.models or self.data.has_sources:
+            self.leaderboard.fixed_baseline = models[0]
+
+    @property
+    def rungs(self) -> list[ladder.Rung]:
+        """The default models that may be tried. With given models, there are none."""
+        if self.settings.models:
+            return []
+        return ladder.list_rungs(self.hardware.has_large_gpu, self.unavailable)
+
+    def choose_opening(self) -> ladder.Opening:
+        """Choose the first default models. Neither the clock nor the machine's load has a say."""
+        images = self.data.target_images
+        seconds = self.budget.total - _FIXED_SECONDS
+        choose = ladder.choose_opening
+        if self.data.has_sources:  # Of a large one, only a sample is sure to be used.
+            images += min(self.data.source_images, 4 * images)
+            seconds, choose = self.budget.total, ladder.choose_for_fine_tuning
+        estimate = self.budget.estimate_extraction
+        opening = choose(self.rungs, lambda rung: estimate(rung.multiply_adds, images), seconds)
+        if opening.contenders and images < _MIN_IMAGES_TO_RACE * len(self.data.targets):
+            return ladder.Opening(opening.contenders[:1])
+        return opening
+
+    def find_earlier_models(self) -> tuple[list[str], bool]:
+        """List the default models that this folder has used for other data or settings.
+
+        Also return whether the first one's features were stored with its activations.
+        """
+        journals = sorted(self._read_journals(), key=lambda journal: -len(journal.entries))
+        tried = (e.candidate for journal in journals for e in journal.entries)
+        defaults = {rung.name for rung in self.rungs}
+        models = [model for model in list_models(filter(is_plain, tried)) if model in defaults]
+        return models, any(j.caches_activations and j.models[:1] == models[:1] for j in journals)
+
+    def forget_lost_work(self) -> None:
+        """Cut the journal where a training or an extraction from pixels is no longer stored."""
+        self.journal.truncate(_count_stored(self.journal, self.builder))
+        self.budget.spent_elsewhere = self.journal.seconds
+
+    def save_journal(self) -> None:
+        self.journal.seconds = self.budget.spent
+        self.journal.write(self.journal_file)
+
+    def name_of(self, plain: Candidate) -> str:
+        return self.names.get(plain[0].model, plain[0].model)
+
+    @property
+    def reported(self) -> dict[str, Candidate]:
+        """The candidates to report, by name: each model as it is, and the winners so far."""
+        return {self.name_of(c): c for c in self.leaderboard.plain} | self.leaderboard.winners
+
+    def methods(self) -> list[Method]:
+        reported = self.reported
+        rivals, shown = list(self.leaderboard.results), list(reported.values())
+        return [self.builder.method(name, c, rivals, shown) for name, c in reported.items()]
+
+    def estimate_step(self, step: Step) -> float:
+        """Estimate the seconds to make and cross-validate a step's candidates."""
+        known = {*self.journal.models, *list_models(self.leaderboard.results)}
+        if new := [model for model in list_models(step) if model not in known]:
+            work = sum(map(self._guess_multiply_adds, new))
+            seconds = self.budget.estimate_extraction(work, self.data.target_images)
+            return seconds + _NEW_MODEL_SECONDS + self.estimate_scoring()
+        return self.budget.estimate(self.builder.stages(step))
+
+    def estimate_scoring(self) -> float:
+        """Estimate the seconds to score the winners, once a further candidate is among them."""
+        fitted = self.leaderboard.fitted
+        layered = tuple(Member(model, layers=True) for model in list_models([fitted]))
+        candidates = [*dict.fromkeys(self.reported.values()), layered]
+        methods = (self.builder.method("", c, weighted=False) for c in candidates)
+        return self.budget.estimate_evaluations(
+            [stage for method in methods for row in method.scorers for stage in row.values()]
+        )
+
+    def _guess_multiply_adds(self, model: str) -> float:
+        """Guess the work of a default model, or of a tried one at another size, unloaded."""
+        if rung := next((rung for rung in self.rungs if rung.name == model), None):
+            return rung.multiply_adds
+        name, size = split_size(model)
+        known = [*self.journal.models, *list_models(self.leaderboard.results)]
+        other = self.builder.pretrained(next(m for m in known if split_size(m)[0] == name))
+        return other.size.multiply_adds * ((size or other.view.size) / other.view.size) ** 2
+
+    def _read_journals(self) -> Iterable[Journal]:
+        folder = self.journal_file.parent
+        files = folder.children() if folder.is_dir() else []
+        return filter(None, (Journal.read(file) for file in files if file.name.endswith(".json")))
+
+    def _inherit_journal(self) -> Journal | None:
+        """In a converted store, find the journal whose fine-tunings are those of this job.
+
+        The data's fingerprints, and so the journal's name, may have changed with the conversion.
+        """
+        settings, top = self.settings, self.settings.top
+        if not any(target.earlier for target in self.data.targets.values()):
+            return None
+        matching = []
+        for journal in self._read_journals():
+            if not journal.models or (settings.models and settings.models != journal.models):
+                continue
+            shared = journal.models[0] if journal.caches_activations else None
+            builder = Builder(settings, self.data, shared, journal.tries_int8)
+            journal.truncate(_count_stored(journal, builder))
+            tuned = (e.candidate[0] for e in journal.entries if is_fine_tuned(e.candidate))
+            if first := next(tuned, None):
+                tuning = first.tops[0]
+                same_rates = (tuning.learning_rate, first.mix) == (top.learning_rate, top.mix)
+                if same_rates and top.epochs in (None, tuning.epochs):
+                    matching.append(journal)
+        return max(matching, key=lambda journal: len(journal.entries), default=None)
+
+
+def stages_of(methods: Sequence[Method]) -> list[Stage]:
+    return [stage for method in methods for stage in method.stages()]
+
+
+def _count_stored(journal: Journal, builder: Builder) -> int:
+    """Count the leading entries whose trainings and extractions from pixels are all stored."""
+    for count, entry in enumerate(journal.entries):
+        stages = in_dependency_order(builder.stages([entry.candidate]))
+        if any(_is_costly(stage) and not stage.done for stage in stages):
+            return count
+    return len(journal.entries)
+
+
+def _is_costly(stage: Stage) -> bool:
+    return isinstance(stage, Train) or (isinstance(stage, Features) and not stage.start_from)

@@ -1,0 +1,138 @@
+"""What a training reads: the pixels or cached activations of some data sets, and their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from univ_ray.data.ingest import DataStage
+from univ_ray.data.loader import read_batches
+from univ_ray.data.resplit import without_test
+from univ_ray.data.samples import Samples, Task, single_labels, truth_of
+from univ_ray.data.shards import Shards
+from univ_ray.models.features import Features
+from univ_ray.training.problems import ProblemStage
+
+IGNORED = -1  # a label that adds nothing to the loss
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """One data set of a training."""
+
+    data: DataStage | Features  # its pixels, or an extraction that cached its activations
+    problems: Sequence[ProblemStage] = ()  # to learn, with a head each; with none, its own labels
+    limit: int | None = None  # Use only so many of its training images.
+    # Leave out the training images that `score_on=val` validates on. Only with cached activations.
+    spares_validation: bool = False
+
+    @property
+    def samples(self) -> Samples:
+        return self.data.data.samples if isinstance(self.data, Features) else self.data.samples
+
+    @property
+    def images(self) -> int:
+        """The number of training images. Until pixels are ingested, it is an estimate."""
+        if self.limit:
+            return self.limit
+        if isinstance(self.data, Features):
+            return int(np.sum(self.samples.splits() == "train"))
+        return self.data.rows("train") if self.data.done else int(self.data.size)
+
+    @property
+    def planned_images(self) -> float:
+        """An estimate of `images` that stays the same when the data is ingested."""
+        return self.images if self.limit or isinstance(self.data, Features) else self.data.size
+
+    def inputs(self) -> Shards:
+        """Return the shards that the network is fed."""
+        if isinstance(self.data, Features):
+            return self._training_rows(self.data.activations)
+        shards = self.data.shards.without_decoding()
+        held_out = shards.of("val", "test").pieces
+        return replace(shards, pieces=(*self._training_rows(shards).pieces, *held_out))
+
+    def features(self) -> Shards:
+        """Return the training images' features, as they were before this training."""
+        if not isinstance(self.data, Features):
+            raise ValueError(f"{self.data.label}: only cached activations come with features")
+        return self._training_rows(self.data.shards)
+
+    def _training_rows(self, shards: Shards) -> Shards:
+        if self.spares_validation and isinstance(self.data, Features):
+            groups = self.data.data.groups
+            shards = without_test(shards, len(self.samples.classes), self.samples.task, groups)
+        return shards.of("train").span(0, self.limit or shards.rows)
+
+
+@dataclass(frozen=True)
+class _Head:
+    """One classification problem, on the rows of one training set."""
+
+    set_index: int
+    classes: int
+    task: Task = "single-label"
+    relabelling: tuple[np.ndarray, bool] | None = None  # see `ProblemStage.labelling`
+
+    @property
+    def multi_label(self) -> bool:
+        return self.task != "single-label"
+
+    @property
+    def columns(self) -> int:
+        return self.classes if self.multi_label else 1
+
+    def encode(self, rows: pa.Table) -> np.ndarray:
+        if rows["member"][0].as_py() != self.set_index:
+            return np.full((len(rows), self.columns), IGNORED)
+        if self.relabelling:
+            table, by_row = self.relabelling
+            return table[rows["row"].to_numpy() if by_row else single_labels(rows)][:, None]
+        return truth_of(rows, self.classes, self.task).reshape(len(rows), self.columns)
+
+
+class LabelEncoder:
+    """Turns rows of the joined training sets into the label matrix that every `Task` takes.
+
+    Each problem has its own columns: one with the class index if it is single-label, and one of
+    0 or 1 for each class if it is multi-label. The rows of other sets are `IGNORED` there.
+    """
+
+    def __init__(self, sets: Sequence[TrainingSet]) -> None:
+        self._heads: list[_Head] = []
+        for index, training_set in enumerate(sets):
+            for problem in training_set.problems:
+                classes = len(problem.result.groups)
+                self._heads.append(_Head(index, classes, relabelling=problem.labelling()))
+            if not training_set.problems:
+                samples = training_set.samples
+                self._heads.append(_Head(index, len(samples.classes), samples.task))
+        self.classes = [head.classes for head in self._heads]
+        self.multi_label = [head.multi_label for head in self._heads]
+
+    def __call__(self, rows: pa.Table) -> np.ndarray:
+        labels = np.concatenate([head.encode(rows) for head in self._heads], axis=1)
+        return labels.astype(np.min_scalar_type(-max(self.classes)))  # They may all be in memory.
+
+    def one_hot(self, labels: np.ndarray) -> np.ndarray:
+        """Expand encoded labels to booleans, with a column for each class of each problem."""
+        ends = np.cumsum([head.columns for head in self._heads])
+        blocks = [
+            block == (1 if head.multi_label else np.arange(head.classes))
+            for head, block in zip(self._heads, np.split(labels, ends[:-1], axis=1), strict=True)
+        ]
+        return np.concatenate(blocks, axis=1)
+
+
+def mean_features(features: Shards, encoder: LabelEncoder) -> tuple[np.ndarray, np.ndarray]:
+    """Average the features of each class of each problem, and those of all rows."""
+    sums: Any = 0
+    counts: Any = 0
+    for vectors, labels in read_batches(features, encoder):
+        members = np.column_stack([encoder.one_hot(labels), np.ones(len(labels), np.float32)])
+        sums += members.T @ vectors
+        counts += members.sum(0)
+    means = sums / counts.clip(min=1)[:, None]
+    return means[:-1], means[-1]
