@@ -22,7 +22,7 @@ from univ_ray.data.loader import Loader
 from univ_ray.data.samples import Samples, single_labels
 from univ_ray.data.shards import Codec, Shards, VectorCodec
 from univ_ray.models.extractor import Extractor
-from univ_ray.models.features import Computation, Setup, extract_shards
+from univ_ray.models.feature_shards import Computation, ExtractorSetup, extract_shards
 from univ_ray.models.network import Network
 from univ_ray.models.spec import NetworkSpec
 from univ_ray.runtime.plan import ON_THE_DRIVER
@@ -102,13 +102,13 @@ class StandIn(Computation):
 def extraction(shards: Shards, local: Location, out: Location) -> None:
     Network(NetworkSpec(backbone="small", view=VIEW)).save(local)
     extract = partial(
-        extract_shards, Setup(local, "", "cpu", "fp32", None), StandIn(), shards, None, out
+        extract_shards, ExtractorSetup(local, "", "cpu", "fp32", None), StandIn(), shards, None, out
     )
     parts = [(piece, np.full(piece.stop, -1)) for piece in shards.pieces[:8]]
     extract(1, parts[:1])
-    in_turn = timed(lambda: [extract(1, [part]) for part in parts[:4]])[0]
+    wait_for_lock = timed(lambda: [extract(1, [part]) for part in parts[:4]])[0]
     overlapped = timed(extract, CORES, parts)[0]
-    rates = 4 * IMAGES / in_turn, 8 * IMAGES / overlapped
+    rates = 4 * IMAGES / wait_for_lock, 8 * IMAGES / overlapped
     print("extraction, images/s: {:.0f} in turn on one thread, {:.0f} overlapped".format(*rates))
 
 
@@ -123,7 +123,7 @@ if __name__ == "__main__":
         stage.folder.copy_to(bucket.root / "shards")
         size = sum(info.size for info in stage.folder.walk())
         print(f"{size / IMAGES / 1000:.0f} kB an image")
-        shards = replace(stage.shards.undecoded(), folder=bucket.root / "shards")
+        shards = replace(stage.shards.without_decoding(), folder=bucket.root / "shards")
         shards = replace(shards, pieces=shards.pieces * 64)
         streaming(shards)
         extraction(shards, local, bucket.root / "features")

@@ -15,13 +15,13 @@ from sklearn.preprocessing import normalize
 
 from benchmarks.fit_data import TARGETS, cut
 from benchmarks.measure import run_job, shared_data, timed
+from univ_ray.audit_labels.stage import findings_in
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.samples import single_labels
 from univ_ray.evaluation.calibration import calibration_error, reliability
 from univ_ray.evaluation.image_classifier import ImageClassifier
 from univ_ray.jobs.local_features import image_features
 from univ_ray.models.spec import Reading
-from univ_ray.review.stage import findings_in
 
 MODEL = "facebook/dinov2-small@98"
 TRAINING, CHANGED = 600, 0.05

@@ -14,6 +14,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from benchmarks.measure import in_new_process, shared_data
+from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.images import View
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.layouts import read_samples
@@ -21,10 +22,10 @@ from univ_ray.data.loader import Loader
 from univ_ray.data.samples import single_labels
 from univ_ray.data.shards import Codec
 from univ_ray.data.splits import as_examples
-from univ_ray.models.devices import standardized, uploaded
+from univ_ray.models.devices import standardize, upload_batches
 from univ_ray.models.spec import IMAGENET_MEAN, IMAGENET_STD
-from univ_ray.runtime.groups import KEEP_FREED_MEMORY
 from univ_ray.runtime.plan import ResourceSettings
+from univ_ray.runtime.remote import KEEP_FREED_MEMORY
 from univ_ray.runtime.session import session
 from univ_ray.storage import Location
 from univ_ray.training.augment import augment
@@ -60,8 +61,8 @@ def rates() -> tuple[float, float, float, float]:
         folder = ImageFolder(data, transforms.Compose([*steps, transforms.ToTensor(), normalize]))
         usual = rate(images for images, _ in DataLoader(folder, BATCH, shuffle=True, num_workers=2))
 
-        samples = as_examples(read_samples(str(data)))
-        codec = Codec(View(256, 256), jpeg=True, whole=True)
+        samples = as_examples(Catalogue().read(read_samples(str(data))))
+        codec = Codec(View(256, 256), jpeg=True)
         with session(ResourceSettings()) as plan:
             ingest, started = (
                 Ingest(Location.of(scratch), "data", samples, codec, 0),
@@ -69,13 +70,11 @@ def rates() -> tuple[float, float, float, float]:
             )
             ingest.execute(plan)
             once = len(samples) / (core_seconds() - started)
-            loader = Loader(ingest.shards.undecoded(), single_labels, BATCH, False, 0, 2**29)
+            loader = Loader(ingest.shards.without_decoding(), single_labels, BATCH, False, 0, 2**29)
             epochs = (batch for epoch in range(2) for batch in loader.training(epoch, 0, 1))
-            decoded = uploaded(epochs, torch.device("cpu"))
+            decoded = upload_batches(epochs, torch.device("cpu"))
             mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
-            ours = rate(
-                standardized(augment(images, 224, True), mean, std) for images, _ in decoded
-            )
+            ours = rate(standardize(augment(images, 224, True), mean, std) for images, _ in decoded)
         stored = sum(info.size for info in ingest.folder.walk()) / len(samples) / 1000
     return usual, ours, once, stored
 

@@ -6,13 +6,14 @@ Reading the images and scoring are not counted against it.
 import copy
 import math
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import nn
 
 from univ_ray.data.reading import read_views
-from univ_ray.data.samples import Samples
+from univ_ray.data.samples import Samples, truth_of
 from univ_ray.evaluation.protocols import ProbeSettings, evaluate
 from univ_ray.evaluation.target import Target
 from univ_ray.models.devices import as_input, autocast
@@ -27,7 +28,9 @@ def fine_tuned_scores(
     """Give the test score of its own head, and of our probe on its features."""
     model = copy.deepcopy(start)
     rows, (images,), _ = read_views(samples.root, samples.table, model.views)
-    target = Target.from_table(rows, images, list(samples.classes), samples.task)
+    y_true = truth_of(rows, len(samples.classes), samples.task)
+    splits = rows["split"].to_numpy().astype(str)
+    target = Target(images, y_true, splits, list(samples.classes), samples.task)
     known = np.flatnonzero(target.splits != "test")
     truth = torch.from_numpy(target.truth)
     head = nn.Linear(model.width, len(samples.classes))
@@ -56,8 +59,8 @@ def fine_tuned_scores(
         optimizer.zero_grad()
 
     features = model.embed([images], "auto")
-    target = Target.from_table(rows, features, target.classes, target.task)
+    target = replace(target, features=features)
     with torch.no_grad():
-        own = head(torch.from_numpy(features[target.splits == "test"])).numpy()
+        margins = head(torch.from_numpy(features[target.splits == "test"])).numpy()
     probed = evaluate(target, ProbeSettings(), seed=0).measured
-    return {"head": target.tested(own, "accuracy").score, "probe": probed.score}
+    return {"head": target.measure(margins, "accuracy").score, "probe": probed.score}

@@ -84,8 +84,8 @@ def lose_a_node(cluster: Any) -> None:
 
 def has_checkpoint(out: Location, bucket: Bucket | None) -> bool:
     if bucket:  # A look of our own would count among the job's requests.
-        return any("PUT" in one and "/progress.json" in one for one in bucket.requests())
-    return any(Path(out.path).glob("stages/train/*/checkpoints/*/progress.json"))
+        return any("PUT" in line and "/checkpoint.json" in line for line in bucket.requests())
+    return any(Path(out.path).glob("stages/.checkpoints/*/*/checkpoint.json"))
 
 
 def rehearse(

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.measure import shared_data, timed
 from univ_ray.models.devices import as_input, autocast
-from univ_ray.models.int8 import Session, quantized
+from univ_ray.models.int8 import Session, quantize_graph
 from univ_ray.models.onnx import as_graph
 from univ_ray.models.representation import open_model
 
@@ -47,7 +47,10 @@ def compare(name: str) -> None:
         "torch": (0, in_torch),
         "torch.compile": (0, compiled),
         "ONNX Runtime": (exported, lambda: in_onnx_runtime(graph)),
-        "ONNX Runtime, int8": (exported, lambda: in_onnx_runtime(quantized(graph, [images]).graph)),
+        "ONNX Runtime, int8": (
+            exported,
+            lambda: in_onnx_runtime(quantize_graph(graph, [images]).graph),
+        ),
     }
     if importlib.util.find_spec("openvino"):
         makers["OpenVINO"] = exported, in_openvino

@@ -12,10 +12,10 @@ import torch
 from benchmarks.measure import in_new_process, run_job, shared_data, timed
 from univ_ray.models.network import Network
 from univ_ray.models.spec import SMALL_WIDTH, NetworkSpec, default_view
-from univ_ray.runtime.groups import KEEP_FREED_MEMORY
+from univ_ray.runtime.remote import KEEP_FREED_MEMORY
+from univ_ray.training.image_trainer import ImageTrainer
 from univ_ray.training.losses import Task
 from univ_ray.training.settings import TrainSettings
-from univ_ray.training.trainer import ImageTrainer
 
 FEEDING = {"held": (), "streamed": ("resources.hold_gb=0",)}
 IMAGES = 40_000
