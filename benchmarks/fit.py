@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
 import univ_ray
 from benchmarks import fit_rivals
@@ -58,17 +59,20 @@ def labels_of(files: list[str]) -> np.ndarray:
     return np.array([Path(file).parent.name for file in files])
 
 
-def score(predicted: Any, data: Draw) -> float:
-    return round(100 * float(np.mean(np.asarray(predicted) == labels_of(data.fresh))), 1)
+def score(predicted: Any, data: Draw, per_class: bool = False) -> float:
+    metric = balanced_accuracy_score if per_class else accuracy_score
+    return round(100 * float(metric(labels_of(data.fresh), predicted)), 1)
 
 
-def run_rival(rival: str, data: Draw, folder: Path, precision: str) -> tuple[float, float]:
+def run_rival(
+    rival: str, data: Draw, folder: Path, precision: str, per_class: bool = False
+) -> tuple[float, float]:
     """Return a script's accuracy, and the seconds that its regression took."""
     store = folder / f"{data.name}-{rival}-{precision}.npz"
     embed = functools.partial(load_rival, rival, precision)
     train, fresh = (fit_rivals.extract(embed, files, store) for files in (data.train, data.fresh))
-    seconds, predicted = timed(fit_rivals.classify, train, labels_of(data.train), fresh)
-    return score(predicted, data), seconds
+    seconds, predicted = timed(fit_rivals.classify, train, labels_of(data.train), fresh, per_class)
+    return score(predicted, data, per_class), seconds
 
 
 load_rival = functools.cache(fit_rivals.load)
@@ -107,8 +111,10 @@ def run_fit(data: Draw, folder: Path, seconds: float) -> dict[str, Any]:
     summary = json.loads((out / "summary.json").read_text())
     (estimate,) = summary["targets"].values()
     networks = json.loads((out / summary["model"] / "model.json").read_text())["networks"]
+    predicted = univ_ray.load_classifier(out).predict(data.fresh)
     return {
-        "fit": score(univ_ray.load_classifier(out).predict(data.fresh), data),
+        "fit": score(predicted, data),
+        "fit_per_class": score(predicted, data, per_class=True),
         **{name: estimate[name] for name in ("metric", "score", "low", "high")},
         "seconds": round(took),
         "first_seconds": round(saves[0] if saves else took),
@@ -126,6 +132,11 @@ def compare(data: Draw, arguments: argparse.Namespace) -> dict[str, Any]:
         row[f"{rival}_seconds"] = round(start + an_image * len(data.train) + regression)
     row["budget"] = max(LEAST_SECONDS, *(row[f"{rival}_seconds"] for rival in fit_rivals.MODELS))
     row |= run_fit(data, folder, row["budget"])
+    if row["metric"] != "accuracy":  # The classes are unequal, so `fit` has aimed at their recalls.
+        runs = (
+            run_rival(r, data, folder, arguments.rival_precision, True) for r in fit_rivals.MODELS
+        )
+        row["rival_per_class"] = max(accuracy for accuracy, _ in runs)
     if arguments.score_first:
         first = univ_ray.load_classifier(folder / f"{data.name}-{data.size}/first")
         row["first"] = score(first.predict(data.fresh), data)
@@ -143,6 +154,12 @@ def show(rows: list[dict[str, Any]]) -> None:
 
     header = ["set", "labels", *fit_rivals.MODELS, "fit", "its estimate", "its first classifier"]
     print_table(header, map(cells, rows))
+    for row in rows:
+        if "rival_per_class" in row:
+            print(
+                "{set}, {labels} labels, mean recall: {fit_per_class} for fit, and "
+                "{rival_per_class} for the better script with balanced weights.".format(**row)
+            )
     for sizes in (["few"], ["many"], SIZES):
         if chosen := [row for row in rows if row["size"] in sizes]:
             ours = np.array([100 - row["fit"] for row in chosen])

@@ -60,13 +60,20 @@ def extract(embed: Callable[[], Embed], files: Sequence[str], store: Path) -> np
     return np.stack([known[file] for file in files])
 
 
-def classify(train: np.ndarray, labels: Sequence[str], fresh: np.ndarray) -> np.ndarray:
-    """Fit a cross-validated logistic regression on centred features of unit length, and predict."""
+def classify(
+    train: np.ndarray, labels: Sequence[str], fresh: np.ndarray, per_class: bool = False
+) -> np.ndarray:
+    """Fit a cross-validated logistic regression on centred features of unit length, and predict.
+
+    With `per_class`, it aims at the mean of the classes' recalls.
+    """
     from sklearn.linear_model import LogisticRegressionCV
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import Normalizer, StandardScaler
 
     regression = LogisticRegressionCV(Cs=np.logspace(0, 4, 5), max_iter=500, scoring="accuracy")
+    if per_class:
+        regression.set_params(class_weight="balanced", scoring="balanced_accuracy")
     pipeline = make_pipeline(StandardScaler(with_std=False), Normalizer(), regression)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         return pipeline.fit(train, labels).predict(fresh)
