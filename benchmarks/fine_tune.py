@@ -14,7 +14,8 @@ from torch import nn
 
 from univ_ray.data.reading import read_views
 from univ_ray.data.samples import Samples, truth_of
-from univ_ray.evaluation.protocols import ProbeSettings, evaluate
+from univ_ray.evaluation.protocols import evaluate
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.target import Target
 from univ_ray.models.devices import as_input, autocast
 from univ_ray.models.representation import Representation

@@ -25,7 +25,7 @@ from univ_ray.evaluation.head_stages import (
     evaluate_candidate,
     weigh_parts,
 )
-from univ_ray.evaluation.protocols import HeadSettings
+from univ_ray.evaluation.settings import HeadSettings
 from univ_ray.evaluation.stage import Probe
 from univ_ray.evaluation.vectors import Vectors
 from univ_ray.models.derived import MultiLayer

@@ -5,7 +5,8 @@ import pytest
 from sklearn.neighbors import KNeighborsClassifier
 
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.protocols import ProbeSettings, evaluate
+from univ_ray.evaluation.protocols import evaluate
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.target import Target
 from univ_ray.storage import Location
 

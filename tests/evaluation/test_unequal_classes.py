@@ -5,7 +5,8 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score
 
 from univ_ray.evaluation.calibration import calibration_error, reliability
-from univ_ray.evaluation.protocols import ProbeSettings, evaluate
+from univ_ray.evaluation.protocols import evaluate
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.target import Target
 
 

@@ -20,7 +20,7 @@ from univ_ray.data.samples import single_labels
 from univ_ray.data.scanner import Scanner
 from univ_ray.data.shards import Codec
 from univ_ray.errors import InputError, StageError
-from univ_ray.evaluation.protocols import ProbeSettings
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.stage import Probe
 from univ_ray.evaluation.vectors import Vectors
 from univ_ray.models.devices import upload

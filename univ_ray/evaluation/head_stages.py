@@ -10,7 +10,7 @@ from univ_ray.data import leaks
 from univ_ray.evaluation.class_vectors import ClassVectors
 from univ_ray.evaluation.head import MOST_ROWS
 from univ_ray.evaluation.outcome import Outcome
-from univ_ray.evaluation.protocols import ProbeSettings
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.stacked import StoredHead, cross_validate, evaluate_head
 from univ_ray.evaluation.stage import Evaluation, Probe
 from univ_ray.evaluation.vectors import CVResult, Vectors

@@ -9,7 +9,8 @@ from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.folds import draw_folds
 from univ_ray.evaluation.head import MOST_ROWS, PROBE_PRIOR, Head, weigh_names, weigh_rows
 from univ_ray.evaluation.learning_curve import refits_of
-from univ_ray.evaluation.protocols import ProbeSettings, fit_linear_probe
+from univ_ray.evaluation.protocols import fit_linear_probe
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.stacking import combine, fit_stacking_weights
 from univ_ray.evaluation.target import Target
 

@@ -5,32 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from univ_ray.data.samples import Samples, single_labels
-from univ_ray.errors import suggest
 from univ_ray.evaluation import metrics
 from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.learning_curve import add_learning_curve, refits_of
 from univ_ray.evaluation.metrics import PER_CLASS
 from univ_ray.evaluation.out_of_distribution import OutOfDistributionDetector
 from univ_ray.evaluation.outcome import Outcome, calibrate_and_test
+from univ_ray.evaluation.settings import PROTOCOLS, ProbeSettings
 from univ_ray.evaluation.target import Target
 from univ_ray.neighbours import cosine_search
-from univ_ray.settings import Listed, Section
 
 if TYPE_CHECKING:
     from univ_ray.linear import LinearProbe, SGDLinear
 
-STACKED = "stacked"  # Its stages are in `head_stages`, since it weighs layers and names too.
 _FOLDS = 10
 _ENOUGH_HELD_OUT = 1000  # rows for one temperature; further folds are not fitted
 _MORE_IF_UNEQUAL = 5  # times as many, so that rare classes are among them
 _MOST_HELD_OUT = 20_000  # rows of a fold; they are in a shuffled order
-_UNEQUAL = 3  # the largest class's size over the smallest's, from which scores are per class
 _NEIGHBOUR_COUNTS = (1, 3, 5, 10, 20, 50)
 _VOTE_TEMPERATURE = 0.07
 _UNVOTED = 0.01  # is added to each share of the votes, so that it has a logarithm
@@ -51,7 +46,8 @@ class Fitted:
 
 def evaluate(target: Target, settings: ProbeSettings, seed: int, device: str = "cpu") -> Outcome:
     """Score a target's features by the protocol that the settings name."""
-    return PROTOCOLS[settings.protocol].run(target, settings, seed, device)
+    run = _sgd_protocol if PROTOCOLS[settings.protocol].is_sgd else _FUNCTIONS[settings.protocol]
+    return run(target, settings, seed, device)
 
 
 def _calibrate_and_test(
@@ -274,131 +270,11 @@ def _retrieval(target: Target, settings: ProbeSettings, seed: int, device: str) 
     return Outcome(measured, {depth: 100 * float(ap.mean()) for depth, ap in by_depth.items()})
 
 
-@dataclass(frozen=True)
-class Protocol:
-    about: str  # completes "Scored by"
-    run: Callable[[Target, ProbeSettings, int, str], Outcome]
-    reads: str  # the settings that it uses, beside `metric`
-    draws: bool = False  # whether the seed matters
-    uses_gpu: bool = True
-
-    @property
-    def is_sgd(self) -> bool:
-        return self.run is _sgd_protocol
-
-
-def _sgd(about: str, reads: str = "") -> Protocol:
-    return Protocol(
-        about,
-        _sgd_protocol,
-        f"lam step decay average epochs patience {reads}",
-        draws=True,
-    )
-
-
-PROTOCOLS = {
-    "svm": Protocol("one-vs-rest linear SVMs on frozen features", _linear, "lam"),
-    "logistic": Protocol("logistic regression on frozen features", _linear, "lam"),
-    "knn": Protocol(
-        "weighted nearest neighbours among frozen features",
-        _nearest_neighbours,
-        "",
-        uses_gpu=False,
-    ),
-    "kshot": Protocol(
-        "linear SVMs on a few examples of each class, averaged over repeated draws",
-        _few_shot,
-        "lam shots draws",
-        draws=True,
-    ),
-    "retrieval": Protocol(
-        "cosine retrieval, with each image as a query", _retrieval, "retrieved", uses_gpu=False
-    ),
-    "u-ovr": _sgd("one-vs-rest SGD"),
-    "w-ovr": _sgd("one-vs-rest SGD with weighted positives", "rho"),
-    "mul": _sgd("multiclass SGD"),
-    "rnk": _sgd("ranking SGD"),
-    "war": _sgd("weighted approximate ranking SGD"),
+# The SGD protocols differ only in their objective, and share `_sgd_protocol`.
+_FUNCTIONS = {
+    "svm": _linear,
+    "logistic": _linear,
+    "knn": _nearest_neighbours,
+    "kshot": _few_shot,
+    "retrieval": _retrieval,
 }
-
-
-class ProbeSettings(Section):
-    protocol: str = "svm"
-    """How features are scored: `stacked`, `svm`, `logistic`, `knn`, `kshot`, `retrieval`, or one of
-    the SGD objectives `u-ovr`, `w-ovr`, `mul`, `rnk` and `war`."""
-    metric: Literal["auto", "accuracy", "mean_per_class_accuracy"] = "auto"
-    """What is scored, and what decisions aim at. `auto` is per class if the largest class has at
-    least three times the images of the smallest. Multi-label targets are scored by mAP."""
-    parts: Literal["all", "chosen"] = "all"
-    """`chosen` weighs a model's networks and inner layers for each target, by cross-validation."""
-    lam: PositiveFloat | None = None
-    """The L2 penalty. By default `svm` and `logistic` choose it, and SGD has none."""
-    rho: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """For `w-ovr`, the weight of a class's positives together."""
-    step: Annotated[Listed[PositiveFloat], Field(min_length=1)] | None = None
-    """SGD's step, or several to choose among. By default one that suits the objective."""
-    decay: bool = False
-    """Shrink SGD's step as 1 / (lam * t)."""
-    average: bool = True
-    """Return the running average of SGD's weights."""
-    epochs: PositiveInt = 50
-    """The most passes of SGD over the rows."""
-    patience: NonNegativeInt = 3
-    """SGD stops after this many epochs without a gain on the validation split; 0 never stops."""
-    shots: PositiveInt = 5
-    """For `kshot`, the examples of each class."""
-    draws: Annotated[int, Field(ge=2)] = 10
-    """For `kshot`, how often they are drawn."""
-    retrieved: PositiveInt = 10
-    """For `retrieval`, the K of mAP@K."""
-
-    always_keyed = (
-        "protocol metric lam rho step decay average epochs patience shots draws retrieved"
-    )
-
-    @model_validator(mode="after")
-    def _consistent(self) -> ProbeSettings:
-        if self.protocol not in PROTOCOLS and not self.is_stacked:
-            remedy = suggest(self.protocol, [STACKED, *PROTOCOLS]).removesuffix(".")
-            raise ValueError(f"there is no protocol {self.protocol!r}. {remedy}")
-        if self.decay and not self.lam:
-            raise ValueError("a decaying step is 1 / (lam * t), so decay needs lam. Set it")
-        if not self.patience and len(self.step or ()) > 1:
-            raise ValueError("choosing among steps needs validation, so patience must be above 0")
-        return self
-
-    def for_target(self, samples: Samples) -> ProbeSettings:
-        """Return these settings with `metric=auto` decided, by the target's training labels."""
-        if self.metric != "auto":
-            return self
-        sizes = np.bincount(single_labels(samples.table.filter(samples.splits() != "test")))
-        is_unequal = sizes.max() >= _UNEQUAL * sizes[sizes > 0].min()
-        is_per_class = is_unequal and samples.task == "single-label"
-        return self.model_copy(update={"metric": PER_CLASS if is_per_class else "accuracy"})
-
-    @property
-    def measures(self) -> str:
-        return f"map@{self.retrieved}" if self.protocol == "retrieval" else self.metric
-
-    @property
-    def is_stacked(self) -> bool:
-        return self.protocol == STACKED
-
-    @property
-    def about(self) -> str:
-        if self.is_stacked:
-            return "linear classifiers on layers and class names, stacked by cross-validation"
-        return PROTOCOLS[self.protocol].about
-
-    def in_effect(self) -> dict[str, Any]:
-        """Return only what the protocol reads, so that changing the rest computes nothing anew."""
-        reads = [] if self.is_stacked else PROTOCOLS[self.protocol].reads.split()
-        return self.model_dump(include={"protocol", "metric", *reads})
-
-
-class HeadSettings(ProbeSettings):
-    """The same settings, for a job whose default is the stacked head."""
-
-    protocol: str = STACKED
-    """How features are scored. `stacked` weighs layers and class names, and needs no test split.
-    The others are those of `transfer`, and are scored on a test split, drawn if need be."""

@@ -9,7 +9,8 @@ import numpy as np
 
 from univ_ray.errors import InputError
 from univ_ray.evaluation.outcome import PREDICTIONS_FILE, Outcome, Scored
-from univ_ray.evaluation.protocols import PROTOCOLS, ProbeSettings, evaluate
+from univ_ray.evaluation.protocols import evaluate
+from univ_ray.evaluation.settings import PROTOCOLS, ProbeSettings
 from univ_ray.evaluation.target import StoredTarget
 from univ_ray.evaluation.vectors import Vectors
 from univ_ray.keys import key_values

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeInt
 
 from univ_ray.data.settings import DataSettings, PixelSettings
-from univ_ray.evaluation.protocols import ProbeSettings
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.models.names import members
 from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.settings import Listed, PathList, PathText, Precision, Share

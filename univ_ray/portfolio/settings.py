@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from univ_ray.evaluation.protocols import HeadSettings
+from univ_ray.evaluation.settings import HeadSettings
 from univ_ray.jobs.settings import TargetSettings
 from univ_ray.settings import Listed, PathText
 from univ_ray.training.settings import TopSettings

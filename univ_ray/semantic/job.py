@@ -13,7 +13,7 @@ from univ_ray.data.named import locate, short_names
 from univ_ray.data.samples import Samples
 from univ_ray.data.taxonomy import find_class_nodes, read_taxonomy
 from univ_ray.errors import InputError, some
-from univ_ray.evaluation.protocols import ProbeSettings
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.stage import Probe
 from univ_ray.evaluation.vectors import Vectors
 from univ_ray.jobs.comparison import Comparison, Method, Model, features_of, stage_store

@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 from univ_ray.config import Preset, variant
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError
-from univ_ray.evaluation.protocols import PROTOCOLS, ProbeSettings
+from univ_ray.evaluation.settings import PROTOCOLS, STACKED, ProbeSettings
 from univ_ray.evaluation.stage import Probe
 from univ_ray.evaluation.vectors import Vectors
 from univ_ray.jobs.comparison import Comparison, Method, Model, vectors
@@ -66,6 +66,7 @@ def plan(settings: LinearSettings, catalogue: Catalogue) -> Comparison:
 def _parse_method(method: str, settings: LinearSettings) -> MethodSettings:
     """Parse `w-ovr:rho=0.2:pq=8` as the job's probe with that protocol and those changes."""
     presets = {name: Preset(entry.about, {"protocol": name}) for name, entry in PROTOCOLS.items()}
+    del presets[STACKED]
     _, probe = variant(method, presets, MethodSettings(**dict(settings.probe), pq=settings.pq))
     unused = {key for key in MethodSettings.model_fields if f":{key}=" in method}
     unused -= {"pq", *probe.in_effect()}

@@ -11,7 +11,7 @@ from univ_ray.data.loader import Loader
 from univ_ray.data.resplit import Resplit
 from univ_ray.data.samples import truth_of
 from univ_ray.data.shards import Piece, Shards, VectorCodec, write_shard
-from univ_ray.evaluation.protocols import ProbeSettings
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.vectors import Vectors
 from univ_ray.keys import key_values
 from univ_ray.runtime.datasets import map_items

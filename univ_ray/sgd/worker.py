@@ -11,7 +11,7 @@ from univ_ray.data.samples import Task
 from univ_ray.data.shards import Batch
 from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.metrics import Predictions
-from univ_ray.evaluation.protocols import ProbeSettings
+from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.linear.descent import DEFAULT_STEPS, Moments, Rows, SGDSettings, StepSearch, Weights
 from univ_ray.linear.quantizer import ProductQuantizer
 from univ_ray.models.devices import upload
