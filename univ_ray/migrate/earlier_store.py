@@ -1,16 +1,8 @@
-"""Opening what earlier releases stored. No other module knows of them.
-
-Stored files are converted as they are read. A stage store is converted once, by `convert_store`.
-Where 0.1.0 or 0.2.0 trained a network in it, `EarlierStore` lets the same data and models keep the
-keys that they had then, although splits, views and keys are made differently now. So an upgrade
-trains nothing again.
-"""
+"""Recognising the data and models on which an earlier release trained, so that their keys stay."""
 
 from __future__ import annotations
 
-import json
 import posixpath
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,124 +14,12 @@ import pyarrow.parquet as pq
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from univ_ray.errors import check_format
-from univ_ray.runtime import checkpoints
-from univ_ray.runtime.checksums import MARKER, checksum, checksums
-from univ_ray.runtime.stages import read_markers
-from univ_ray.storage import Location, digest
+from univ_ray.migrate.models import upgrade_pixel_scale
+from univ_ray.migrate.store import Marker, read_stages_to_keep
+from univ_ray.runtime.checksums import MARKER, checksum
+from univ_ray.storage import Location
 
-STORE_FORMAT = 1
-_STORE_FILE = "store.json"
-_TRAININGS = ("train", "top", "align", "descent")
 _LISTED = ["row", "id", "split", "labels", "ignored"]
-
-_MODEL_FILE = re.compile(r"model\.json|(space|(network|probe)-\d+)\.safetensors")
-_SAMPLED_IMAGES = 64
-# How each file began. findings.csv is missing on purpose: those versions told people to edit it.
-_BEGINNINGS = {
-    "report.html": b"<!doctype html>",
-    "best.yaml": b"# For `univ-ray ",
-    "scores.csv": b"method,target,metric,score",
-    "intervals.csv": b"method,target,metric,score",
-    "seeds.csv": b"method,target,seed,",
-    "universality.csv": b"method,avg,",
-    "classes.csv": b"method,target,class,",
-    "skipped.csv": b"data,path,reason",
-    "trials.csv": b"trial,",
-    "recalls.csv": b"method,",
-    "storage.csv": b"method,target,",
-    "retrieval.csv": b"method,target,",
-    "matches.csv": b"class,concepts",
-    "discriminability.csv": b"network,millibits",
-    "filters.csv": b"network,layer,",
-    "progress.csv": b"minutes,method,",
-    "candidates.csv": b"candidate,minutes,",
-}
-_PARQUET_FILES = ("predictions.parquet", "splits.parquet")
-_REPORT_NANOSECONDS = 60 * 10**9  # The report was written last, so a later table was edited.
-
-Marker = dict[str, Any]
-
-
-def upgrade_model(description: dict[str, Any]) -> dict[str, Any]:
-    """Convert the content of a model.json to the present format.
-
-    Before version 3, a model had one value for white, and read only a TIFF file's first page.
-    """
-    if description["format"] >= 3:
-        return description
-
-    def with_scale(values: dict[str, Any]) -> dict[str, Any]:
-        others = {name: value for name, value in values.items() if name != "pixel_max"}
-        return others | {"pixel_scale": _pixel_scale(values.get("pixel_max"))}
-
-    readings = description.get("readings", {})
-    converted = {name: with_scale(readings.get(name, {})) for name in description.get("probes", [])}
-    networks = list(map(_upgrade_network, description.get("networks", [])))
-    return with_scale(description) | {"readings": converted, "networks": networks}
-
-
-def _upgrade_network(spec: dict[str, Any]) -> dict[str, Any]:
-    """Turn a Swin network's inner layers off, since earlier releases never extracted them."""
-    spec = spec | {"members": list(map(_upgrade_network, spec.get("members", [])))}
-    if spec.get("readout") and re.match(r"(timm|torchvision)/swin(?!v2_cr)", spec["backbone"]):
-        spec["readout"] = spec["readout"] | {"layers": 0}
-    return spec
-
-
-def upgrade_probe(
-    about: dict[str, Any], tensors: dict[str, np.ndarray]
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Convert a probe file's description and tensors to the present format.
-
-    Version 1 has no calibration and no detector. Version 2 has them under other names, and its
-    detector did not leave out the features of weight zero before hashing them.
-    """
-    if about["format"] >= 3:
-        return about, tensors
-    if calibration := about.get("calibration"):
-        calibration["inverse_temperature"] = calibration.pop("sharpness")
-    tensors = {name.replace("familiarity.", "detector."): array for name, array in tensors.items()}
-    if (signs := tensors.get("detector.signs")) is not None:
-        tensors["detector.signs"] = np.where(signs == 0, np.float32(1e-30), signs)
-    return about, tensors
-
-
-def training_image_hashes(model: Location) -> np.ndarray | None:
-    """Recover the hashes of the files that a model of 0.2.0 was trained on, from its job's store.
-
-    Such a model has no record of them. Returns None once it has been moved from OUT/models.
-    """
-    description = (model / "model.json").read_json()
-    if not description or description["format"] >= 3 or model.parent.name != "models":
-        return None
-    if not (earlier := EarlierStore.open(model.parent.parent / "stages")):
-        return None
-    # A frozen pretrained model of the same job has the weights of its import.
-    imported = [
-        m["files"] for m in earlier.markers.values() if m["kind"] == "import" and "files" in m
-    ]
-    frozen = {files.get("network-0.safetensors") for files in imported}
-    weights = (file for file in model.children() if file.name.startswith("network-"))
-    return None if frozen.issuperset(map(checksum, weights)) else earlier.training_contents()
-
-
-def convert_store(store: Location) -> None:
-    """Record which of a store's stages are an earlier release's, and give each its checksums."""
-    if (store / _STORE_FILE).exists():
-        return
-    markers = _all_markers(store)
-    names = _stages_to_keep(store, markers)
-    for folder, marker in markers.items():
-        if "files" in marker:
-            continue
-        if any(map(_is_cut_short, folder.children())):  # It will run again.
-            (folder / MARKER).remove()
-        else:
-            content = marker | {"files": checksums(folder), "release": "0.1.0"}
-            (folder / MARKER).replace_with(json.dumps(content, indent=1).encode())
-    _convert_checkpoints(store)
-    (store / _STORE_FILE).replace_with(json.dumps({"format": STORE_FORMAT, **names}).encode())
 
 
 class EarlierIngest(NamedTuple):
@@ -160,7 +40,7 @@ class EarlierIngest(NamedTuple):
 
     @property
     def pixel_scale(self) -> dict[str, Any]:
-        return _pixel_scale(self.inputs["codec"].get("view", {}).get("white"))
+        return upgrade_pixel_scale(self.inputs["codec"].get("view", {}).get("white"))
 
 
 @dataclass
@@ -183,10 +63,7 @@ class EarlierStore:
     @classmethod
     def open(cls, store: Location) -> EarlierStore | None:
         """Read a store without writing to it. Return None if no earlier release trained there."""
-        if names := (store / _STORE_FILE).read_json():
-            check_format(names["format"], STORE_FORMAT, store / _STORE_FILE)
-        else:
-            names = _stages_to_keep(store, _all_markers(store))
+        names = read_stages_to_keep(store)
         markers = {
             posixpath.basename(name): marker
             for name in names["earlier"]
@@ -373,129 +250,27 @@ class EarlierStore:
         return all(info.mtime_ns <= self._written(key) for info in files)
 
 
-def adopt_output(out: Location, store: Location) -> dict[str, Any]:
-    """Return the record of an output folder that has none: the files that are plainly a job's."""
-    report = out / "report.html"
-    # Their jobs wrote the report last. Without one, the files came from elsewhere.
-    if not (report.info().is_file and b"<title>univ-ray " in report.read_bytes()):
-        return {}
-    if not ((out / "stages").is_dir() or (out / "models").is_dir()):
-        return {}
-    saved = (out / "models").walk() if (out / "models").is_dir() else []
-    paths = (info.path for info in saved if _MODEL_FILE.fullmatch(info.base_name))
-    names = [posixpath.relpath(path, out.path) for path in paths]
-    models = [posixpath.dirname(name) for name in names if name.endswith("/model.json")]
-    latest = report.info().mtime_ns + _REPORT_NANOSECONDS
-    for name in [*_BEGINNINGS, *_PARQUET_FILES]:
-        info = (out / name).info()
-        if info.is_file and info.mtime_ns <= latest and _looks_like_ours(out / name):
-            names.append(name)
-    return {
-        "files": {name: [checksum(out / name)] for name in names},
-        "models": {
-            model: {"targets": _data_of_classifiers(out / model, store)} for model in models
-        },
-    }
+def training_image_hashes(model: Location) -> np.ndarray | None:
+    """Recover the hashes of the files that a model of 0.2.0 was trained on, from its job's store.
 
-
-def _looks_like_ours(file: Location) -> bool:
-    with file.open() as stream:
-        if beginning := _BEGINNINGS.get(file.name):
-            return stream.read(len(beginning)) == beginning
-        try:
-            return b"univ_ray.format" in (pq.read_schema(stream).metadata or {})
-        except pa.ArrowException:
-            return False
-
-
-def _data_of_classifiers(model: Location, store: Location) -> dict[str, Any]:
-    """Trace each classifier back through the stages that are left, to its images' hashes."""
-    origins = {}
-    for index, target in enumerate(((model / "model.json").read_json() or {}).get("probes", [])):
-        if not (probe := model / f"probe-{index}.safetensors").exists():
-            continue
-        wanted = checksum(probe)
-        for marker in read_markers(store / "answers").values():
-            if marker["files"].get("probe-0.safetensors") != wanted:
-                continue
-            if file := _hashes_file(marker["needs"][1:], store):
-                hashes = safetensors.numpy.load(file.read_bytes())["hashes"]
-                origins[target] = {
-                    "root": "an earlier job's data",
-                    "images": np.unique(hashes)[:_SAMPLED_IMAGES].tolist(),
-                    "label_column": None,
-                }
-    return origins
-
-
-def _hashes_file(keys: list[str], store: Location) -> Location | None:
-    """Find the image hashes of the data set that one of these stages extracted features from."""
-    for key in keys:
-        for kind in ("features", "pass", "layers", "scaled", "toppass", "signatures"):
-            if marker := (store / kind / key / MARKER).read_json():
-                files = (store / f"ingest/{need}/contents.safetensors" for need in marker["needs"])
-                return next(filter(Location.exists, files), None) or _hashes_file(
-                    marker["needs"], store
-                )
-    return None
-
-
-def dated_identity(name: str, given: str, is_descriptor: bool) -> str:
-    """Identify a pretrained model or a descriptor as an index of format 1 did.
-
-    `name` is its full name and `given` the one that was typed, by which a folder went.
+    Such a model has no record of them. Returns None once it has been moved from OUT/models.
     """
-    if is_descriptor:
-        return digest([name, []])
-    files = folder.walk() if (folder := Location.of(given)).is_dir() else []
-    return digest([given, sorted((info.path, info.size, info.mtime_ns) for info in files)])
-
-
-def _convert_checkpoints(store: Location) -> None:
-    """Move the checkpoints of unfinished trainings from their stages' folders to Ray Train's."""
-    stages = (stage for kind in _TRAININGS for stage in (store / kind).children() if stage.is_dir())
-    for stage in stages:
-        for old in (stage / "checkpoints").children():
-            state = old / "state.safetensors"
-            if not (old.is_dir() and state.exists()) or _is_cut_short(state):
-                continue
-            if not (stage / MARKER).exists() and (history := (old / "progress.json").read_json()):
-                run = checkpoints.open_run(store, stage.parent.name)
-                checkpoints.save_checkpoint(run, stage.name, state.read_bytes(), history)
-                checkpoints.close_run(run)
-        (stage / "checkpoints").remove_dir()
-
-
-def _pixel_scale(white: float | None) -> dict[str, Any]:
-    return {"white": [white or 65535] * 3, "pages": 1}
+    description = (model / "model.json").read_json()
+    if not description or description["format"] >= 3 or model.parent.name != "models":
+        return None
+    if not (earlier := EarlierStore.open(model.parent.parent / "stages")):
+        return None
+    # A frozen pretrained model of the same job has the weights of its import.
+    imported = [
+        m["files"] for m in earlier.markers.values() if m["kind"] == "import" and "files" in m
+    ]
+    frozen = {files.get("network-0.safetensors") for files in imported}
+    weights = (file for file in model.children() if file.name.startswith("network-"))
+    return None if frozen.issuperset(map(checksum, weights)) else earlier.training_contents()
 
 
 def _is_first_release(marker: Marker) -> bool:
     return "files" not in marker or marker.get("release") == "0.1.0"
-
-
-def _all_markers(store: Location) -> dict[Location, Marker]:
-    kinds = (store / info.base_name for info in store.entries() if not info.is_file)
-    return {folder: marker for kind in kinds for folder, marker in read_markers(kind).items()}
-
-
-def _stages_to_keep(store: Location, markers: Mapping[Location, Marker]) -> dict[str, list[str]]:
-    """Name the trainings and what they rest on and, if there are any, the data sets too."""
-    by_key = {folder.name: marker for folder, marker in markers.items()}
-    begun = [folder.name for kind in _TRAININGS for folder in (store / kind).children()]
-    # What an unfinished training rests on is not recorded, so it may be anything.
-    waiting = list(by_key) if set(begun) - by_key.keys() else begun
-    trained_on: set[str] = set()
-    while waiting:
-        if (key := waiting.pop()) in by_key and key not in trained_on:
-            trained_on.add(key)
-            waiting += by_key[key]["needs"]
-    earlier = [
-        f"{marker['kind']}/{key}"
-        for key, marker in by_key.items()
-        if key in trained_on or (trained_on and marker["kind"] == "ingest")
-    ]
-    return {"earlier": earlier, "trained_on": sorted(trained_on)}
 
 
 def _read_listing(folder: Location, marker: Marker) -> pa.Table | None:
@@ -526,14 +301,3 @@ def _was_misread(folder: Location, spec: Mapping[str, Any]) -> bool:
         return [network["view"], network["mean"], network["std"], *map(config.get, flags)]
 
     return reading((folder / "model.json").read_json()["networks"][0]) != reading(spec)
-
-
-def _is_cut_short(file: Location) -> bool:
-    try:
-        if file.name.endswith(".parquet"):
-            pq.read_metadata(file.open())
-        elif file.name.endswith(".safetensors"):
-            safetensors.deserialize(file.read_bytes())
-    except (SafetensorError, pa.ArrowException):
-        return True
-    return False
