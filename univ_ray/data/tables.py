@@ -180,7 +180,7 @@ def to_csv(rows: Iterable[Sequence[object]]) -> str:
 
 def _escape(value: object) -> object:
     if isinstance(value, str):
-        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+        return f"'{value}" if _is_like_formula(value) else value
     if isinstance(value, float):
         return "" if value != value else round(value, 4) + 0.0
     return value
@@ -189,7 +189,12 @@ def _escape(value: object) -> object:
 def _unescape(cell: str) -> str:
     """Remove the apostrophe that `to_csv` puts before text that looks like a formula."""
     cell = cell.strip()
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+    return cell[1:] if cell.startswith("'") and _is_like_formula(cell) else cell
+
+
+def _is_like_formula(text: str) -> bool:
+    # Text that begins with apostrophes gets another, so that reading it back keeps its own.
+    return text.lstrip("'").startswith(_FORMULA_STARTS)
 
 
 def _read_bytes(file: Location) -> bytes:

@@ -11,7 +11,7 @@ from univ_ray.evaluation.stacking import log_losses
 
 # Rows serve both to learn and to score, so their errors are correlated, and a bootstrap over them
 # is too narrow (Bates et al., 2024). benchmarks/coverage.py checks this factor.
-_WIDENING = 1.2
+WIDENING = 1.2
 # Errors added to the variance, so that a perfect score has an interval about as wide as Wilson's.
 _PSEUDO_ERRORS = 4
 
@@ -69,7 +69,7 @@ def allow_for_cross_validation(
     the pseudo-errors add is the same draw for every method, so it cancels in their differences.
     `row_weights` is how much each scored row counts in the metric.
     """
-    deviations = _WIDENING * (np.array(measured.resamples) - np.mean(measured.resamples))
+    deviations = WIDENING * (np.array(measured.resamples) - np.mean(measured.resamples))
     one_error = 100 * max(1 / measured.groups, np.square(row_weights / row_weights.sum()).sum())
     variance = _PSEUDO_ERRORS * one_error**2 + (shortfall * (100 - measured.score)) ** 2
     draws = np.random.default_rng(0).standard_normal(len(deviations))

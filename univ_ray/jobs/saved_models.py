@@ -29,6 +29,12 @@ def model_folder(method_name: str) -> str:
     return "models/" + re.sub(r"(^|/)[./]+", r"\1_", method_name)
 
 
+def count_megabytes(out: Location, method_name: str) -> float:
+    """Add up the files of a method's model, which is saved below `out`."""
+    entries = (out / model_folder(method_name)).entries()
+    return sum(info.size for info in entries if MODEL_FILE.fullmatch(info.base_name)) / 1e6
+
+
 def model_files(output: Output, method_name: str) -> list[str]:
     """List the files of an earlier model that saving this method would replace or delete."""
     folder = model_folder(method_name)

@@ -3,9 +3,8 @@
 import shlex
 from typing import Any
 
-from univ_ray.jobs.saved_models import model_folder
+from univ_ray.jobs.saved_models import count_megabytes, model_folder
 from univ_ray.models.recommended import SUMMARY_FILE
-from univ_ray.models.saving import MODEL_FILE
 from univ_ray.report.findings import Results
 from univ_ray.storage import Location
 from univ_ray.terminal import print_table, say
@@ -32,7 +31,7 @@ def write_summary(findings: Results, out: Location) -> Location:
     summary = {
         "model": model_folder(name),
         "ms": round(findings.recommendation.milliseconds[name], 2),
-        "mb": round(_count_megabytes(out, name), 3),
+        "mb": round(count_megabytes(out, name), 3),
         "targets": targets,
     }
     (out / SUMMARY_FILE).write_json(summary)
@@ -51,7 +50,7 @@ def print_one_target(findings: Results, out: Location) -> None:
         if is_recommended or about[name] not in shown:
             shown.add(about[name])
             score = f"{table.values[row, 0]:.1f} ±{findings.evidence.score_margins[row, 0]:.1f}"
-            costs = recommendation.milliseconds[name], _count_megabytes(out, name)
+            costs = recommendation.milliseconds[name], count_megabytes(out, name)
             title = f"{name} (recommended)" if is_recommended else name
             rows.append([title, score, *(f"{cost:,.0f}" for cost in costs)])
     print_table([target, findings.metrics[target].replace("_", " "), "ms an image", "MB"], rows)
@@ -67,8 +66,3 @@ def suggest_command(findings: Results, out: str) -> str:
     targets = findings.table.targets
     choice = ["--target", targets[0]] if len(targets) > 1 else []
     return shlex.join(["univ-ray", "predict", "--model", out, *choice, "NEW_IMAGES"])
-
-
-def _count_megabytes(out: Location, method: str) -> float:
-    entries = (out / model_folder(method)).entries()
-    return sum(info.size for info in entries if MODEL_FILE.fullmatch(info.base_name)) / 1e6
