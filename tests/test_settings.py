@@ -32,6 +32,13 @@ def test_flags_replace_the_config_and_overrides_replace_both(tmp_path):
     [
         (BASE, ["train.epoch=2"], "Did you mean 'train.epochs'"),
         (BASE, ["trian.epochs=2"], "Did you mean 'train.epochs'"),
+        (BASE, ["epochs=2"], "Did you mean 'train.epochs'"),
+        (BASE, ["train_epochs=2"], "Did you mean 'train.epochs'"),
+        (BASE, ["lr=0.1"], "Did you mean 'train.learning_rate'"),
+        (BASE, ["batch-size=8"], "Did you mean 'train.batch_size'"),
+        (BASE, ["train.gpu=false"], "Did you mean 'resources.gpu'"),
+        (BASE, ["fsft.epoch=2"], "Did you mean 'fsft.epochs'"),
+        (BASE, ["xyzzy=1"], "--help lists them"),
         (BASE, ["train.epochs=0"], "train.epochs=0: Input should be greater than 0"),
         (BASE, ["train=3"], "is a section"),
         (BASE, ["epochs"], "not KEY=VALUE"),

@@ -1,9 +1,10 @@
 """How a config file, flags and KEY=VALUE pairs combine into settings."""
 
 import copy
+import difflib
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -17,6 +18,14 @@ from univ_ray.settings import Section
 
 SettingsT = TypeVar("SettingsT", bound=Section)
 _FLAGGED = ("source", "targets", "models", "out")  # the required settings that have a flag
+# What other tools call some of our settings.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "wd": "weight_decay",
+    "output": "out",
+    "output_dir": "out",
+    "device": "gpu",
+}
 
 
 def gather(
@@ -171,6 +180,27 @@ def setting_names(kind: type[BaseModel]) -> list[str]:
     return [setting.name for setting in list_settings(kind)]
 
 
+def nearest_settings(key: str, names: Iterable[str]) -> list[str]:
+    """List the setting that an unknown `key` most likely means, or a few that tie, or none.
+
+    The key may be mistyped, lack its section (`epochs`), or be in the wrong one (`train.gpu`).
+    """
+
+    def similarity(first: str, second: str) -> float:
+        return difflib.SequenceMatcher(None, first, second).ratio()
+
+    section, _, field_name = key.lower().replace("-", "_").rpartition(".")
+    field_name = _OTHER_NAMES.get(field_name, field_name)
+    scores = {}
+    for name in names:
+        known_section, _, known_field = name.rpartition(".")
+        # Without a dot, the key may also be a section's name, or `train_epochs`.
+        forms = [known_field] if section else [known_field, known_section, name]
+        if (alike := max(similarity(field_name, form) for form in forms)) >= 0.65:
+            scores[name] = alike + similarity(section, known_section) / 4
+    return [name for name, score in scores.items() if score == max(scores.values())][:3]
+
+
 def _explain(kind: type[Section], error: Mapping[str, Any]) -> str:
     """Word one of pydantic's errors for the user."""
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
@@ -180,7 +210,9 @@ def _explain(kind: type[Section], error: Mapping[str, Any]) -> str:
         if (first := error["loc"][0]) in known:  # It holds sections that the user names.
             inner = get_args(kind.model_fields[first].annotation)[-1]
             known = [f"{key.rpartition('.')[0]}.{name}" for name in inner.model_fields]
-        return f"unknown setting {key!r}. {suggest(key, known)}"
+        nearest = " or ".join(map(repr, nearest_settings(key, known)))
+        remedy = f"Did you mean {nearest}?" if nearest else "The command's --help lists them."
+        return f"unknown setting {key!r}. {remedy}"
     if error["type"] == "missing":
         how = f"--{key.removesuffix('s')}" if key in _FLAGGED else f"{key}=..."
         return f"{key!r} is not set. Give {how}, or set it in a config file."

@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.helpers import class_folders, encoded, picture, write
 from univ_ray.cli import main
+from univ_ray.cli.commands import COMMANDS
 from univ_ray.jobs.run import recording
 from univ_ray.muldip.settings import MuldipSettings
 
@@ -145,3 +146,33 @@ def test_a_second_value_for_a_flag_is_refused(words, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(words.split())
     assert "it takes one value, and was given two" in capsys.readouterr().err
+
+
+def test_the_help_lists_each_command_once_in_its_group(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    printed = capsys.readouterr().out
+    groups = {
+        block.split()[0]: re.findall(r"^  (\S+)", block, re.M) for block in printed.split("\n\n")
+    }
+    assert groups["everyday"][:2] == ["fit", "predict"]
+    assert "muldip" in groups["the"] and "doctor" in groups["clusters"]
+    assert [*groups["everyday"], *groups["the"], *groups["clusters"]] == list(COMMANDS)
+    assert max(map(len, printed.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        ("fitt data", "Did you mean 'fit'?"),
+        ("fit data --minuts 5", "Did you mean --minutes?"),
+        ("muldip --epochs=5", "Did you mean train.epochs=VALUE or "),
+        ("search --txet dog", "Did you mean --text?"),
+        ("score a.csv b.csv", "does not take b.csv. See `univ-ray score --help`"),
+        ("", "everyday use:"),
+    ],
+)
+def test_an_unknown_command_or_flag_suggests_the_nearest(words, remedy, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert remedy in capsys.readouterr().err

@@ -16,7 +16,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, get_type_hints
 
-from univ_ray.cli.commands import COMMANDS
+from univ_ray.cli.commands import COMMANDS, GROUPS
 from univ_ray.cli.flags import CommandParser, split_settings
 from univ_ray.errors import InputError, StageError, suggest
 from univ_ray.runtime.cancellation import interrupt_on_sigterm
@@ -33,13 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # Collecting torch's million objects would take two seconds at the exit.
         atexit.register(gc.freeze)
         gc.set_threshold(50_000)
-    words, overrides = split_settings(sys.argv[1:] if argv is None else argv)
-    parser = build_parser()
-    args = parser.parse_args(words)
-    if "settings" in args:
-        args.settings = [*args.settings, *overrides]
-    elif overrides:
-        parser.error(f"{args.command} takes no settings, and was given {overrides[0]}")
+    args = _parse(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     if threading.current_thread() is threading.main_thread():
@@ -61,19 +55,61 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse the command line, or exit with status 2."""
+    words, overrides = split_settings(argv)
+    parser = build_parser()
+    if not words:
+        parser.exit(2, parser.format_help())
+    if words[0] not in COMMANDS and not words[0].startswith("-"):
+        parser.error(f"there is no command {words[0]!r}. {suggest(words[0], COMMANDS)}")
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        parser.error(_explain_unknown(args.command, unknown[0]))
+    if "settings" in args:
+        args.settings = [*args.settings, *overrides]
+    elif overrides:
+        parser.error(f"{args.command} takes no settings, and was given {overrides[0]}")
+    return args
+
+
+def _explain_unknown(command: str, word: str) -> str:
+    """Refuse a word that the command does not take, and suggest the nearest flag or setting."""
+    from univ_ray.cli.manual import settings_of
+    from univ_ray.config import nearest_settings, setting_names
+
+    remedy = f"See `univ-ray {command} --help`."
+    if word.startswith("--"):
+        kind = settings_of(command)
+        spellings = {name: f"{name}=VALUE" for name in (setting_names(kind) if kind else ())}
+        flags = (name for flag in COMMANDS[command].flags for name in flag.names)
+        spellings |= {flag.removeprefix("--"): flag for flag in flags if flag.startswith("--")}
+        if nearest := nearest_settings(word.removeprefix("--").partition("=")[0], spellings):
+            remedy = f"Did you mean {' or '.join(spellings[name] for name in nearest)}?"
+    return f"{command} does not take {word}. {remedy}"
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="univ-ray", description="Train, fuse and score frozen image representations."
+        prog="univ-ray",
+        usage="univ-ray COMMAND [ARGUMENT ...] [KEY=VALUE ...]",
+        description=_list_commands(),
+        epilog="`univ-ray COMMAND --help` gives its flags, its settings and an example.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(
-        dest="command", required=True, metavar="COMMAND", parser_class=CommandParser
+        prog="univ-ray",
+        dest="command",
+        required=True,
+        metavar="COMMAND",
+        help=argparse.SUPPRESS,  # argparse cannot group them, so the description lists them.
+        parser_class=CommandParser,
     )
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(
             name,
             list_settings=partial(_list_settings, name),
-            help=command.about,
             description=f"{command.about[0].upper()}{command.about[1:]}.",
             epilog=f"example:\n  univ-ray {name} {command.example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -81,6 +117,15 @@ def build_parser() -> argparse.ArgumentParser:
         for flag in command.flags:
             flag.add_to(subparser)
     return parser
+
+
+def _list_commands() -> str:
+    lines = ["Image classifiers and representations, from a laptop to a Ray cluster."]
+    width = max(map(len, COMMANDS))
+    for heading, commands in GROUPS.items():
+        lines += ["", f"{heading}:"]
+        lines += [f"  {name:<{width}} {command.about}" for name, command in commands.items()]
+    return "\n".join(lines)
 
 
 def _list_settings(command: str) -> str:

@@ -46,10 +46,10 @@ _JOB = (
     settings("settings, such as train.epochs=5; docs/configuration.md lists them"),
 )
 
-COMMANDS = {
+_EVERYDAY = {
     "fit": Command(
         "portfolio.job:plan",
-        "find the best classifier and representation that a time budget allows",
+        "make the best classifier that your labels and minutes allow",
         "my/birds --minutes 10 --out runs/birds",
         [
             Flag("paths", "PATH", "labelled images in any layout, as for --target", nargs="*"),
@@ -60,115 +60,9 @@ COMMANDS = {
             *_JOB,
         ],
     ),
-    "muldip": Command(
-        "muldip.job:plan",
-        "train a fused representation and measure how it transfers; with no data, run the demo",
-        "--source photos --target birds --target shops.csv --out runs/a train.epochs=20",
-        [_SOURCE, _TARGETS, *_JOB],
-        demo=Path(__file__).parents[1] / "muldip/demo.yaml",
-    ),
-    "transfer": Command(
-        "transfer.job:plan",
-        "score pretrained or saved models on targets",
-        "--model timm/resnet18.a1_in1k facebook/dinov2-small --target birds --out runs/b",
-        [_MODELS, _TARGETS, _REFERENCE, *_JOB],
-    ),
-    "linear": Command(
-        "sgd.job:plan",
-        "train linear classifiers by SGD, on a model's features or on files of ready ones",
-        "--target features.parquet --out runs/c 'methods=[w-ovr,war,w-ovr:pq=8]'",
-        [_MODELS, _TARGETS, *_JOB],
-    ),
-    "analyze": Command(
-        "muldip.analyze:plan",
-        "run muldip, and show how the filters of its networks differ",
-        "--config configs/demo.yaml",
-        [_SOURCE, _TARGETS, *_JOB],
-    ),
-    "zeroshot": Command(
-        "zeroshot.job:plan",
-        "recognise classes with no training images, from names, attributes or a hierarchy",
-        "--model facebook/dinov2-small --target birds attributes=birds.csv unseen=rare.txt",
-        [_MODELS, _TARGETS, *_JOB],
-    ),
-    "semantic": Command(
-        "semantic.job:plan",
-        "make a bank of concept detectors, from names or by training, and score sparse signatures",
-        "--source photos --model timm/resnet18.a1_in1k --target birds --out runs/s",
-        [_SOURCE, _MODELS, _TARGETS, *_JOB],
-    ),
-    "namrank": Command(
-        "multimodal.job:plan",
-        "learn one space for images and their captions",
-        "--model facebook/dinov2-small --target photos captions=captions.csv --out runs/n",
-        [_MODELS, _TARGETS, *_JOB],
-    ),
-    "tune": Command(
-        "tuning.job:tune",
-        "search any job's settings on validation data, and test the best",
-        "--config configs/demo.yaml --out runs/d 'search.over=[lambda,alpha]' search.trials=8",
-        [_SOURCE, _MODELS, _TARGETS, *_JOB],
-    ),
-    "review": Command(
-        "audit_labels.job:review",
-        "find likely wrong labels, near duplicates and outliers in a data set",
-        "birds --out runs/r",
-        [
-            Flag("path", "PATH", "labelled images, or a Parquet file of their features"),
-            Flag("--model", "NAME_OR_DIR", f"{_ANY_MODEL} (default: DINOv2-small)"),
-            Flag("--out", "DIR", "where results go; features found there are reused"),
-            settings("cache, corrections, precision, group_column, resources.*"),
-        ],
-    ),
-    "doctor": Command(
-        "tools.doctor:doctor",
-        "check that a job can run on this machine or cluster",
-        "--out s3://BUCKET/runs/a",
-        [
-            Flag("--out", "PATH", "a folder or bucket that every node must reach"),
-            settings("resources.*, tracking.*"),
-        ],
-    ),
-    "score": Command(
-        "tools.score:score",
-        "print universality scores for a table of results",
-        "results.csv --reference resnet",
-        [
-            Flag("table", "TABLE.csv", "a row per method, or a scores.csv"),
-            Flag("--reference", "NAME", "the method to compare with", default="reference"),
-            Flag(
-                "--maximum",
-                "MAXIMUM",
-                "the best possible score (default: 100)",
-                type=positive(float),
-            ),
-        ],
-    ),
-    "inspect": Command(
-        "tools.inspect:inspect",
-        "count and check a data set's images",
-        "birds --sheet birds.png",
-        [
-            Flag("path", "PATH", "a data set in any layout"),
-            Flag("--json", "", "print everything, as JSON", dest="as_json"),
-            Flag("--sheet", "FILE.png", "write a contact sheet"),
-            settings("corrections, group_column, group_pattern, pixel_max"),
-        ],
-    ),
-    "embed": Command(
-        "jobs.embed:embed",
-        "write the features of images",
-        "--model runs/a/models/muldip photos --out f.parquet",
-        [
-            _MODEL,
-            Flag("path", "PATH", "images, with or without labels"),
-            Flag("--out", "FILE.parquet", "the file to write", required=True),
-            _RUN_SETTINGS,
-        ],
-    ),
     "predict": Command(
         "tools.predict:predict",
-        "label images as CSV, by a saved classifier or by class names alone",
+        "label new images, with a classifier or by class names alone",
         "--classes heron,egret,wren photos > labels.csv\n"
         "  univ-ray predict --model runs/birds new/ > labels.csv",
         [
@@ -182,58 +76,9 @@ COMMANDS = {
             Flag("paths", "PATH", "images, or Parquet files of features", nargs="+"),
         ],
     ),
-    "describe": Command(
-        "semantic.describe:describe",
-        "print the concepts in images",
-        "photos\n  univ-ray describe --model runs/s/models/cbs heron.jpg",
-        [
-            Flag("--model", "NAME_OR_DIR", f"a model of `semantic`, or {_TEXT_MODEL}"),
-            Flag("--concepts", "NAMES", f"{_NAMES} (default: 10,450 WordNet nouns)"),
-            top_k("concepts for each level", 5),
-            Flag("paths", "IMAGE", "files or folders", nargs="+"),
-        ],
-    ),
-    "search": Command(
-        "multimodal.search:search",
-        "find images by a sentence, a concept or an image, in a folder or in an index of it",
-        "--collection photos --index photos.parquet --text 'a dog in the snow'\n"
-        "  univ-ray search --index photos.parquet --image dog.jpg --sheet hits.png",
-        [
-            Flag("--model", "NAME_OR_DIR", f"{_ANY_MODEL} (default: SigLIP 2 base)"),
-            Flag("--collection", "PATH", "the images to search or to index"),
-            Flag("--index", "FILE.parquet", "the index to write or to query"),
-            OneOf(
-                Flag("--image", "FILE", "find what is like this image"),
-                Flag("--concept", "NAME", "with a text tower, or a model of `semantic`"),
-                Flag("--text", "SENTENCE", "with a text tower, or a model of `namrank`"),
-            ),
-            Flag("--captions", "FILE", "find --image's captions among these"),
-            Flag("--sheet", "FILE.png", "write a contact sheet of the hits"),
-            top_k("hits", 10),
-            _RUN_SETTINGS,
-        ],
-    ),
-    "add-classes": Command(
-        "zeroshot.add_classes:add_classes",
-        "give a model new classes, by name, by a few images or by attributes, with no training",
-        "--model runs/f --classes okapi,tapir --out more\n"
-        "  univ-ray add-classes --model runs/f --images okapi okapis/ --out more",
-        [
-            _SAVED_MODEL,
-            Flag("--target", "NAME", "whose classes to add to, if it has several probes"),
-            OneOf(
-                Flag("--classes", "NAMES", _NAMES),
-                Flag("--describe", ("NAME", "TEXT"), "a new class in words", **_PAIRS),
-                Flag("--images", ("NAME", "PATH"), "a new class by its images", **_PAIRS),
-                Flag("--attributes", "FILE", "a row for each new class"),
-                required=True,
-            ),
-            Flag("--out", "DIR", "a new folder for the new model", required=True),
-        ],
-    ),
     "export": Command(
         "tools.export:export",
-        "write a model as ONNX: its features or, with --target, its labels and probabilities",
+        "write a classifier or a network for use without univ-ray",
         "--model runs/a/models/muldip --target birds --out birds.onnx",
         [
             _MODEL,
@@ -251,4 +96,173 @@ COMMANDS = {
             settings("precision=int8"),
         ],
     ),
+    "inspect": Command(
+        "tools.inspect:inspect",
+        "show how a data set is read: classes, splits, unreadable files",
+        "birds --sheet birds.png",
+        [
+            Flag("path", "PATH", "a data set in any layout"),
+            Flag("--json", "", "print everything, as JSON", dest="as_json"),
+            Flag("--sheet", "FILE.png", "write a contact sheet"),
+            settings("corrections, group_column, group_pattern, pixel_max"),
+        ],
+    ),
+    "review": Command(
+        "audit_labels.job:review",
+        "use a model to find wrong labels, duplicates and outliers",
+        "birds --out runs/r",
+        [
+            Flag("path", "PATH", "labelled images, or a Parquet file of their features"),
+            Flag("--model", "NAME_OR_DIR", f"{_ANY_MODEL} (default: DINOv2-small)"),
+            Flag("--out", "DIR", "where results go; features found there are reused"),
+            settings("cache, corrections, precision, group_column, resources.*"),
+        ],
+    ),
+    "transfer": Command(
+        "transfer.job:plan",
+        "compare the models that you name on your data, all frozen",
+        "--model timm/resnet18.a1_in1k facebook/dinov2-small --target birds --out runs/b",
+        [_MODELS, _TARGETS, _REFERENCE, *_JOB],
+    ),
+    "add-classes": Command(
+        "zeroshot.add_classes:add_classes",
+        "give a classifier new classes, with no training",
+        "--model runs/f --classes okapi,tapir --out more\n"
+        "  univ-ray add-classes --model runs/f --images okapi okapis/ --out more",
+        [
+            _SAVED_MODEL,
+            Flag("--target", "NAME", "whose classes to add to, if it has several probes"),
+            OneOf(
+                Flag("--classes", "NAMES", _NAMES),
+                Flag("--describe", ("NAME", "TEXT"), "a new class in words", **_PAIRS),
+                Flag("--images", ("NAME", "PATH"), "a new class by its images", **_PAIRS),
+                Flag("--attributes", "FILE", "a row for each new class"),
+                required=True,
+            ),
+            Flag("--out", "DIR", "a new folder for the new model", required=True),
+        ],
+    ),
+    "embed": Command(
+        "jobs.embed:embed",
+        "write each image's feature vector to a Parquet file",
+        "--model runs/a/models/muldip photos --out f.parquet",
+        [
+            _MODEL,
+            Flag("path", "PATH", "images, with or without labels"),
+            Flag("--out", "FILE.parquet", "the file to write", required=True),
+            _RUN_SETTINGS,
+        ],
+    ),
+    "search": Command(
+        "multimodal.search:search",
+        "find images by a sentence, a concept or an example",
+        "--collection photos --index photos.parquet --text 'a dog in the snow'\n"
+        "  univ-ray search --index photos.parquet --image dog.jpg --sheet hits.png",
+        [
+            Flag("--model", "NAME_OR_DIR", f"{_ANY_MODEL} (default: SigLIP 2 base)"),
+            Flag("--collection", "PATH", "the images to search or to index"),
+            Flag("--index", "FILE.parquet", "the index to write or to query"),
+            OneOf(
+                Flag("--image", "FILE", "find what is like this image"),
+                Flag("--concept", "NAME", "with a text tower, or a model of `semantic`"),
+                Flag("--text", "SENTENCE", "with a text tower, or a model of `namrank`"),
+            ),
+            Flag("--captions", "FILE", "find --image's captions among these"),
+            Flag("--sheet", "FILE.png", "write a contact sheet of the hits"),
+            top_k("hits", 10),
+            _RUN_SETTINGS,
+        ],
+    ),
+    "describe": Command(
+        "semantic.describe:describe",
+        "list the concepts that each image shows",
+        "photos\n  univ-ray describe --model runs/s/models/cbs heron.jpg",
+        [
+            Flag("--model", "NAME_OR_DIR", f"a model of `semantic`, or {_TEXT_MODEL}"),
+            Flag("--concepts", "NAMES", f"{_NAMES} (default: 10,450 WordNet nouns)"),
+            top_k("concepts for each level", 5),
+            Flag("paths", "IMAGE", "files or folders", nargs="+"),
+        ],
+    ),
 }
+
+_PAPERS = {
+    "muldip": Command(
+        "muldip.job:plan",
+        "train several networks and fuse them (MulDiP-Net), or run the demo",
+        "--source photos --target birds --target shops.csv --out runs/a train.epochs=20",
+        [_SOURCE, _TARGETS, *_JOB],
+        demo=Path(__file__).parents[1] / "muldip/demo.yaml",
+    ),
+    "analyze": Command(
+        "muldip.analyze:plan",
+        "run muldip, and show how its networks' filters differ",
+        "--config configs/demo.yaml",
+        [_SOURCE, _TARGETS, *_JOB],
+    ),
+    "semantic": Command(
+        "semantic.job:plan",
+        "describe images by a few concept detectors (CBS, D-CL)",
+        "--source photos --model timm/resnet18.a1_in1k --target birds --out runs/s",
+        [_SOURCE, _MODELS, _TARGETS, *_JOB],
+    ),
+    "namrank": Command(
+        "multimodal.job:plan",
+        "learn one space for images and their captions (NAMRank)",
+        "--model facebook/dinov2-small --target photos captions=captions.csv --out runs/n",
+        [_MODELS, _TARGETS, *_JOB],
+    ),
+    "linear": Command(
+        "sgd.job:plan",
+        "compare SGD objectives for linear classifiers on fixed features",
+        "--target features.parquet --out runs/c 'methods=[w-ovr,war,w-ovr:pq=8]'",
+        [_MODELS, _TARGETS, *_JOB],
+    ),
+    "zeroshot": Command(
+        "zeroshot.job:plan",
+        "score classes that have no training images, as by attributes",
+        "--model facebook/dinov2-small --target birds attributes=birds.csv unseen=rare.txt",
+        [_MODELS, _TARGETS, *_JOB],
+    ),
+    "tune": Command(
+        "tuning.job:tune",
+        "search the hyperparameters of transfer or of a job above",
+        "--config configs/demo.yaml --out runs/d 'search.over=[lambda,alpha]' search.trials=8",
+        [_SOURCE, _MODELS, _TARGETS, *_JOB],
+    ),
+    "score": Command(
+        "tools.score:score",
+        "compute universality scores from a table of results",
+        "results.csv --reference resnet",
+        [
+            Flag("table", "TABLE.csv", "a row per method, or a scores.csv"),
+            Flag("--reference", "NAME", "the method to compare with", default="reference"),
+            Flag(
+                "--maximum",
+                "MAXIMUM",
+                "the best possible score (default: 100)",
+                type=positive(float),
+            ),
+        ],
+    ),
+}
+
+_CLUSTERS = {
+    "doctor": Command(
+        "tools.doctor:doctor",
+        "check the nodes, GPUs, storage and MLflow before a long job",
+        "--out s3://BUCKET/runs/a",
+        [
+            Flag("--out", "PATH", "a folder or bucket that every node must reach"),
+            settings("resources.*, tracking.*"),
+        ],
+    ),
+}
+
+# As `--help` lists them, under these headings.
+GROUPS = {
+    "everyday use": _EVERYDAY,
+    "the papers' methods": _PAPERS,
+    "clusters (submit a job with: ray job submit -- python jobs/muldip.py ...)": _CLUSTERS,
+}
+COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}

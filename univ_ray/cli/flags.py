@@ -36,14 +36,14 @@ class Flag:
     """The arguments of `add_argument`. With no `value`, it is a switch."""
 
     def __init__(self, name: str, value: str | tuple[str, ...], about: str, **options: Any) -> None:
-        self.name = name
+        self.names = [name]
         self.options = {"help": about, **options}
         self.options |= {"metavar": value} if value else {"action": "store_true"}
         if name.startswith("--"):
             self.options.setdefault("action", _Once)
 
     def add_to(self, parser: _ActionsContainer) -> None:
-        parser.add_argument(self.name, **self.options)
+        parser.add_argument(*self.names, **self.options)
 
 
 class OneOf:
@@ -51,6 +51,7 @@ class OneOf:
 
     def __init__(self, *flags: Flag, required: bool = False) -> None:
         self.flags = flags
+        self.names = [name for flag in flags for name in flag.names]
         self.required = required
 
     def add_to(self, parser: _ActionsContainer) -> None:
