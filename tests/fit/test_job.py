@@ -125,7 +125,7 @@ def test_it_leaves_the_best_so_far_and_goes_on_with_more_minutes(no_ray, data, m
     assert "points over the frozen start" in page
     assert "so the targets measure transfer" in page
     client = MlflowClient(f"sqlite:///{out}/mlflow.db")
-    last, *_ = client.search_runs(["1"], "run_name = 'fit out'")
+    last, *_ = client.search_runs(["1"], "run_name LIKE 'fit %'")
     children = client.search_runs(["1"], f"tags.mlflow.parentRunId = '{last.info.run_id}'")
     logged = {run.data.params.get("candidate") for run in children}
     assert {row["candidate"] for row in read_csv(out / "candidates.csv")} < logged

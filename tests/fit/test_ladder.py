@@ -123,7 +123,11 @@ def test_one_answer_everywhere_and_more_photos_keep_the_models(climb, tiny_rungs
     assert (target["labels"], target["tuned_on"]) == (40, 0)
     headline = f"fitted is recommended: it scores {target['score']:.1f}"
     page = (out / "report.html").read_text("utf-8")
-    (run,) = MlflowClient(f"sqlite:///{out}/mlflow.db").search_runs(["1"], "run_name = 'fit out'")
+    client = MlflowClient(f"sqlite:///{out}/mlflow.db")
+    (run,) = client.search_runs(["1"], "run_name LIKE 'fit weaves #%'")
+    (marked,) = client.search_logged_models(["1"], "tags.`univ_ray.recommended` = 'true'")
+    assert (marked.name, marked.params["method"]) == ("weaves classifier", "fitted")
+    assert target["score"] in [metric.value for metric in marked.metrics]
     assert all(headline in text for text in (printed.out, page, str(run.data.tags)))
     assert "mNRG" not in printed.out + page and ": MIT" in page
     assert "More time is unlikely to help" in printed.out

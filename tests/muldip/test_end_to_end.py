@@ -138,7 +138,9 @@ def test_fsft_starts_from_the_trained_network_and_the_ensemble_does_not(job):
 def test_mlflow_has_the_runs_curves_and_scores(job):
     client = MlflowClient(job.uri)
     runs = {run.info.run_name: run for run in client.search_runs(["1"])}
-    parent = runs.pop("muldip out")
+    parent = runs.pop(next(name for name in runs if name.endswith("(out)")))
+    (trained_on,) = runs["train original"].inputs.dataset_inputs
+    assert (trained_on.dataset.name, trained_on.tags[0].value) == (job.source.name, "training")
     assert {run.data.tags["mlflow.parentRunId"] for run in runs.values()} == {parent.info.run_id}
     assert {run.info.status for run in [parent, *runs.values()]} == {"FINISHED"}
     assert parent.data.params["train.epochs"] == "6"
@@ -177,7 +179,7 @@ def test_a_second_run_reuses_everything_without_ray(job):
     )
     assert done.returncode == 0, done.stderr
     assert "0 stages to run" in done.stderr
-    assert f"mlflow ui --backend-store-uri {job.uri}" in done.stdout
+    assert f"univ-ray browse {job.out}" in done.stdout
     assert (stages(job.out), scores(job.out)) == before
 
 

@@ -133,5 +133,5 @@ def test_the_report_shows_ties_groups_and_filters(job):
     assert {row["network"] for row in rows} == {"second seed (control)", "categorical, seed 0"}
     assert all(0.3 < float(row["best_match"]) < 1 for row in rows)
     client = MlflowClient(f"sqlite:///{job.out}/mlflow.db")
-    (run,) = client.search_runs(["1"], "run_name = 'analyze out'")
+    (run,) = client.search_runs(["1"], "run_name LIKE 'analyze %'")
     assert len(client.list_artifacts(run.info.run_id, "pictures")) == 6

@@ -1,12 +1,15 @@
 import itertools
+import re
 import shutil
 
 import pytest
 from mlflow import MlflowClient
 
-from tests.helpers import write
+from tests.helpers import class_folders, write
+from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError
 from univ_ray.storage import Location
+from univ_ray.tracking.datasets import DataSet, name_run
 from univ_ray.tracking.runs import Tracker, _name
 from univ_ray.tracking.store import Store, TrackingSettings
 
@@ -38,6 +41,20 @@ def test_an_interrupted_job_continues_its_run_and_a_changed_one_gets_another(tmp
     with tracker("b", 2) as longer:
         assert client.get_run(longer.run_id).data.params["epochs"] == "2"
     assert longer.run_id != first.run_id
+
+
+def test_the_same_name_with_other_labels_gives_another_run_name(tmp_path):
+    def name(folder):
+        catalogue = Catalogue()
+        samples = catalogue.read(catalogue.listing(str(folder)))
+        return name_run("fit", [DataSet("birds", "target", samples)], "birds")
+
+    data = class_folders(tmp_path / "a/birds", ["red", "blue"], 3)
+    before = name(data)
+    assert re.fullmatch("fit birds #[0-9a-f]{6}", before)
+    assert name(shutil.copytree(data, tmp_path / "b/birds")) == before
+    (data / "red/0.png").rename(data / "blue/mended.png")
+    assert name(data) != before
 
 
 def test_two_jobs_may_create_the_experiment_at_once(tmp_path, monkeypatch):

@@ -62,10 +62,12 @@ def test_the_best_full_trial_is_chosen_tested_and_ready_to_run(honest):
 def test_trials_are_nested_runs_and_poor_ones_stop_early(honest):
     runs = MlflowClient(f"sqlite:///{honest.out}/mlflow.db").search_runs(["1"])
     runs = {run.info.run_name: run for run in runs}
+    (parent,) = (run for name, run in runs.items() if name.startswith("tune "))
     assert {trial["targets"] for trial in honest.trials} == {"1", "2"}
     for trial in honest.trials:
         run = runs[f"trial {trial['trial']}"]
-        assert run.data.tags["mlflow.parentRunId"] == runs["tune out"].info.run_id
+        assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
+        assert len(run.inputs.dataset_inputs) == 2
         assert run.info.status == ("FINISHED" if trial["targets"] == "2" else "KILLED")
 
 

@@ -118,6 +118,15 @@ _EVERYDAY = {
             settings("cache, corrections, precision, group_column, resources.*"),
         ],
     ),
+    "browse": Command(
+        "tracking.browse:browse",
+        "open a job's runs, curves and models in MLflow's UI",
+        "runs/birds",
+        [
+            Flag("out", "OUT", "a job's --out, also after it was moved or copied"),
+            Flag("--port", "N", "on 127.0.0.1 (default: 5000)", type=positive(int), default=5000),
+        ],
+    ),
     "transfer": Command(
         "transfer.job:plan",
         "compare the models that you name on your data, all frozen",

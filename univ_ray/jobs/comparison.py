@@ -17,6 +17,7 @@ from univ_ray.models.stages import Import, NetworkStage, training_tables
 from univ_ray.report.findings import Recommendation, Section
 from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.storage import Location
+from univ_ray.tracking.datasets import DataSet
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,13 @@ class Comparison:
     def stages(self) -> list[Stage]:
         stages = (stage for method in self.methods for stage in method.stages())
         return in_dependency_order([*stages, *self.more_stages])
+
+    @property
+    def data_sets(self) -> list[DataSet]:
+        sources = [DataSet(s.label, "source", s.samples) for s in self.sources]
+        source_keys = {source.key for source in self.sources}
+        ingests = (s for s in self.stages() if isinstance(s, Ingest) and s.key not in source_keys)
+        return [*sources, *(DataSet(s.label, "target", s.samples) for s in ingests)]
 
 
 def stage_store(settings: JobSettings) -> Location:

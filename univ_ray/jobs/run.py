@@ -25,6 +25,7 @@ from univ_ray.report.tables import print_findings, write_tables
 from univ_ray.runtime.locks import lock_output, make_writable
 from univ_ray.runtime.memory import release_unused
 from univ_ray.storage import Location, digest
+from univ_ray.tracking.datasets import DataSet
 from univ_ray.tracking.runs import Tracker
 
 
@@ -34,6 +35,10 @@ class JobPlan(Protocol):
     @property
     def methods(self) -> Sequence[Method]:
         """The methods whose models it will save, as far as they are known beforehand."""
+
+    @property
+    def data_sets(self) -> Sequence[DataSet]:
+        """Its sources and its targets."""
 
     @property
     def identity(self) -> Any:
@@ -55,6 +60,10 @@ class _FixedPlan:
     @property
     def methods(self) -> Sequence[Method]:
         return self.comparison.methods
+
+    @property
+    def data_sets(self) -> Sequence[DataSet]:
+        return self.comparison.data_sets
 
     @property
     def identity(self) -> Any:
@@ -107,7 +116,7 @@ class Job(Generic[PlanT]):
 
     def run(self, settings: JobSettings) -> Results:
         plan, catalogue = self._prepare(settings)
-        with recording(self.name, settings, plan.identity, plan.methods) as tracker:
+        with recording(self.name, settings, plan.identity, plan.methods, plan.data_sets) as tracker:
             catalogue.records.save()
             return conclude(self.name, plan, tracker)
 
@@ -125,7 +134,11 @@ def _as_plan(plan: Comparison | JobPlan) -> JobPlan:
 
 @contextlib.contextmanager
 def recording(
-    job: str, settings: JobSettings, identity: Any, methods: Sequence[Method] = ()
+    job: str,
+    settings: JobSettings,
+    identity: Any,
+    methods: Sequence[Method] = (),
+    data_sets: Sequence[DataSet] = (),
 ) -> Iterator[Tracker]:
     """Check and lock the output folder, and open the MLflow run of the job with this `identity`.
 
@@ -138,7 +151,8 @@ def recording(
     with lock_output(out), contextlib.ExitStack() as stack:
         make_writable(stage_store(settings))
         convert_store(stage_store(settings))
-        yield stack.enter_context(Tracker(settings.tracking, out, job, key, parameters(settings)))
+        tracker = Tracker(settings.tracking, out, job, key, parameters(settings), data_sets)
+        yield stack.enter_context(tracker)
     _warn_if_temporary(out)  # Of a submitted job's log, people read the end.
 
 

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from univ_ray.data.ingest import Ingest
 from univ_ray.jobs import facts
+from univ_ray.jobs.activities import describe_work
 from univ_ray.runtime.cluster import WAITING_NOTE_SECONDS, shortfall
 from univ_ray.runtime.memory import release_unused
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.scheduler import run_stages
-from univ_ray.runtime.stages import Stage
+from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.runtime.training import TrainingStage
 from univ_ray.terminal import Progress, duration
+from univ_ray.tracking.datasets import DataSet
 from univ_ray.tracking.runs import Tracker
 from univ_ray.training.stage import Train
 
@@ -66,7 +68,7 @@ class Watcher:
                 self.progress.note(waiting)
         for stage in (*self.running, *running):
             while stage.notes:
-                self.progress.note(f"{stage.kind} {stage.label}: {stage.notes.pop(0)}")
+                self.progress.note(f"{describe_work(stage)}: {stage.notes.pop(0)}")
         for stage in self.running:
             if stage not in running and stage.done:
                 self.spent += stage.cost
@@ -80,14 +82,16 @@ class Watcher:
     def _show(self) -> None:
         running = self.running
         overall = (self.spent + sum(stage.cost * stage.fraction for stage in running)) / self.total
-        self.progress.show(overall, [(f"{s.kind} {s.label}", s.fraction) for s in running])
+        self.progress.show(overall, [(describe_work(s), s.fraction) for s in running])
 
     def log_curve(self, stage: TrainingStage, finished: bool = True) -> None:
         if finished:
             stage.refresh()
         name = f"train {stage.label}"
         status = "FINISHED" if finished else None
-        self.tracker.log_curve(stage.key, name, stage.parameters(), stage.curve, status)
+        ingests = (need for need in in_dependency_order([stage]) if isinstance(need, Ingest))
+        data = [DataSet(ingest.label, "source", ingest.samples) for ingest in ingests]
+        self.tracker.log_curve(stage.key, name, stage.parameters(), stage.curve, status, data)
 
     def _announce(self, stage: Stage) -> None:
         if isinstance(stage, Ingest) and stage.samples.fingerprint not in self.announced:

@@ -28,6 +28,7 @@ from univ_ray.runtime.search import Runner, Trial, search
 from univ_ray.runtime.session import on_a_cluster
 from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.terminal import say
+from univ_ray.tracking.datasets import DataSet
 from univ_ray.tracking.runs import Tracker
 
 _CLOSING_SECONDS = 10  # for the report, MLflow and Ray's shutdown
@@ -46,6 +47,9 @@ class Portfolio:
         first = next(iter(settings.models), None)
         self.methods = [outline(name, model) for model, name in state.names.items()]
         self.methods += [outline(name, first) for name in WINNERS]
+        self.data_sets = [DataSet(n, "target", s) for n, s in state.data.targets.items()]
+        if state.data.has_sources:
+            self.data_sets += [DataSet(n, "source", s) for n, s in state.data.sources.items()]
 
     def run(self, tracker: Tracker, publish: Callable[[Comparison], object]) -> Comparison:
         with Executor(self.state.settings, tracker) as executor:

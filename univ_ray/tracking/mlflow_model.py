@@ -16,6 +16,7 @@ from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.image_classifier import ImageClassifier
 from univ_ray.models.spec import ModelSpec
 from univ_ray.storage import Location
+from univ_ray.tracking.shared_files import gather_files
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -118,4 +119,5 @@ class _ClassifierModel:
 def _load_pyfunc(
     path: str, model_config: dict[str, Any] | None = None
 ) -> _ImageModel | _ClassifierModel:
+    path = gather_files(path)
     return (_ClassifierModel if (model_config or {}).get("classify") else _ImageModel)(path)

@@ -12,10 +12,11 @@ from typing import Any
 
 from univ_ray.errors import StageError
 from univ_ray.models.spec import ModelSpec
-from univ_ray.report.findings import MethodSummary, Results
+from univ_ray.report.findings import MethodSummary, Picture, Results
 from univ_ray.storage import Location, digest
 from univ_ray.terminal import say
-from univ_ray.tracking.logged_models import log_model
+from univ_ray.tracking.datasets import DataSet, as_inputs, name_run
+from univ_ray.tracking.logged_models import ModelLogger
 from univ_ray.tracking.store import Store, TrackingSettings
 from univ_ray.versions import versions
 
@@ -39,8 +40,11 @@ class Tracker:
         job: str,
         key: str,
         parameters: Mapping[str, Any],
+        data_sets: Sequence[DataSet] = (),
     ) -> None:
         self._store = Store(settings, out)
+        self._data_sets = data_sets
+        self._targets = {data.name: data for data in data_sets if data.role == "target"}
         self._client = self._store.client
         self._wait_seconds = 60 * settings.wait_minutes
         self._children: dict[str, str] = {}
@@ -50,7 +54,8 @@ class Tracker:
         self._fault = ""
         self._retry_at = 0.0
         parameters = {**parameters, **{f"version.{n}": v for n, v in versions().items()}}
-        self.run_id, self._complete = self._open_run(f"{job} {out.name}", key, parameters, {})
+        name = name_run(job, data_sets, out.name)
+        self.run_id, self._complete = self._open_run(name, key, parameters, data_sets, {})
         self._store.keep()
 
     def __enter__(self) -> Tracker:
@@ -67,7 +72,8 @@ class Tracker:
 
     @property
     def how_to_open(self) -> str:
-        return self._store.how_to_open(self.run_id)
+        """The lines that follow `MLflow  ` in a job's closing words."""
+        return "\n        ".join(self._store.how_to_open())
 
     def log_curve(
         self,
@@ -76,11 +82,15 @@ class Tracker:
         parameters: Mapping[str, Any],
         curve: Sequence[Mapping[str, float]],
         status: str | None = None,
+        data_sets: Sequence[DataSet] | None = None,
     ) -> None:
-        """Log a growing curve, of which only the new points are sent. A `status` ends the run."""
+        """Log a growing curve, of which only the new points are sent. A `status` ends the run.
+
+        The run's data sets are by default the job's.
+        """
 
         def send() -> None:
-            run_id = self._child(key, name, parameters)
+            run_id = self._child(key, name, parameters, data_sets)
             self._log_new_points(run_id, curve)
             if status:
                 self._client.set_terminated(run_id, status)
@@ -95,6 +105,13 @@ class Tracker:
     ) -> None:
         if not self._complete:
             self._deliver(partial(self._send_findings, findings, models, files))
+
+    def log_summary(
+        self, description: str, metrics: Mapping[str, float], files: list[Location]
+    ) -> None:
+        """Log the outcome of a job that compares no methods."""
+        if not self._complete:
+            self._deliver(partial(self._send_summary, description, metrics, files))
 
     def _send(self) -> None:
         """Send what is unsent. While a server is down, that waits, and the job goes on."""
@@ -146,29 +163,34 @@ class Tracker:
     def _send_findings(
         self, findings: Results, models: Mapping[str, Location], files: list[Location]
     ) -> None:
-        aggregates = findings.table.universality()
-        for method in findings.methods:
-            margins = findings.evidence.aggregate_margins[method.name]
-            summary = aggregates[method.name] | {f"{name}_margin": v for name, v in margins.items()}
-            best_on = [one.target for one in findings.diagnoses if one.method == method.name]
-            self._log_method(method, summary, models[method.name], best_on)
-        overview = [
-            (f"{_name(method)}/{name}", value, 0)
-            for method, scores in zip(findings.table.methods, findings.table.values, strict=True)
-            for name, value in (
-                ("mnrg", aggregates[method]["mnrg"]),
-                *zip(map(_name, findings.table.targets), scores, strict=True),
-            )
-        ]
-        self._log_metrics(self.run_id, overview)
-        if findings.recommendation:
-            self._client.set_tag(self.run_id, _RECOMMENDED_TAG, findings.recommendation.method)
-        self._describe(self.run_id, f"{findings.headline}. See report.html under Artifacts.")
+        logger = ModelLogger(self._store)
+        recommended = findings.recommendation and findings.recommendation.method
+        best = {diagnosis.target: diagnosis.method for diagnosis in findings.diagnoses}
+        # The first model that needs a network holds its weights, so the likeliest to ship lead.
+        for method in sorted(findings.methods, key=lambda m: m.name not in best.values()):
+            best_on = [target for target, name in best.items() if name == method.name]
+            run_id = self._log_method(findings, method, logger, models[method.name], best_on)
+            if method.name == recommended:
+                self._client.set_tag(run_id, _RECOMMENDED_TAG, "true")
+                self._client.set_tag(self.run_id, _RECOMMENDED_TAG, recommended)
+        description = f"{findings.headline}. See report.html under Artifacts."
+        pictures = [picture for section in findings.sections for picture in section.pictures]
+        self._send_summary(description, _overview(findings, best), files, pictures)
+
+    def _send_summary(
+        self,
+        description: str,
+        metrics: Mapping[str, float],
+        files: list[Location],
+        pictures: Sequence[Picture] = (),
+    ) -> None:
+        self._log_metrics(self.run_id, _at_step_zero(metrics))
+        self._describe(self.run_id, description)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Location.of(scratch)
             for file in files:
                 file.copy_to(folder / file.name)
-            for number, picture in enumerate(p for s in findings.sections for p in s.pictures):
+            for number, picture in enumerate(pictures):
                 words = "-".join(re.findall("[a-z0-9]+", picture.caption.lower()))[:60]
                 file = folder / f"pictures/{number:02}-{words}.{picture.kind}"
                 file.parent.mkdir()
@@ -181,41 +203,61 @@ class Tracker:
 
     def _log_method(
         self,
+        findings: Results,
         method: MethodSummary,
-        aggregates: dict[str, float],
+        logger: ModelLogger,
         model: Location,
         best_on: list[str],
-    ) -> None:
+    ) -> str:
+        """Log a method's run and return its id. Its classifiers are logged for `best_on`."""
         parameters = {"method": method.name, "networks": method.networks, "width": method.width}
         run_id = self._child(method.name, method.name, parameters)
         self._describe(run_id, method.about)
-        scores = {
-            f"{_name(target)}/{_name(metric.replace('@', '_at_'))}": value
-            for target in method.results[0]
-            for part in ("scores", "details")
-            for metric, value in method.means(target, part).items()
-        }
-        self._log_metrics(run_id, [(key, value, 0) for key, value in scores.items()])
+        recommendation = findings.recommendation
+        is_recommended = recommendation and recommendation.method == method.name
+        tags = {_RECOMMENDED_TAG: "true"} if is_recommended else {}
+        has_classifier = ModelSpec.read(model).probes if method.networks else []
+        for target in method.results[0]:
+            model_id = None
+            if target in best_on and target in has_classifier:
+                name = _model_name(f"{target} classifier")
+                model_id = logger.log(run_id, name, model, target, parameters, tags)
+            scores = _at_step_zero(_scores(findings, method, target))
+            self._log_metrics(run_id, scores, model_id, self._targets.get(target))
         model_id = None
         if method.networks:
-            model_id = log_model(self._store, run_id, _model_name(method.name), model, method.width)
-            for target in filter(ModelSpec.read(model).probes.__contains__, best_on):
-                log_model(self._store, run_id, _model_name(f"{target} classifier"), model, target)
-        self._log_metrics(run_id, [(key, v, 0) for key, v in aggregates.items()], model_id)
+            model_id = logger.log(run_id, _model_name(method.name), model, method.width, parameters)
+        margins = findings.evidence.aggregate_margins[method.name]
+        aggregates = findings.table.universality()[method.name]
+        aggregates = aggregates | {f"{name}_margin": margin for name, margin in margins.items()}
+        self._log_metrics(run_id, _at_step_zero(aggregates), model_id)
+        return run_id
 
     def _describe(self, run_id: str, text: str) -> None:
         escaped = re.sub(r"([\\`*_\[\]<>~$])", r"\\\1", text)  # The UI reads it as Markdown.
         self._client.set_tag(run_id, "mlflow.note.content", escaped[:_MAX_PARAMETER])
 
-    def _child(self, key: str, name: str, parameters: Mapping[str, Any]) -> str:
+    def _child(
+        self,
+        key: str,
+        name: str,
+        parameters: Mapping[str, Any],
+        data_sets: Sequence[DataSet] | None = None,
+    ) -> str:
         if key not in self._children:
             tags = {"mlflow.parentRunId": self.run_id}
             child_key = digest([self.run_id, key])
-            self._children[key], _ = self._open_run(name, child_key, parameters, tags)
+            data_sets = self._data_sets if data_sets is None else data_sets
+            self._children[key], _ = self._open_run(name, child_key, parameters, data_sets, tags)
         return self._children[key]
 
     def _open_run(
-        self, name: str, key: str, parameters: Mapping[str, Any], tags: dict[str, str]
+        self,
+        name: str,
+        key: str,
+        parameters: Mapping[str, Any],
+        data_sets: Sequence[DataSet],
+        tags: dict[str, str],
     ) -> tuple[str, bool]:
         """Find or create a run. Return its id, and whether it had already finished."""
         from mlflow.entities import Param
@@ -229,18 +271,60 @@ class Tracker:
         if run.info.status not in ("FINISHED", "RUNNING"):
             client.update_run(run.info.run_id, "RUNNING")
         if not run.data.params:  # MLflow refuses to change them, and resources may have.
-            values = [Param(_name(n), str(v)[:_MAX_PARAMETER]) for n, v in parameters.items()]
+            given = {name: str(value) for name, value in parameters.items() if value is not None}
+            values = [Param(_name(name), text[:_MAX_PARAMETER]) for name, text in given.items()]
             client.log_batch(run.info.run_id, params=values)
+        if data_sets and not run.inputs.dataset_inputs:
+            client.log_inputs(run.info.run_id, as_inputs(data_sets))
         return run.info.run_id, run.info.status == "FINISHED"
 
     def _log_metrics(
-        self, run_id: str, points: Iterable[tuple[str, float, int]], model_id: str | None = None
+        self,
+        run_id: str,
+        points: Iterable[tuple[str, float, int]],
+        model_id: str | None = None,
+        data: DataSet | None = None,
     ) -> None:
+        """Log each (name, value, step) on a run, and on the model and data set that it is of."""
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = [Metric(key, float(v), now, step, model_id=model_id) for key, v, step in points]
+        links = {"dataset_name": data.name, "dataset_digest": data.digest} if data else {}
+        metrics = [
+            Metric(key, float(value), now, step, model_id=model_id, **links)
+            for key, value, step in points
+        ]
         self._client.log_batch(run_id, metrics=metrics)
+
+
+def _scores(findings: Results, method: MethodSummary, target: str) -> dict[str, float]:
+    """Return a method's metrics on a target, and the half-width of the main one's 95% interval."""
+    table = findings.table
+    cell = table.methods.index(method.name), table.targets.index(target)
+    scores = method.means(target, "scores") | method.means(target, "details")
+    scores[f"{findings.metrics[target]}_margin"] = findings.evidence.score_margins[cell]
+    return {_metric_name(target, metric): value for metric, value in scores.items()}
+
+
+def _overview(findings: Results, best: Mapping[str, str]) -> dict[str, float]:
+    """Return the parent run's metrics: every method's scores, and each target's `best` one's."""
+    table, aggregates = findings.table, findings.table.universality()
+    overview = {}
+    for method, scores in zip(table.methods, table.values, strict=True):
+        overview[f"{_name(method)}/mnrg"] = aggregates[method]["mnrg"]
+        for target, score in zip(table.targets, scores, strict=True):
+            overview[f"{_name(method)}/{_name(target)}"] = score
+            if best.get(target) == method:
+                overview[_metric_name(target, findings.metrics[target])] = score
+    return overview
+
+
+def _at_step_zero(metrics: Mapping[str, float]) -> list[tuple[str, float, int]]:
+    return [(name, value, 0) for name, value in metrics.items()]
+
+
+def _metric_name(target: str, metric: str) -> str:
+    return f"{_name(target)}/{_name(metric.replace('@', '_at_'))}"
 
 
 def _model_name(text: str) -> str:

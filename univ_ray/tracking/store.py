@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shlex
+import shutil
 import sqlite3
 import sys
 import tempfile
@@ -18,7 +19,9 @@ from pydantic import Field, NonNegativeFloat
 from univ_ray.errors import InputError
 from univ_ray.settings import Section
 from univ_ray.storage import Location, user_cache
+from univ_ray.tracking.relocation import ARTIFACTS, artifact_root, relocate_artifacts
 
+LOCAL_PORT = 5000  # MLflow's default
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -52,12 +55,14 @@ class Store:
             self._working = Location.of(self._scratch.name) / "mlflow.db"
             if self._stored.exists():
                 self._stored.copy_to(self._working)
-        self._uri = given or _sqlite_uri(self._working)
+        self._uri = given or sqlite_uri(self._working)
         if not given and (not self._working.exists() or _is_unused(self._working)):
             # MLflow takes seconds to create one in place, and cannot open what a kill leaves.
             (self._working.parent / "mlflow.db-journal").remove()
             self._working.replace_with(_empty_database())
         with _connecting(self._uri) as self.client:
+            if self.is_embedded:
+                relocate_artifacts(self._working, out)
             self.experiment = self._open_experiment(settings.experiment)
 
     def describe(self, error: Exception) -> str:
@@ -74,23 +79,22 @@ class Store:
         We write there ourselves: MLflow would need a bucket's SDK, and would copy weights that can
         be hard-linked.
         """
-        prefix = f"{self.out}/" if self.out.scheme else f"{Path(self.out.path).as_uri()}/"
+        prefix = f"{artifact_root(self.out)}/"
         inside = artifact_uri.startswith(prefix)
-        return self.out / artifact_uri.removeprefix(prefix) if inside else None
+        return self.out / ARTIFACTS / artifact_uri.removeprefix(prefix) if inside else None
 
-    def how_to_open(self, run_id: str) -> str:
+    def how_to_open(self) -> list[str]:
+        """Say how to see the table of runs: its address, after any command that serves it."""
         shown = _without_password(self._uri)
         if shown.startswith("http"):
-            return f"{shown.rstrip('/')}/#/experiments/{self.experiment}/runs/{run_id}"
-        if self._working != self._stored:
-            return (
-                f"download {self._stored}, then: mlflow ui --backend-store-uri sqlite:///mlflow.db"
-            )
-        executable = Path(sys.executable).with_name("mlflow")
-        if executable.is_relative_to(Path.cwd()):
-            executable = executable.relative_to(Path.cwd())
-        command = str(executable) if executable.exists() else "mlflow"
-        return shlex.join([command, "ui", "--backend-store-uri", shown])
+            return [runs_address(shown, self.experiment)]
+        if self.is_embedded:
+            out = self.out.uri if self.out.scheme else _shorten(Path(self.out.path))
+            command = [_find_program("univ-ray"), "browse", out]
+        else:
+            command = [_find_program("mlflow"), "ui", "--backend-store-uri", shown]
+        address = runs_address(f"http://127.0.0.1:{LOCAL_PORT}", self.experiment)
+        return [shlex.join(command), f"then open {address}"]
 
     def _open_experiment(self, name: str) -> str:
         if experiment := self.client.get_experiment_by_name(name):
@@ -100,12 +104,10 @@ class Store:
         from mlflow.exceptions import MlflowException
 
         # A server keeps artifacts itself; a bare database would put them in ./mlruns.
-        artifacts = self.out / "mlartifacts"
-        location = str(artifacts) if artifacts.scheme else Path(artifacts.path).as_uri()
         try:
             return self.client.create_experiment(
                 name,
-                None if self._uri.startswith(("http", "databricks")) else location,
+                None if self._uri.startswith(("http", "databricks")) else artifact_root(self.out),
                 # Without this, the UI opens the experiment on its pages for language models.
                 tags={"mlflow.experimentKind": "custom_model_development"},
             )
@@ -124,7 +126,25 @@ def reach_server(settings: TrackingSettings) -> str:
     return f"{_without_password(uri)} answers"
 
 
-def _sqlite_uri(file: Location) -> str:
+def runs_address(server: str, experiment: str) -> str:
+    """Return the address of an experiment's table of runs."""
+    # Without the query, a browser's first visit gets the UI's pages for language models.
+    return f"{server.rstrip('/')}/#/experiments/{experiment}/runs?workflowType=machine_learning"
+
+
+def _find_program(name: str) -> str:
+    """Return what to type to run a program of this Python environment, activated or not."""
+    program = Path(sys.executable).with_name(name)
+    if not program.exists() or shutil.which(name) == str(program):
+        return name
+    return _shorten(program)
+
+
+def _shorten(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def sqlite_uri(file: Location) -> str:
     return "sqlite:///" + file.path.replace("%", "%25").replace("?", "%3F")
 
 
@@ -135,7 +155,7 @@ def _empty_database() -> bytes:
         return cached.read_bytes()
     with tempfile.TemporaryDirectory() as scratch:
         file = Location.of(scratch) / "mlflow.db"
-        with _connecting(_sqlite_uri(file)) as client:
+        with _connecting(sqlite_uri(file)) as client:
             client.search_experiments()
         # The default experiment names this working directory. MLflow adds it again when missing.
         with contextlib.closing(sqlite3.connect(file.path)) as database, database:

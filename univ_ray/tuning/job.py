@@ -99,7 +99,7 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
     untuned = searched.plan({})[1]
     saved = [untuned, replace(untuned, name=f"{untuned.name}-tuned")]
     with (
-        recording("tune", settings, [identity, options.trials], saved) as tracker,
+        recording("tune", settings, [identity, options.trials], saved, given.data_sets) as tracker,
         contextlib.ExitStack() as stack,
     ):
         catalogue.records.save()
