@@ -139,10 +139,9 @@ def test_onnx_export_agrees_with_torch(tmp_path):
     saved(tmp_path / "b", 24)
     name = f"{tmp_path}/a+{tmp_path}/b"
     assert main(["export", "--model", name, "--out", str(tmp_path / "out/m.onnx")]) == 0
-    views = univ_ray.load(name)[1](IMAGE)
-    inputs = {f"images_{index}": view[None].numpy() for index, view in enumerate(views)}
+    inputs = {"image": np.asarray(IMAGE)}
     (found,) = onnxruntime.InferenceSession(tmp_path / "out/m.onnx").run(["features"], inputs)
-    assert np.allclose(found, features(name), atol=1e-4)
+    assert np.allclose(found, features(name), atol=1e-3)
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
         "m.onnx",
         ".m.onnx.univ-ray.json",

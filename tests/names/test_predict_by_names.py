@@ -138,9 +138,9 @@ def test_it_is_exported_to_onnx_with_its_labels(saved, run, tmp_path):
     import onnxruntime
 
     folder, classifier = saved
-    run("export", "--model", folder, "--out", tmp_path / "names.onnx")
+    run("export", "--model", folder, "--input", "batch", "--out", tmp_path / "names.onnx")
     images = [*IMAGES, picture("between", "yellow")]
-    pixels = np.stack([univ_ray.load(folder)[1](image) for image in images])
+    pixels = np.stack(images)
     session = onnxruntime.InferenceSession(tmp_path / "names.onnx")
     labels, probabilities = session.run(["labels", "probabilities"], {"images": pixels})
     assert list(labels[:3]) == CLASSES

@@ -111,8 +111,8 @@ def test_the_manuals_onnx_example(job, target, tmp_path, monkeypatch):
     assert (
         main(["export", "--model", str(job.model), "--target", target, "--out", "birds.onnx"]) == 0
     )
-    page = (Path(__file__).parents[2] / "docs/classifiers.md").read_text("utf-8")
-    (example,) = (c for c in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "onnx" in c)
+    page = (Path(__file__).parents[2] / "docs/export.md").read_text("utf-8")
+    (example,) = (c for c in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "cv2" in c)
     found = []
     for file in files[:20]:
         shutil.copy(file, "heron.jpg")

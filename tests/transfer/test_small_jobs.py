@@ -112,7 +112,7 @@ def test_int8_is_used_only_if_it_passes_the_check(accepted, given, monkeypatch, 
 
     file = out / "small.onnx"
     export = ["export", "--model", str(out / "models/net"), "--target", "photos"]
-    export += ["--out", str(file), "precision=int8"]
+    export += ["--out", str(file), "--input", "resized", "precision=int8"]
     assert main(export) == 2
     assert main([*export, "--images", str(given.photos)]) == (not accepted)
     assert file.exists() == accepted

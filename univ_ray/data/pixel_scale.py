@@ -11,7 +11,7 @@ _USUAL_MAXIMA = (1, 4, 16, 255, 1023, 4095, 16383, 65535)
 _OVERSHOOT = 1.25  # A sensor's values may exceed its nominal maximum by so much.
 _NARROW = 1 / 8  # Values that fill less of their usual range are stretched.
 _FLAT = 1 / 32  # Images that each fill less of their data set's range get local contrast.
-_NO_DATA = np.array([-9999, -32767, -32768, np.finfo(np.float32).min], np.float32)  # of GIS files
+NO_DATA = np.array([-9999, -32767, -32768, np.finfo(np.float32).min], np.float32)  # of GIS files
 
 RGB = tuple[float, float, float]
 
@@ -115,5 +115,5 @@ def _lies_in_unit_range(values: np.ndarray) -> bool:
 
 def _with_nan_for_missing(values: np.ndarray) -> np.ndarray:
     values = values.astype(np.float32)
-    values[~np.isfinite(values) | np.isin(values, _NO_DATA)] = np.nan
+    values[~np.isfinite(values) | np.isin(values, NO_DATA)] = np.nan
     return values

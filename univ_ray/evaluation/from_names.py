@@ -70,11 +70,11 @@ class ClassifierFromNames(ImageClassifier):
             self.probe = replace(self.probe, biases=bias.astype(np.float32))
         return bool(bias.any())
 
-    def _open_model(self) -> Representation:
+    def open_model(self) -> Representation:
         return open_text_space(self._tower, self.reading.pixel_scale)
 
     def _write_networks(self, folder: Location) -> ModelSpec:
-        (network,) = self._open_model().networks  # The extractor's is changed for inference.
+        (network,) = self.open_model().networks  # The extractor's is changed for inference.
         network.save_weights(folder)
         return ModelSpec(
             networks=[network.spec], normalize=False, pixel_scale=self.reading.pixel_scale

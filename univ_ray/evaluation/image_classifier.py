@@ -16,6 +16,7 @@ from univ_ray.data.images import UnreadableImage
 from univ_ray.data.in_memory import Label, class_name, iterate_images
 from univ_ray.errors import InputError, check_format, some, suggest
 from univ_ray.evaluation.classifier import Classifier
+from univ_ray.evaluation.out_of_distribution import UNKNOWN, OutOfDistributionDetector
 from univ_ray.models.recommended import resolve_model
 from univ_ray.models.saving import MODEL_FILE
 from univ_ray.models.spec import ModelSpec, Reading, probe_file
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from univ_ray.models.extractor import Extractor
     from univ_ray.models.representation import Representation
 
-UNKNOWN = "unknown"
 # In a head's `embedding`, if its rows include a text tower's vectors: the factor of those.
 NAMES_WEIGHT = "names_weight"
 LABELS_FILE = "labels.json"  # in a model's folder, if a Python caller's labels were not text
@@ -167,11 +167,15 @@ class ImageClassifier:
 
     def declined(self, features: np.ndarray) -> np.ndarray:
         """Return a mask of the rows that are unlike all training images."""
+        return self.check_can_decline().is_unknown(features)
+
+    def check_can_decline(self) -> OutOfDistributionDetector:
+        """Return its detector of off-topic images, or refuse if it has none."""
         if not self.probe.detector:
             is_zero_shot = self.probe.calibration or self._is_from_names
             why = "A zero-shot class has none." if is_zero_shot else _REFIT
             raise InputError(f"{self._name}: it keeps no training images to compare with. {why}")
-        return self.probe.detector.is_unknown(features)
+        return self.probe.detector
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model with this one classifier into a new or empty folder.
@@ -212,13 +216,14 @@ class ImageClassifier:
         from univ_ray.models.extractor import Extractor
         from univ_ray.models.representation import choose_device
 
-        return Extractor(self._open_model(), choose_device(self.device), self.reading.precision)
+        return Extractor(self.open_model(), choose_device(self.device), self.reading.precision)
 
     @property
     def _is_from_names(self) -> bool:
         return NAMES_WEIGHT in self.probe.embedding
 
-    def _open_model(self) -> Representation:
+    def open_model(self) -> Representation:
+        """Load the networks onto the CPU, as they were saved."""
         from univ_ray.models.representation import open_model
 
         return open_model(self.folder.uri, None, self.reading.pixel_scale)

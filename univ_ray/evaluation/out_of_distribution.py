@@ -8,6 +8,7 @@ import numpy as np
 
 from univ_ray.evaluation.target import Target
 
+UNKNOWN = "unknown"  # the label of a declined image
 _DECLINED = 0.035  # of the held-out images; the promise is 5%, and they are only a sample
 _MOST_EXAMPLES = 4096
 _MOST_WIDTH = 1024

@@ -33,18 +33,23 @@ class Quantized(NamedTuple):
         )
 
 
+def open_session(graph: bytes | Path, threads: int = 0) -> Any:
+    """Load a graph into ONNX Runtime, on the CPU. By default it takes every core."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Its errors are raised too.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
 class Session:
-    """Runs a graph that `export_onnx` wrote."""
+    """Runs a graph that takes each view as the networks do, such as that of `as_graph`."""
 
-    def __init__(self, graph: bytes, threads: int = 0) -> None:
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 3
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    def __init__(self, graph: bytes | Path, threads: int = 0) -> None:
+        self._session = open_session(graph, threads)
 
     def feeds(self, views: Sequence[np.ndarray], step: int) -> list[dict[str, np.ndarray]]:
         """Cut uint8 images, given once for each view, into batches."""

@@ -1,12 +1,14 @@
 """Looking inside any backbone: which layers it has, and what passes through them."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -110,6 +112,17 @@ def as_map(output: torch.Tensor) -> torch.Tensor:
         side = int(output.shape[1] ** 0.5)
         return output[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
     return output.permute(0, 3, 1, 2) if _is_channels_last(output) else output
+
+
+def pool_to_grid(maps: torch.Tensor, grid: int) -> torch.Tensor:
+    """Average n x channels x side x side over grid x grid cells."""
+    if grid == 1 or not torch.jit.is_tracing():
+        return functional.adaptive_avg_pool2d(maps, grid)
+    # ONNX has no adaptive pooling, so a matrix averages the same cells.
+    side = int(maps.shape[2])
+    cells = [range(i * side // grid, math.ceil((i + 1) * side / grid)) for i in range(grid)]
+    weights = torch.tensor([[(x in cell) / len(cell) for x in range(side)] for cell in cells])
+    return weights @ maps @ weights.T
 
 
 def has_class_token(output: torch.Tensor) -> bool:

@@ -16,7 +16,14 @@ from univ_ray.errors import InputError
 from univ_ray.models import backbones
 from univ_ray.models.devices import standardize, to_safetensors
 from univ_ray.models.heads import Headed, resize
-from univ_ray.models.layers import as_map, count_flops, has_class_token, inner_layers, record_layers
+from univ_ray.models.layers import (
+    as_map,
+    count_flops,
+    has_class_token,
+    inner_layers,
+    pool_to_grid,
+    record_layers,
+)
 from univ_ray.models.necks import Grown, dense
 from univ_ray.models.spec import (
     SMALL_WIDTH,
@@ -98,7 +105,7 @@ class Network(nn.Module):
         with record_layers(self.backbone, self.taps) as inner:
             parts = [self._last_features(images)]
         for output in (inner[name] for name in self.taps):
-            parts.append(functional.adaptive_avg_pool2d(as_map(output), readout.grid))
+            parts.append(pool_to_grid(as_map(output), readout.grid))
             if readout.tokens and has_class_token(output):
                 parts.append(output[:, 0])
         return [part.flatten(1).float() for part in parts]

@@ -1,144 +1,156 @@
-"""A representation, alone or under a classifier, as an ONNX graph that is checked against torch."""
+"""A representation's networks as an ONNX graph that is checked against torch.
 
-import json
+The graph takes each view as the networks do, and gives `features`. `evaluation/onnx_export.py`
+puts the preprocessing before it and a classifier after it.
+"""
+
+import contextlib
 import logging
+import os
 import tempfile
 import warnings
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 import torch
 
 from univ_ray.data.images import View
 from univ_ray.data.reading import read_views
 from univ_ray.data.samples import Samples
-from univ_ray.errors import InputError, StageError
-from univ_ray.models.int8 import IMAGES, Quantized, quantize_graph
+from univ_ray.errors import InputError, StageError, cause_of
+from univ_ray.models.int8 import IMAGES, Quantized, open_session, quantize_graph
+from univ_ray.models.onnx_builder import OPSET
 from univ_ray.models.representation import Representation
+from univ_ray.storage import Location
 
-ONNX_FORMAT = 1
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3  # of the largest feature
+_MOST_BYTES = 1.9e9  # of weights in one file. Protocol Buffers end at 2 GB.
 
-
-class Head(NamedTuple):
-    """A linear layer whose greatest output is the label.
-
-    With `offsets` added, its softmax gives the probabilities; with `thresholds`, its sigmoid does.
-    """
-
-    weights: np.ndarray
-    biases: np.ndarray
-    classes: list[str]
-    thresholds: list[float] | None
-    offsets: float | list[float] = 0.0
+Exporter = Callable[[Representation, list[torch.Tensor], list[str], Path], None]
 
 
-def inputs_of(model: Representation) -> dict[str, View]:
-    several = len(model.views) > 1
-    return {f"images_{i}" if several else "images": view for i, view in enumerate(model.views)}
+def name_inputs(views: Sequence[View]) -> dict[str, View]:
+    return {f"images_{i}" if len(views) > 1 else "images": view for i, view in enumerate(views)}
 
 
-def export_onnx(model: Representation, file: Path, head: Head | None = None) -> float:
-    """Write the graph, and return its largest relative difference from torch."""
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401
-    except ImportError:
-        raise InputError(
-            "Export and int8 need the `onnx` extra. Run `make install`, or "
-            "`pip install onnx onnxruntime onnxscript`."
-        ) from None
-
-    inputs = inputs_of(model)
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(count: int) -> list[torch.Tensor]:
-        return [torch.rand(count, 3, v.size, v.size, generator=generator) for v in model.views]
-
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            model,
-            (noise(2),),
-            input_names=list(inputs),
-            output_names=["features"],
-            dynamic_shapes=([{0: "batch"}] * len(inputs),),
-            verbose=False,
-        )
-    assert program is not None
-    metadata = program.model.metadata_props
-    metadata["univ_ray.format"] = str(ONNX_FORMAT)
-    metadata["univ_ray.inputs"] = json.dumps({name: asdict(view) for name, view in inputs.items()})
-    if head:
-        metadata["univ_ray.classes"] = json.dumps(head.classes)
-        _add_head(program.model.graph, head)
-    program.save(file)
-
-    images = noise(3)  # Another batch size than the one that was traced.
-    with torch.no_grad():
-        expected = model(images).numpy()
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    arrays = {name: batch.numpy() for name, batch in zip(inputs, images, strict=True)}
-    (computed,) = session.run(["features"], arrays)
-    difference = float(np.abs(computed - expected).max() / max(np.abs(expected).max(), 1e-12))
-    if not difference <= _TOLERANCE:
-        raise StageError(
-            f"The ONNX graph differs from torch by {difference:.1e}; nothing was written."
-        )
-    return difference
+def export_networks(model: Representation) -> onnx.ModelProto:
+    """Export a model that is on the CPU. A graph that disagrees with torch is a `StageError`."""
+    # Tracing is several times faster than torch.export, but lacks some operators.
+    with contextlib.suppress(StageError):
+        return _export_and_check(model, _export_by_tracing)
+    return _export_and_check(model, _export_by_torch_export)
 
 
-def as_graph(model: Representation, head: Head | None = None) -> bytes:
-    """Export a model that is to be quantised."""
-    with tempfile.TemporaryDirectory() as scratch:
-        export_onnx(model, file := Path(scratch, "model.onnx"), head)
-        if len(list(Path(scratch).iterdir())) > 1:
-            raise InputError("int8 is for models under 1.5 GB. Choose another precision.")
-        return file.read_bytes()
+def as_graph(model: Representation) -> bytes:
+    """Do what `export_networks` does, and return the content of the file."""
+    return serialize(export_networks(model))
 
 
-def _add_head(graph: Any, head: Head) -> None:
-    """Put the outputs `probabilities` and `labels` before the features. torch has no strings."""
-    from onnxscript import ir
-
-    def node(kind: str, *inputs: Any, **attributes: Any) -> Any:
-        graph.append(made := ir.node(kind, inputs, attributes))
-        made.outputs[0].name = f"head.{len(graph)}"
-        return made.outputs[0]
-
-    def numbers(values: Any) -> Any:
-        return node("Constant", value=ir.tensor(np.asarray(values, np.float32)))
-
-    def texts(values: list[str]) -> Any:
-        return node("Constant", value=ir.StringTensor(np.array([v.encode() for v in values])))
-
-    logits = node("Gemm", graph.outputs[0], numbers(head.weights), numbers(head.biases), transB=1)
-    calibrated = node("Add", logits, numbers(head.offsets))
-    if head.thresholds:
-        chances = node("Sigmoid", calibrated)
-        present = node("GreaterOrEqual", chances, numbers(head.thresholds))
-        labels = node("Where", present, texts(head.classes), texts([""]))
-    else:
-        chances = node("Softmax", calibrated, axis=1)
-        labels = node("Gather", texts(head.classes), node("ArgMax", logits, axis=1, keepdims=0))
-    shape: list[str | int] = ["batch", len(head.classes)]
-    outputs = {
-        "probabilities": (chances, ir.DataType.FLOAT, shape),
-        "labels": (labels, ir.DataType.STRING, shape if head.thresholds else shape[:1]),
-    }
-    for place, (name, (value, kind, sizes)) in enumerate(outputs.items()):
-        value.name = name
-        value.type = ir.TensorType(kind)
-        value.shape = ir.Shape(sizes)
-        graph.outputs.insert(place, value)
+def serialize(graph: onnx.ModelProto) -> bytes:
+    if _is_large(graph):
+        raise InputError("This model's ONNX graph exceeds 1.9 GB. Choose a smaller model.")
+    return graph.SerializeToString()
 
 
-def in_int8(model: Representation, samples: Samples, head: Head | None = None) -> Quantized:
+def save_graph(graph: onnx.ModelProto, file: Path) -> None:
+    """Write the graph. If its weights do not fit into the file, they go into `FILE.data`."""
+    onnx.save(
+        graph,
+        file,
+        format="protobuf",  # whatever the file's suffix
+        save_as_external_data=_is_large(graph),
+        location=f"{file.name}.data",
+    )
+
+
+def in_int8(model: Representation, samples: Samples) -> Quantized:
     """Quantise the model, and check it on images from all over the data set."""
     rows = np.random.default_rng(0).permutation(len(samples))[:IMAGES]
     _, views, _ = read_views(samples.root, samples.table.take(rows), model.views)
     if not views or len(views[0]) < 3:
         raise InputError(f"{samples.root}: checking int8 takes at least 3 readable images.")
-    return quantize_graph(as_graph(model, head), views)
+    return quantize_graph(as_graph(model), views)
+
+
+def read_int8_graph(folder: Location) -> bytes | None:
+    """Return a saved model's networks in int8, which it has if `fit` chose it in that form."""
+    file = folder / "int8.onnx"
+    return file.read_bytes() if file.exists() else None
+
+
+def _is_large(graph: onnx.ModelProto) -> bool:
+    return sum(4 * np.prod(tensor.dims) for tensor in graph.graph.initializer) > _MOST_BYTES
+
+
+def _export_and_check(model: Representation, export: Exporter) -> onnx.ModelProto:
+    names = list(name_inputs(model.views))
+    generator = torch.Generator().manual_seed(0)
+
+    def draw_noise(count: int) -> list[torch.Tensor]:
+        return [torch.rand(count, 3, v.size, v.size, generator=generator) for v in model.views]
+
+    images = draw_noise(3)  # Another batch size than the one that is exported.
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        expected = model(images).numpy()
+        file = Path(scratch, "networks.onnx")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                export(model, draw_noise(2), names, file)
+            feed = {name: batch.numpy() for name, batch in zip(names, images, strict=True)}
+            (computed,) = open_session(file, torch.get_num_threads()).run(["features"], feed)
+            difference = np.abs(computed - expected).max() / max(np.abs(expected).max(), 1e-12)
+        except Exception as error:  # The exporters and onnxruntime raise many types.
+            cause = cause_of(error).splitlines()[0]
+            raise StageError(f"This model cannot be exported to ONNX ({cause}).") from error
+        if not difference <= TOLERANCE:
+            raise StageError(f"The ONNX graph differs from torch by {difference:.1e}.")
+        graph = onnx.load(file)
+    # torch's shapes contradict those that the quantiser infers, and would hide a batch of one.
+    del graph.graph.value_info[:]
+    return graph
+
+
+def _export_by_tracing(
+    model: Representation, images: list[torch.Tensor], names: list[str], file: Path
+) -> None:
+    with _without_stdout():  # If it fails, its C++ code prints the whole graph.
+        torch.onnx.export(
+            model,
+            (images,),
+            str(file),
+            input_names=names,
+            output_names=["features"],
+            opset_version=OPSET,
+            dynamic_axes={name: {0: "batch"} for name in [*names, "features"]},
+            dynamo=False,
+        )
+
+
+@contextlib.contextmanager
+def _without_stdout() -> Iterator[None]:
+    stdout = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def _export_by_torch_export(
+    model: Representation, images: list[torch.Tensor], names: list[str], file: Path
+) -> None:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.onnx.export(
+        model,
+        (images,),
+        file,
+        input_names=names,
+        output_names=["features"],
+        opset_version=OPSET,
+        dynamic_shapes=([{0: "batch"}] * len(names),),
+        verbose=False,
+    )

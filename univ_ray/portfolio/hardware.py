@@ -3,7 +3,6 @@
 import contextlib
 import time
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from univ_ray.jobs.execution import Executor
 from univ_ray.jobs.settings import TargetSettings
@@ -56,8 +55,7 @@ class Hardware:
 
     @property
     def gains_from_int8(self) -> bool:
-        is_installed = all(map(find_spec, ("onnx", "onnxruntime", "onnxscript")))
-        return is_installed and not (self.gpu or self.has_bf16)
+        return not (self.gpu or self.has_bf16)
 
     @property
     def extraction_slots(self) -> int:

@@ -16,7 +16,8 @@ from univ_ray.data.tables import to_csv
 from univ_ray.errors import InputError
 from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.from_names import ClassifierFromNames
-from univ_ray.evaluation.image_classifier import UNKNOWN, ImageClassifier
+from univ_ray.evaluation.image_classifier import ImageClassifier
+from univ_ray.evaluation.out_of_distribution import UNKNOWN
 from univ_ray.jobs.local_features import extract_features, read_each, ready_features
 from univ_ray.jobs.outputs import Inputs, Output
 from univ_ray.models.saving import MODEL_FILE
@@ -53,7 +54,7 @@ def predict(
     classifier = open_classifier(model, target)
     width = classifier.probe.weights.shape[1]
     if unknown:
-        classifier.declined(np.ones((1, width)))  # It refuses before anything is printed.
+        classifier.check_can_decline()
     if classifier.reads_images:
         listed = [read_samples(path, labelled=False) for path in paths]
         batches = read_each(partial(extract_features, classifier.extractor), listed)
