@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=/path/to/python")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[heic,huggingface,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[heic,dev]'
 	touch $@
 
 run: install

@@ -47,7 +47,8 @@ def train(groups: np.ndarray, first: nn.Sequential | None = None) -> nn.Sequenti
     backbone, width = (copy.deepcopy(first[0]), 256) if first else (small_cnn(), 512)
     neck, head = dense(256, width), nn.Linear(width, int(groups.max()) + 1)
     model = nn.Sequential(backbone, neck, head).to(memory_format=LAYOUT).train()
-    optimizers = build_optimizers("muon", [(backbone, 0.1 if first else 1), (neck, 1)], head)
+    body = [(backbone, 0.1 if first else 1), (neck, 1)]
+    optimizers = build_optimizers("muon", body, head, rate=0.04, decay=0.1)
     batches, epochs = loader("source/train", training=True), -(-EPOCHS // 2) if first else EPOCHS
     for step, (images, labels) in enumerate(batch for _ in range(epochs) for batch in batches):
         with autocast(CPU, PRECISION):

@@ -198,24 +198,16 @@ def test_without_a_source_it_tunes_a_transformer_on_multi_label_targets_too(no_r
     assert "training splits are the sources" in page and "mNRG" in page
 
 
-@pytest.mark.parametrize(
-    "where", ["no_ray", pytest.param("ray_session", marks=[pytest.mark.slow, pytest.mark.ray])]
-)
-def test_a_long_budget_tries_clusters_against_a_control_and_then_searches(
-    request, where, data, tmp_path
-):
-    request.getfixturevalue(where)
+def test_a_long_budget_tries_clusters_against_a_control(no_ray, data, tmp_path):
     many = tmp_path / "many"
     shutil.copytree(data.source, many)
     class_folders(many, COLOURS, 10)
     out = tmp_path / "out"
     job = ["--model", data.model, "--source", many, data.source, "--target", data.target]
-    assert fit(*job, "--out", out, "--minutes", 600, TOP, "trials=2") == 0
+    assert fit(*job, "--out", out, "--minutes", 600, TOP) == 0
     rows = read_csv(out / "candidates.csv")
     assert any("on 2 clusters" in row["candidate"] for row in rows)
     assert any("control" in row["note"] for row in rows)
-    trials = [entry["trial"] for entry in journal_of(out)["entries"] if entry["trial"]]
-    assert [sorted(trial) for trial in trials] == [["clusters", "learning_rate", "mix"]] * 2
 
 
 def test_a_deadline_keeps_the_best_so_far_and_a_later_run_resumes_from_the_checkpoint(

@@ -116,12 +116,13 @@ def test_transfer(colours, like_on_cpus):
     like_on_cpus("transfer", "--model", fused, "--target", colours.photos, above=80)
 
 
-def test_fit_tunes_on_two_gpus(weaves, tmp_path):
+def test_fit_fine_tunes_on_two_gpus(weaves, tmp_path):
     job = ["fit", "--model", download(tmp_path / "model"), "--source", weaves / "source"]
     job += ["--target", weaves / "target", "--minutes", 600, "trials=0"]
-    job += ["top={share: 0.95, epochs: 12, learning_rate: 0.002}"]
+    job += ["finetune={epochs: 12, learning_rate: 0.004}", "top.mix=1"]
     run(*job, "--out", tmp_path / "gpu", "resources.workers=2")
-    assert [top["result"]["workers"] for top in stages(tmp_path / "gpu", "top").values()] == [2]
+    trainings = stages(tmp_path / "gpu", "train").values()
+    assert [training["result"]["workers"] for training in trainings] == [2]
     found = scores(tmp_path / "gpu")
     assert found["single", "target"] > found["model", "target"] + 10
 

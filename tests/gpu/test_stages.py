@@ -1,6 +1,7 @@
 """What stages do with the GPUs that they are given."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.helpers import download, load_settings, small_model
+from tests.helpers import download, load_settings, small_model, until
 from univ_ray.cli import job_named
 from univ_ray.data import shards
 from univ_ray.data.catalogue import Catalogue
@@ -105,6 +106,35 @@ def test_top_blocks_learn_and_run_from_cached_activations_on_the_device(
     before, from_activations, from_pixels = (s.shards.read_all()[1] for s in (cached, *both))
     error = np.linalg.norm(from_activations - from_pixels)
     assert error < 0.05 * np.linalg.norm(from_pixels - before)
+
+
+def test_each_depth_fine_tunes_on_the_device(weaves, tmp_path, monkeypatch):
+    monkeypatch.setattr(Train, "is_brief", True)
+    start = f"train.backbone={download(tmp_path / 'start')}", "train.pretrained=true"
+    methods = "methods=[finetuned,finetuned:finetune=lora,finetuned:finetune=top]"
+    settings = "finetune={epochs: 8, learning_rate: 0.004, lora_rank: 4}"
+    trainings = networks(weaves, tmp_path / "out", *start, methods, settings)[-3:]
+    run(trainings, ONE_GPU)
+    assert [training.recipe.trainable for training in trainings] == ["all", "lora", "top"]
+    for training in trainings:
+        losses = [point["loss"] for point in training.result.curve]
+        assert np.mean(losses[-4:]) < np.mean(losses[:4])
+
+
+def test_fine_tuned_branches_train_at_once_each_on_its_own_gpu(weaves, tmp_path, monkeypatch):
+    def once_both_have_started(work, worker):
+        (tmp_path / f"started-{worker.folder.name}").touch()
+        until(lambda: len(list(tmp_path.glob("started-*"))) == 2)
+        return work(worker)
+
+    work = Train.work
+    monkeypatch.setattr(Train, "work", lambda *a: partial(once_both_have_started, work(*a)))
+    monkeypatch.setattr(Train, "is_brief", True)
+    start = f"train.backbone={download(tmp_path / 'start')}", "train.pretrained=true"
+    settings = "methods=[muldip-finetuned]", "groupings=[random]", "finetune.epochs=2"
+    branches = networks(weaves, tmp_path / "out", *start, *settings)[-2:]
+    run(branches, Plan(2, 1, 1, gpu=True))
+    assert [branch.classes for branch in branches] == [[4], [2]]
 
 
 @pretend_only

@@ -4,9 +4,9 @@ import pytest
 from tests.helpers import write
 from univ_ray.data.hierarchy import read_groups, read_hierarchy, read_nodes
 from univ_ray.errors import InputError
-from univ_ray.muldip.groupings import by_level, by_nodes
 from univ_ray.storage import Location
 from univ_ray.training.clustering import by_clustering
+from univ_ray.training.groupings import by_level, by_nodes
 from univ_ray.training.problems import Problem
 
 CLASSES = ["collie", "oak", "pug", "tabby cat"]

@@ -26,13 +26,12 @@ from univ_ray.evaluation.vectors import Vectors
 from univ_ray.models.devices import upload
 from univ_ray.models.features import Features
 from univ_ray.models.spec import NetworkSpec
-from univ_ray.muldip.problem_stages import GivenProblem
 from univ_ray.runtime.plan import Plan, ResourceSettings
 from univ_ray.runtime.scheduler import run_stages
 from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.storage import Location
 from univ_ray.training.data import TrainingSet
-from univ_ray.training.problems import Problem
+from univ_ray.training.problems import GivenProblem, Problem
 from univ_ray.training.settings import TrainingSpec, TrainSettings
 from univ_ray.training.stage import Train
 

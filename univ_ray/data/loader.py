@@ -1,7 +1,8 @@
 """Batches for a training worker: read once and kept if they fit, streamed in each epoch if not."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -47,6 +48,10 @@ class Loader:
         share_of_rows = rng.permutation(len(labels))[rank * rows :][:rows]
         return ((contents[batch], labels[batch]) for batch in share_of_rows.reshape(-1, size))
 
+    def rest_of_epoch(self, epoch: int, taken: int, rank: int, workers: int) -> Iterator[Batch]:
+        """Yield this worker's batches of an epoch, after the first `taken`."""
+        return itertools.islice(self.training(epoch, rank, workers), taken, None)
+
     def every_row(self, split: str, size: int, rank: int = 0, workers: int = 1) -> Iterator[Batch]:
         """Yield this worker's run of the split's rows. Together the workers see each row once."""
         shards = self.shards.of(split)
@@ -79,6 +84,54 @@ class Loader:
                 whole[0][start:end], whole[1][start:end] = chunk
             self._held[split] = whole
         return self._held[split]
+
+
+class ElasticLoader(Loader):
+    """Deals out every row in each epoch, in full batches, among any number of workers.
+
+    An epoch is one order of the rows, whatever the workers, which they use up from its start. So a
+    training that is resized goes on with the rows that it has not seen. When streaming, that holds
+    but for the window that was being shuffled. The last batch is filled from the first rows.
+    """
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.shards.of("train").rows // self.batch_size)
+
+    def training(self, epoch: int, rank: int, workers: int) -> Iterator[Batch]:
+        return self.rest_of_epoch(epoch, 0, rank, workers)
+
+    def rest_of_epoch(self, epoch: int, taken: int, rank: int, workers: int) -> Iterator[Batch]:
+        rng = np.random.default_rng([self.seed, epoch])
+        first, end = (self.batch_size * worker // workers for worker in (rank, rank + 1))
+        if not self.held:
+            return self._stream_windows(rng, taken, first, end - first, workers)
+        contents, labels = self._whole("train")
+        order = np.resize(rng.permutation(len(labels)), (self.steps_per_epoch, self.batch_size))
+        return ((contents[rows], labels[rows]) for rows in order[taken:, first:end])
+
+    def _stream_windows(
+        self, rng: np.random.Generator, taken: int, first: int, size: int, workers: int
+    ) -> Iterator[Batch]:
+        """Cut the shuffled shards into windows of whole steps, and read our part of each."""
+        train, steps = self.shards.of("train"), self.steps_per_epoch
+        pieces = tuple(train.pieces[index] for index in rng.permutation(len(train.pieces)))
+        order = replace(train, pieces=2 * pieces)
+        rows_a_window = self.window_bytes // train.row_bytes
+        length = max(1, rows_a_window * workers // self.batch_size)
+        parts = {}
+        for start in range(taken - taken % length, steps, length):
+            count = min(length, steps - start)
+            parts[start] = order.span(start * self.batch_size + count * first, count * size).pieces
+        needed = replace(train, pieces=tuple(itertools.chain(*parts.values())))
+        chunks, seed = self._stream(needed, rows_a_window), int(rng.integers(2**63))
+        for start, part in parts.items():
+            contents, labels = map(
+                np.concatenate, zip(*itertools.islice(chunks, len(part)), strict=True)
+            )
+            shuffled = np.random.default_rng([seed, start, first]).permutation(len(labels))
+            for rows in shuffled.reshape(-1, size)[max(0, taken - start) :]:
+                yield contents[rows], labels[rows]
 
 
 def read_batches(shards: Shards, label: Labeller) -> Iterator[Batch]:

@@ -10,7 +10,7 @@ from univ_ray.jobs.settings import JobSettings
 from univ_ray.jobs.watcher import Watcher
 from univ_ray.runtime.autoscaler import forget_answers
 from univ_ray.runtime.cluster import plan_on_cluster
-from univ_ray.runtime.plan import ON_THE_DRIVER, SMALL_COST, Demand, Plan
+from univ_ray.runtime.plan import LARGE_COST, ON_THE_DRIVER, SMALL_COST, Demand, Plan
 from univ_ray.runtime.preflight import check_cluster
 from univ_ray.runtime.remote import warm_up
 from univ_ray.runtime.repair import discard_damaged
@@ -142,7 +142,10 @@ def demand_of(pending: Sequence[Stage]) -> Demand:
     """Ask for a slot for each network; if none trains, for each stage of the costliest step."""
     leading = _chain_heads(pending) or _costliest_step(pending)
     workers = max((stage.max_workers for stage in leading), default=1)
-    return Demand(len(leading), workers, any(stage.uses_gpu for stage in pending))
+    # A training of a fixed size would wait for its last node, and stop whenever one is lost.
+    can_grow = all(stage.is_elastic for stage in leading if isinstance(stage, TrainingStage))
+    is_large = can_grow and sum(stage.cost for stage in leading) > LARGE_COST
+    return Demand(len(leading), workers, any(stage.uses_gpu for stage in pending), is_large)
 
 
 def _chain_heads(pending: Sequence[Stage]) -> list[Stage]:

@@ -21,7 +21,6 @@ def read_adapter(checkpoint: Checkpoint) -> dict[str, Tensor]:
 def merge_adapter(model: Any, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> set[str]:
     """Change the model's weights in place, and name those that the adapter replaces whole."""
     import peft
-    from peft.tuners.tuners_utils import BaseTunerLayer
 
     config = peft.PeftConfig.from_pretrained(str(checkpoint.fetch(ADAPTER_CONFIG).parent))
     renamed = _rename_for(model, tensors)
@@ -42,12 +41,19 @@ def merge_adapter(model: Any, checkpoint: Checkpoint, tensors: dict[str, Tensor]
             f"{checkpoint.name}: its base model has no place for the adapter's {some(unused, 2)}. "
             f"Check base_model_name_or_path in {ADAPTER_CONFIG}."
         )
+    merge_layers(model)
+    return replaced
+
+
+def merge_layers(model: Any) -> None:
+    """Add each adapter that peft has put into the model to its layer's weights, and remove it."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
     for name, layer in list(model.named_modules()):
         if isinstance(layer, BaseTunerLayer):
             layer.merge()
             model.set_submodule(name, layer.get_base_layer())
     model.requires_grad_()  # peft froze it
-    return replaced
 
 
 def _rename_for(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

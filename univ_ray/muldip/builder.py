@@ -9,20 +9,20 @@ from univ_ray.errors import InputError, suggest
 from univ_ray.models.derived import SplitPointSearch
 from univ_ray.models.features import Features
 from univ_ray.models.stages import Import
-from univ_ray.muldip import groupings
 from univ_ray.muldip.problem_stages import (
     FinerProblem,
-    GivenProblem,
     NamedProblem,
     SelectedProblem,
     Subset,
 )
 from univ_ray.muldip.source import Source
 from univ_ray.storage import digest
+from univ_ray.training import groupings
 from univ_ray.training.clustering import ClusteredProblem
 from univ_ray.training.data import TrainingSet
-from univ_ray.training.problems import Problem, ProblemStage
-from univ_ray.training.settings import VARIATIONS, TrainingSpec
+from univ_ray.training.fine_tuning import fine_tune
+from univ_ray.training.problems import GivenProblem, Problem, ProblemStage
+from univ_ray.training.settings import VARIATIONS, Depth, TrainingSpec
 from univ_ray.training.stage import Train
 
 # Steps that suit a network trained from scratch would undo a pretrained one.
@@ -63,16 +63,31 @@ class Builder:
     def top_blocks(self, pretrained: Import, problem: SourceProblem, replica: int = 0) -> Train:
         """Describe a copy of the pretrained network whose top blocks are trained on `problem`."""
         settings = self.settings
-        if problem.variation or problem.data is not self.source.data:
-            raise InputError(
-                f"top needs problems that only relabel the source, unlike {problem.name}."
-            )
+        self._check_relabels("top", problem)
         search = SplitPointSearch(pretrained, settings.top.share)
         cached = Features(pretrained, self.source.data, settings.precision, activations_at=search)
         name, label = self._names(problem, replica)
         sets = [TrainingSet(cached, problem.labels)]
         seed = self._seed(name)
         return Train.from_activations(f"{label} top", sets, settings.top, seed, settings.resources)
+
+    def fine_tuned(
+        self, pretrained: Import, depth: Depth, problem: SourceProblem, replica: int = 0
+    ) -> Train:
+        """Describe a copy of the pretrained network that is fine-tuned on `problem`."""
+        settings = self.settings
+        self._check_relabels("finetune", problem)
+        frozen = Features(pretrained, self.source.data, settings.precision)
+        name, label = self._names(problem, replica)
+        return fine_tune(
+            f"{label} fine-tuned ({depth})",
+            [TrainingSet(problem.data, problem.labels, frozen_features=frozen)],
+            pretrained,
+            settings.finetune.model_copy(update={"depth": depth}),
+            self._seed(name),
+            settings.resources,
+            settings.train.precision,
+        )
 
     def reference(self, replica: int = 0) -> Train:
         return self.network(self._problems("original")[0], replica)
@@ -120,6 +135,12 @@ class Builder:
         if isinstance(labels, Problem):
             labels = self._given(name, labels)
         return [SourceProblem(name, source.data, [labels])]
+
+    def _check_relabels(self, step: str, problem: SourceProblem) -> None:
+        if problem.variation or problem.data is not self.source.data:
+            raise InputError(
+                f"{step} needs problems that only relabel the source, unlike {problem.name}."
+            )
 
     def _given(self, name: str, table: Problem) -> ProblemStage:
         if len(table.groups) < 2:

@@ -31,17 +31,6 @@ _ROW_LABELS = "labels.safetensors"
 _EXAMPLES_PER_CLASS = 50
 
 
-class GivenProblem(ProblemStage):
-    """A label table that is known without computing anything."""
-
-    def __init__(self, store: Location, name: str, problem: Problem) -> None:
-        super().__init__(store, name, {"table": digest(key_values(problem))})
-        self._problem = problem
-
-    def run(self, plan: Plan) -> Problem:
-        return self._problem
-
-
 class NamedProblem(ProblemStage):
     """Classes clustered by what their names mean."""
 

@@ -10,11 +10,12 @@ from univ_ray.config import Preset, read_config, variant
 from univ_ray.errors import InputError
 from univ_ray.jobs.comparison import Model
 from univ_ray.models.derived import Interpolated, MultiLayer
-from univ_ray.models.stages import NetworkStage
-from univ_ray.muldip.builder import PROBLEMS, Builder
+from univ_ray.models.stages import Import, NetworkStage
+from univ_ray.muldip.builder import PROBLEMS, Builder, SourceProblem
 from univ_ray.muldip.reduction import Reduced
 from univ_ray.muldip.settings import MethodRecipe, MuldipSettings
 from univ_ray.runtime.stages import in_dependency_order
+from univ_ray.training.settings import Depth
 from univ_ray.training.stage import Train
 
 _GROWN_LAYERS = {"grow": 1, "grow-deeper": 2}
@@ -57,6 +58,8 @@ def build(recipe: MethodRecipe, builder: Builder) -> Model:
         return _control(recipe_named(recipe.control_of, builder.settings), builder)
     if recipe.top:
         return _fuse(recipe, builder, [_merge_top_blocks(recipe, builder)])
+    if recipe.finetune:
+        return _fuse(recipe, builder, _fine_tune(recipe.finetune, recipe, builder))
     trained = _first_phase(recipe, builder)
     if recipe.then:
         trained = [_second_phase(recipe, builder, trained, index) for index in range(len(trained))]
@@ -67,28 +70,38 @@ def build(recipe: MethodRecipe, builder: Builder) -> Model:
 
 def _merge_top_blocks(recipe: MethodRecipe, builder: Builder) -> NetworkStage:
     """Fine-tune the top blocks on each problem, and interpolate towards the mean of the copies."""
-    pretrained = builder.source.pretrained
-    if not pretrained:
-        raise InputError("top tunes a pretrained network. Set train.pretrained=true.")
-    if recipe.joint or recipe.then or recipe.distil:
-        raise InputError("top cannot be combined with joint, then or distil. Remove one.")
-    problems = builder.problems(recipe.problems)
-    names = [problem.name for problem in problems]
-    copies = [
-        builder.top_blocks(pretrained, problem, replica=names[:i].count(problem.name))
-        for i, problem in enumerate(problems)
-    ]
+    pretrained = _pretrained_for("top", recipe, builder)
+    copies = [builder.top_blocks(pretrained, *each) for each in _replicas(recipe, builder)]
     return Interpolated(pretrained, copies, builder.settings.top.mix)
 
 
-def _first_phase(recipe: MethodRecipe, builder: Builder) -> list[Train]:
+def _fine_tune(depth: Depth, recipe: MethodRecipe, builder: Builder) -> list[Train]:
+    pretrained = _pretrained_for("finetune", recipe, builder)
+    return [builder.fine_tuned(pretrained, depth, *each) for each in _replicas(recipe, builder)]
+
+
+def _pretrained_for(step: str, recipe: MethodRecipe, builder: Builder) -> Import:
+    """Return the network that `top` or `finetune` starts from. No other training may go with it."""
+    if not builder.source.pretrained:
+        raise InputError(f"{step} tunes a pretrained network. Set train.pretrained=true.")
+    if recipe.top and recipe.finetune:
+        raise InputError("top and finetune are two ways to fine-tune. Remove one.")
+    if recipe.joint or recipe.then or recipe.distil:
+        raise InputError(f"{step} cannot be combined with joint, then or distil. Remove one.")
+    return builder.source.pretrained
+
+
+def _replicas(recipe: MethodRecipe, builder: Builder) -> list[tuple[SourceProblem, int]]:
+    """List the recipe's problems, each with the number of times that it has come before."""
     problems = builder.problems(recipe.problems)
+    names = [problem.name for problem in problems]
+    return [(problem, names[:i].count(problem.name)) for i, problem in enumerate(problems)]
+
+
+def _first_phase(recipe: MethodRecipe, builder: Builder) -> list[Train]:
     if not recipe.joint:
-        names = [problem.name for problem in problems]
-        return [
-            builder.network(problem, replica=names[:i].count(problem.name))
-            for i, problem in enumerate(problems)
-        ]
+        return [builder.network(*each) for each in _replicas(recipe, builder)]
+    problems = builder.problems(recipe.problems)
     if len({(problem.data.key, problem.variation) for problem in problems}) > 1:
         raise InputError(f"joint={recipe.joint} needs problems that label the same images.")
     name = {"softmax": "multi-task", "sigmoid": "multi-label"}.get(recipe.joint, recipe.joint)
@@ -155,7 +168,7 @@ def _control(other: MethodRecipe, builder: Builder) -> Model:
     """Build the control: more seeds of the reference, with at least the same training cost."""
     if other.control_of:
         raise InputError("control_of names a method that is itself a control. Name another.")
-    if other.top:
+    if other.top or other.finetune:
         count = len(builder.problems(other.problems))
         return build(other.model_copy(update={"problems": ["original"] * count}), builder)
     stages = in_dependency_order(build(other, builder).networks)

@@ -116,3 +116,15 @@ merged-tops:
 merged-tops-control:
   about: As many partly fine-tuned copies, all on the original labels.
   control_of: merged-tops
+
+# From pretrained weights, by the fine-tuning of `fit`
+finetuned:
+  about: The pretrained network, fine-tuned whole on the original labels.
+  finetune: all
+muldip-finetuned:
+  about: A fine-tuned copy of the pretrained network for each source problem, fused.
+  problems: [original, groupings]
+  finetune: all
+muldip-finetuned-control:
+  about: As many fine-tuned copies, all on the original labels.
+  control_of: muldip-finetuned

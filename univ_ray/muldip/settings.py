@@ -7,32 +7,14 @@ from pydantic import Field, PositiveInt
 from univ_ray.jobs.settings import TargetSettings
 from univ_ray.models.spec import ReadOut
 from univ_ray.settings import SENTENCE_ENCODER, Listed, Names, PathText, Section, Several, Share
-from univ_ray.training.settings import Loss, TopSettings, TrainSettings
-
-
-class HierarchySettings(Section):
-    """The files that define groupings of the source's classes."""
-
-    groups: PathText | None = None
-    """A class-to-group table: see [hierarchies](data.md#hierarchies)."""
-    is_a: PathText | None = None
-    """An is-a graph."""
-    names: PathText | None = None
-    """Names for the graph's nodes."""
-    nodes: PathText | None = None
-    """The graph's nodes at one categorical level."""
-    level: PositiveInt | None = None
-    """The depth of the hierarchical grouping; the root is 0. By default, the one whose number of
-    groups is nearest to a fifth of the classes."""
-    super_groups: PathText | None = None
-    """As `hierarchy.groups`, for the superordinate level."""
-    super_nodes: PathText | None = None
-    """As `hierarchy.nodes`, for the superordinate level."""
-    extra_groups: PathText | None = None
-    """As `hierarchy.groups`, for the classes of `extra`."""
-
-    def files(self) -> list[str]:
-        return list(self.model_dump(exclude={"level"}, exclude_none=True).values())
+from univ_ray.training.settings import (
+    Depth,
+    FineTuneSettings,
+    HierarchySettings,
+    Loss,
+    TopSettings,
+    TrainSettings,
+)
 
 
 class FsftSettings(Section):
@@ -68,6 +50,9 @@ class MethodRecipe(Section):
     top: bool = False
     """In place of training whole networks: fine-tune the pretrained one's top blocks on each
     problem, and interpolate its weights towards their mean."""
+    finetune: Depth | None = None
+    """top, lora or all: [fine-tune](fine-tuning.md) the pretrained network to this depth on each
+    problem, as `fit` does, with the `finetune` settings in place of those of `train`."""
     joint: Loss | None = None
     """softmax or sigmoid: train one network on all of the problems instead."""
     then: str | None = None
@@ -118,6 +103,7 @@ class MuldipSettings(TargetSettings):
     hierarchy: HierarchySettings = HierarchySettings()
     train: TrainSettings = TrainSettings()
     top: TopSettings = TopSettings()
+    finetune: FineTuneSettings = FineTuneSettings()
     fsft: FsftSettings = FsftSettings()
     ftdg: FtdgSettings = FtdgSettings()
     readout: ReadOut = ReadOut()

@@ -14,9 +14,9 @@ from univ_ray.jobs.comparison import stage_store
 from univ_ray.models.names import NamedNetwork, is_saved_model
 from univ_ray.models.spec import SMALL_WIDTH, ModelSpec, NetworkSpec, default_view
 from univ_ray.models.stages import Import
-from univ_ray.muldip import groupings
 from univ_ray.muldip.settings import MuldipSettings
 from univ_ray.storage import Location
+from univ_ray.training import groupings
 from univ_ray.training.clustering import check_cluster_count, default_group_count
 from univ_ray.training.problems import Problem
 

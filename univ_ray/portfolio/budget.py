@@ -1,17 +1,20 @@
 """The time that `fit` has: what is spent, what is left, and what further stages would take."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from univ_ray.data.ingest import Ingest
 from univ_ray.evaluation.stage import Evaluation
 from univ_ray.jobs.execution import Executor, without_ray
-from univ_ray.models.features import Features
+from univ_ray.models.features import Features, count_multiply_adds
+from univ_ray.models.stages import Import
 from univ_ray.portfolio.hardware import Hardware
 from univ_ray.runtime import clock
 from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.runtime.training import TrainingStage
+from univ_ray.training.stage import Train
 
 # Stages run in phases, each of which is timed on its own. A phase has the stages of these kinds,
 # with all that they need; a last phase has the rest. The journal stores the phases' names.
@@ -19,10 +22,11 @@ _PHASES = {
     "read": ("ingest",),
     "pass": ("pass",),
     "tune": ("top",),
+    "stream": ("train",),
     "top": ("toppass", "features"),
 }
-_EXTRACTION = "pass"
-_RELATIVE_TO_EXTRACTION = {"tune": 1.25, "top": 1.0}  # the time of one multiply-add
+_EXTRACTION, _STREAMING = "pass", "stream"
+_RELATIVE_TO_EXTRACTION = {"tune": 1.25, "stream": 1.25, "top": 1.0}  # the time of one multiply-add
 _PRIOR_SECONDS = 10  # of measurements, which weigh as much as the first estimate
 _RAY_DATA_START_SECONDS, _GPU_WORKER_START_SECONDS, _TRAINER_START_SECONDS = 3, 8, 14
 _SECONDS_AN_IMAGE = 0.002  # on one unit, to decode it and to store it and its features
@@ -38,6 +42,7 @@ class _Phase(NamedTuple):
     units: int  # the GPUs or cores that it can use
     work_seconds: float  # by the stages' own estimates
     start_seconds: float
+    limit: float  # on its work's seconds, if its trainings shorten their schedules
 
 
 class Budget:
@@ -81,10 +86,25 @@ class Budget:
     def estimate(self, stages: Sequence[Stage], after: Sequence[Stage] = ()) -> float:
         """Estimate the seconds that the pending stages take, once those of `after` have run."""
         done = self._assumed_done | {stage.key for stage in in_dependency_order(after)}
-        return sum(
-            phase.start_seconds + phase.work_seconds * self._slowdown(phase.name)
-            for phase in self._phases(stages, done)
-        )
+        return sum(map(self._estimate_phase, self._phases(stages, done)))
+
+    def estimate_without_training(self, stages: Sequence[Stage]) -> float:
+        """Estimate the seconds of all but the steps of those fine-tunings that stream pixels."""
+        phases = self._phases(stages, self._assumed_done)
+        cut = (p._replace(limit=0) if p.name == _STREAMING else p for p in phases)
+        return sum(map(self._estimate_phase, cut))
+
+    def estimate_training(self, stage: Train, units: int | None = None) -> float:
+        """Estimate the seconds of all of a streaming training's epochs, if it runs alone."""
+        units = units or self.count_units(stage)
+        work = count_multiply_adds(stage) / (self.hardware.rate * units)
+        return self._slowdown(_STREAMING) * work
+
+    def count_units(self, *stages: Stage) -> int:
+        """Count the GPUs, or the cores, that these stages can use side by side."""
+        if not self.hardware.gpu:
+            return self.hardware.units
+        return min(self.hardware.units, sum(stage.max_workers for stage in stages))
 
     def estimate_extraction(self, multiply_adds: float, images: int) -> float:
         """Estimate the seconds for the features of a model that has not been loaded yet."""
@@ -101,7 +121,13 @@ class Budget:
     ) -> None:
         """Run the pending stages, and time them. Past the deadline, raise `OutOfTime`."""
         executor.pending(in_dependency_order(stages))  # Damaged stages become pending.
-        for phase in self._phases(stages):
+        phases = list(self._phases(stages))
+        for index, phase in enumerate(phases):
+            if deadline and phase.name == _STREAMING:
+                later = sum(map(self._estimate_phase, phases[index + 1 :]))
+                for stage in phase.stages:
+                    if isinstance(stage, Train):
+                        stage.finish_by = deadline - _OVERRUN * self.total - later
             pending = [stage for stage in phase.stages if not (stage.done or stage.on_driver)]
             uses_ray = pending and not without_ray(pending, executor.settings)
             if uses_ray:
@@ -109,10 +135,13 @@ class Budget:
             started = clock.now()
             executor.run(phase.stages, phase.slots, deadline)
             seconds = max(0, clock.now() - started - phase.start_seconds)
-            if uses_ray and (busy := _count_busy_seconds(pending, phase.units)):
+            if uses_ray and (busy := _count_busy_seconds(pending, phase.units, self.hardware.gpu)):
                 seconds = min(seconds, busy)  # Nor is a node's boot, or a process's start.
             estimated, measured = self.timings.get(phase.name, (0, 0))
-            self.timings[phase.name] = estimated + phase.work_seconds, measured + seconds
+            work = phase.work_seconds
+            if phase.name == _STREAMING:  # It may have taken fewer steps than were planned.
+                work = sum(s.estimate_seconds(phase.units, self.hardware.rate) for s in pending)
+            self.timings[phase.name] = estimated + work, measured + seconds
 
     def assume_run(self, stages: Sequence[Stage], seconds: float) -> None:
         """For a dry run: count the stages as done, and the seconds as spent."""
@@ -125,7 +154,7 @@ class Budget:
             stage for stage in in_dependency_order(stages) if not (stage.done or stage.key in done)
         ]
         for name, kinds in _PHASES.items():
-            if leading := [stage for stage in waiting if stage.kind in kinds]:
+            if leading := [stage for stage in waiting if _kind_of(stage) in kinds]:
                 keys = {stage.key for stage in in_dependency_order(leading)}
                 yield self._phase(name, leading, [stage for stage in waiting if stage.key in keys])
                 waiting = [stage for stage in waiting if stage.key not in keys]
@@ -135,9 +164,7 @@ class Budget:
 
     def _phase(self, name: str, leading: list[Stage], pending: list[Stage]) -> _Phase:
         hardware = self.hardware
-        units = hardware.units
-        if hardware.gpu and name != "read":
-            units = min(units, sum(stage.max_workers for stage in leading))
+        units = hardware.units if name == "read" else self.count_units(*leading)
         seconds = sum(stage.estimate_seconds(units, hardware.rate) for stage in pending)
         slots = None
         if name in ("read", "pass", "top"):
@@ -149,7 +176,14 @@ class Budget:
             start = _RAY_DATA_START_SECONDS
         elif hardware.gpu and name in ("pass", "top"):
             start = _GPU_WORKER_START_SECONDS
-        return _Phase(name, in_dependency_order(leading), slots, units, seconds, start)
+        limits = (s.recipe.seconds if isinstance(s, Train) else None for s in leading)
+        at_a_time = min(len(leading), units) if hardware.gpu else 1
+        limit = sum(seconds or math.inf for seconds in limits) / at_a_time
+        return _Phase(name, in_dependency_order(leading), slots, units, seconds, start, limit)
+
+    def _estimate_phase(self, phase: _Phase) -> float:
+        work = phase.work_seconds * self._slowdown(phase.name)
+        return phase.start_seconds + min(work, phase.limit)
 
     def _slowdown(self, phase: str) -> float:
         """Return measured over estimated time. Unmeasured network phases use extraction's ratio."""
@@ -160,12 +194,18 @@ class Budget:
         return (measured + prior * _PRIOR_SECONDS) / (estimated + _PRIOR_SECONDS)
 
 
-def _count_busy_seconds(stages: Sequence[Stage], units: int) -> float:
+def _kind_of(stage: Stage) -> str:
+    """Return its kind. Any extraction by a pretrained network counts as a `pass`."""
+    is_frozen = isinstance(stage, Features) and isinstance(stage.network, Import)
+    return "pass" if is_frozen else stage.kind
+
+
+def _count_busy_seconds(stages: Sequence[Stage], units: int, on_gpus: bool) -> float:
     """Sum the time for which networks computed, by their workers' own clocks."""
     seconds = 0.0
     for stage in stages:
         if isinstance(stage, Features) and stage.result:
             seconds += stage.result.busy_seconds / units
         elif isinstance(stage, TrainingStage):
-            seconds += sum(end - start for start, end in stage.result.epochs)
+            seconds += stage.result.seconds * (stage.result.workers / units if on_gpus else 1)
     return seconds

@@ -15,9 +15,9 @@ from univ_ray.jobs.models import import_model
 from univ_ray.models.derived import Interpolated, MultiLayer, SplitPointSearch
 from univ_ray.models.features import Features
 from univ_ray.models.spec import EVERY_LAYER, default_view
-from univ_ray.models.stages import Import
-from univ_ray.portfolio.candidates import Candidate, FineTuning, Member, describe
-from univ_ray.portfolio.data import FitData
+from univ_ray.models.stages import Import, NetworkStage
+from univ_ray.portfolio.candidates import Candidate, FineTuning, Member, describe, list_streamed
+from univ_ray.portfolio.data import FitData, can_cluster
 from univ_ray.portfolio.leaderboard import Results
 from univ_ray.portfolio.settings import FitSettings
 from univ_ray.runtime.plan import POOL_COST
@@ -25,9 +25,11 @@ from univ_ray.runtime.stages import Stage
 from univ_ray.storage import digest
 from univ_ray.training.clustering import ClusteredProblem
 from univ_ray.training.data import TrainingSet
-from univ_ray.training.stage import Train
+from univ_ray.training.fine_tuning import fine_tune
+from univ_ray.training.problems import GivenProblem, ProblemStage
+from univ_ray.training.stage import Train, count_probe_rows
 
-MIN_CLASSES_TO_CLUSTER = 8
+_BRIEF_SECONDS = 600
 _MIN_WORK_FOR_INT8 = 2e13  # multiply-adds. For fewer, its export and its check cost too much.
 
 CrossValidations = dict[str, list[CrossValidation]]  # by target, one for each seed
@@ -43,10 +45,20 @@ class Builder:
     # it runs over the images a second time.
     shares_extraction: str | None = None
     tries_int8: bool = False
+    stores_layers: bool = True  # whether frozen models' inner layers come with their features
+    is_on_local_cpus: bool = False  # There, Ray Train adds nothing to a training of a few minutes.
+    runs_trials: bool = False
     _imports: dict[str, Import] = field(default_factory=dict)
     _ingests: dict[object, Ingest] = field(default_factory=dict)
     _extractions: dict[str, Features] = field(default_factory=dict)
+    _trainings: dict[tuple[str, FineTuning, int], Train] = field(default_factory=dict)
     _cross_validations: dict[Candidate, CrossValidations] = field(default_factory=dict)
+
+    def for_trials(self, data: FitData) -> "Builder":
+        """Return a builder of short trainings on other data."""
+        return Builder(
+            self.settings, data, stores_layers=False, runs_trials=True, _imports=self._imports
+        )
 
     def pretrained(self, model: str) -> Import:
         if model not in self._imports:
@@ -67,8 +79,19 @@ class Builder:
         """Count a candidate's work for one image."""
         return sum(self.pretrained(m.model).size.multiply_adds * (1 + m.mirror) for m in candidate)
 
-    def split_point_search(self, model: str) -> SplitPointSearch:
-        return SplitPointSearch(self.pretrained(model), self.settings.top.share)
+    def split_point_search(self, model: str, share: float | None = None) -> SplitPointSearch:
+        return SplitPointSearch(self.pretrained(model), share or self.settings.top.share)
+
+    def training(self, model: str, tuning: FineTuning, seed: int | None = None) -> Train:
+        """Describe a fine-tuning: by default, that of the job's first seed."""
+        seed = self.settings.every_seed[0] if seed is None else seed
+        if (key := (model, tuning, seed)) not in self._trainings:
+            network_seed = int(digest([seed, tuning.replica]), 16) % 2**31
+            describe_stage = self._train_on_pixels if tuning.depth else self._train_on_activations
+            self._trainings[key] = stage = describe_stage(model, tuning, network_seed)
+            is_short = self.is_on_local_cpus and (tuning.seconds or math.inf) <= _BRIEF_SECONDS
+            stage.is_brief = stage.cost <= POOL_COST or is_short or self.runs_trials
+        return self._trainings[key]
 
     def max_training_images(self, model: str) -> int:
         """Count the most source images that one fine-tuning of the model can use."""
@@ -95,6 +118,7 @@ class Builder:
     def forget_candidates(self) -> None:
         """Describe each candidate anew from now on, as is needed if `shares_extraction` changes."""
         self._cross_validations.clear()
+        self._trainings.clear()
 
     def stages(self, candidates: Iterable[Candidate]) -> list[Stage]:
         """List the stages that cross-validate the candidates. They need all that makes them."""
@@ -167,39 +191,65 @@ class Builder:
         share = 0.5 if self.data.has_sources else 1
         return self.data.target_images <= share * self._cache_capacity(model)
 
-    def _fine_tune(self, model: str, tuning: FineTuning, seed: int) -> Train:
-        counts = self.data.counts(tuning.images)
-        sets = [self._training_set(model, name, count, tuning) for name, count in counts.items()]
+    def _train_on_pixels(self, model: str, tuning: FineTuning, seed: int) -> Train:
+        settings, sets = self.settings, []
+        for name, count in self.data.counts(tuning.images).items():
+            if self.data.has_sources:  # The head starts from the features of a sample.
+                data = self._ingest(model, name, self.data.sample(name, count), count)
+                few = min(count, count_probe_rows(len(data.samples.classes)))
+                sample = self._ingest(model, name, self.data.sample(name, few), few)
+                frozen = Features(self.pretrained(model), sample, settings.precision)
+            else:
+                frozen = self._features(Member(model), name, seed)
+                data = frozen.data
+            spares = settings.score_on == "val" and not self.data.has_sources
+            sets.append(
+                TrainingSet(data, self._problems(name, frozen, tuning), count, spares, frozen)
+            )
+        chosen = {"depth", "epochs", "batch_size", "learning_rate", "flip"}
+        changed = settings.finetune.model_copy(update={n: getattr(tuning, n) for n in chosen})
+        network, options = self.pretrained(model), (settings.resources, settings.precision)
+        return fine_tune(tuning.problem, sets, network, changed, seed, *options, tuning.seconds)
+
+    def _train_on_activations(self, model: str, tuning: FineTuning, seed: int) -> Train:
+        sets = []
+        is_target = self._caches_targets(model) and not self.data.has_sources
+        for name, count in self.data.counts(tuning.images).items():
+            samples = self.data.targets[name] if is_target else self.data.sample(name, count)
+            data = self._ingest(model, name, samples, 0 if is_target else count)
+            cached = self._extract(model, data, with_activations=True)
+            spares = is_target and self.settings.score_on == "val"
+            sets.append(TrainingSet(cached, self._problems(name, cached, tuning), count, spares))
         changes = {"epochs": tuning.epochs, "learning_rate": tuning.learning_rate}
         settings = self.settings.top.model_copy(update=changes)
-        label = f"on {tuning.clusters} clusters" if tuning.clusters else "on the given labels"
-        network_seed = int(digest([seed, tuning.replica]), 16) % 2**31
-        stage = Train.from_activations(label, sets, settings, network_seed, self.settings.resources)
-        stage.is_brief = stage.cost <= POOL_COST
-        return stage
+        return Train.from_activations(tuning.problem, sets, settings, seed, self.settings.resources)
 
-    def _training_set(self, model: str, name: str, count: int, tuning: FineTuning) -> TrainingSet:
-        is_target = self._caches_targets(model) and not self.data.has_sources
-        samples = self.data.targets[name] if is_target else self.data.sample(name, count)
-        data = self._ingest(model, name, samples, 0 if is_target else count)
-        cached = self._extract(model, data, with_activations=True)
-        problems = []
-        classes = len(samples.classes)
-        if tuning.clusters and samples.task == "single-label" and classes >= MIN_CLASSES_TO_CLUSTER:
-            problems.append(ClusteredProblem(cached, min(tuning.clusters, classes // 2), seed=0))
-        spares_validation = is_target and self.settings.score_on == "val"
-        return TrainingSet(cached, problems, count, spares_validation)
+    def _problems(self, source: str, frozen: Features, tuning: FineTuning) -> list[ProblemStage]:
+        """List what a fine-tuning learns of a source in place of its own labels, if anything."""
+        samples = frozen.data.samples
+        if tuning.clusters and can_cluster(samples):
+            clusters = min(tuning.clusters, len(samples.classes) // 2)
+            return [ClusteredProblem(frozen, clusters, seed=0)]
+        if tuning.grouping and source == next(iter(self.data.sources)):
+            table = self.data.groupings[tuning.grouping]
+            return [GivenProblem(frozen.store, tuning.grouping, table)]
+        return []
 
     def _features(self, member: Member, target: str, seed: int) -> Features:
         model = member.model
         network = self.pretrained(model)
         data = self._ingest(model, target, self.data.targets[target])
-        wants_activations = bool(member.tops) or model == self.shares_extraction
+        is_streamed = bool(list_streamed([(member,)]))
+        wants_activations = not is_streamed and (
+            bool(member.tops) or model == self.shares_extraction
+        )
         is_cached = wants_activations and self._caches_targets(model)
         frozen = self._extract(model, data, is_cached)
         if member.tops:
-            trainings = [self._fine_tune(model, tuning, seed) for tuning in member.tops]
-            tuned = Interpolated(network, trainings, member.mix)
+            trainings = [self.training(model, tuning, seed) for tuning in member.tops]
+            tuned: NetworkStage = Interpolated(network, trainings, member.mix)
+            if is_streamed and member.mix == 1:
+                (tuned,) = trainings
             if is_cached:
                 return frozen.continue_with(tuned)
             return Features(tuned, data, self.settings.precision)
@@ -213,14 +263,19 @@ class Builder:
     def _extract(
         self, model: str, data: Ingest, with_activations: bool, mirror: bool = False
     ) -> Features:
-        """Describe a frozen model's extraction of every layer."""
+        """Describe a frozen model's extraction, by default of every layer."""
         search = self.split_point_search(model) if with_activations else None
         network, precision = self.pretrained(model), self.settings.precision
         if self.tries_int8 and not with_activations:
             work = self.data.target_images * network.size.multiply_adds
             precision = "int8" if work >= _MIN_WORK_FOR_INT8 else precision
         stage = Features(
-            network, data, precision, layers=True, activations_at=search, mirror=mirror
+            network,
+            data,
+            precision,
+            layers=self.stores_layers,
+            activations_at=search,
+            mirror=mirror,
         )
         return self._extractions.setdefault(f"{data.label} {stage.key}", stage)
 

@@ -5,16 +5,44 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from univ_ray.terminal import duration
+from univ_ray.training.settings import Depth
+
+_DEPTH_NAMES = {"top": "top blocks", "lora": "LoRA", "all": "every layer"}
+
 
 @dataclass(frozen=True)
 class FineTuning:
-    """One partial fine-tuning of a model: a training of its top blocks."""
+    """One training of a model. With a `depth` it streams pixels, and else cached activations."""
 
     images: int  # of all sources together
     epochs: int
     learning_rate: float
     clusters: int = 0  # into which each source's classes are merged; 0 keeps its own labels
     replica: int = 0  # tells apart trainings that differ only in their seed
+    depth: Depth | None = None
+    batch_size: int | None = None
+    flip: bool = False
+    seconds: int | None = None  # into which its epochs must fit, or else they are fewer
+    grouping: str = ""  # of the classes, from the `hierarchy` files, in place of their own labels
+
+    def __str__(self) -> str:
+        epochs = "1 epoch" if self.epochs == 1 else f"{self.epochs} epochs"
+        if self.seconds:
+            epochs = f"up to {epochs} in {duration(self.seconds)}"
+        details = [f"{self.images:,} images", epochs, f"rate {self.learning_rate:.2g}"]
+        if self.flip:
+            details.append("with flips")
+        return ", ".join(details)
+
+    @property
+    def problem(self) -> str:
+        """What it learns, in words."""
+        if self.clusters:
+            return f"on {self.clusters} clusters"
+        if self.grouping:
+            return f"on the {self.grouping} grouping"
+        return f"with seed {self.replica + 1}" if self.replica else "on the given labels"
 
 
 @dataclass(frozen=True)
@@ -36,12 +64,12 @@ class Member:
                 words.append("mirrored too")
             return ", ".join(words)
         first, *others = self.tops
-        more = [f" and on {top.clusters} clusters" if top.clusters else " twice" for top in others]
-        epochs = "1 epoch" if first.epochs == 1 else f"{first.epochs} epochs"
-        return (
-            f"{self.model}, top blocks fine-tuned{''.join(more)} ({first.images:,} images, "
-            f"{epochs}, rate {first.learning_rate:.2g}), interpolated at {self.mix:.2g}"
-        )
+        if first.depth:
+            how = f"{self.model}, fine-tuned {first.problem} ({_DEPTH_NAMES[first.depth]}, {first})"
+        else:
+            more = (f" and {top.problem}" if top.clusters else " twice" for top in others)
+            how = f"{self.model}, top blocks fine-tuned{''.join(more)} ({first})"
+        return how if self.mix == 1 else f"{how}, interpolated at {self.mix:.2g}"
 
 
 # Networks whose features are concatenated, with weights for their layers chosen on each target.
@@ -61,6 +89,17 @@ def is_frozen(candidate: Candidate) -> bool:
 def is_plain(candidate: Candidate) -> bool:
     """Say whether it is one pretrained model, as it is."""
     return candidate == (Member(candidate[0].model),)
+
+
+def list_streamed(candidates: Iterable[Candidate]) -> list[FineTuning]:
+    """List the fine-tunings that stream pixels."""
+    members = (member for candidate in candidates for member in candidate)
+    return list(dict.fromkeys(top for member in members for top in member.tops if top.depth))
+
+
+def is_control(candidate: Candidate) -> bool:
+    """Say whether it has further seeds in place of other source problems."""
+    return any(tuning.replica for member in candidate for tuning in member.tops)
 
 
 def list_models(candidates: Iterable[Candidate]) -> list[str]:

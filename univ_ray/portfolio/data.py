@@ -1,5 +1,6 @@
 """The images that `fit` trains on: its sources, or else the targets' training splits."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -15,16 +16,21 @@ from univ_ray.data.samples import Samples
 from univ_ray.data.splits import for_joint_tuning, strata_of
 from univ_ray.errors import InputError
 from univ_ray.portfolio.settings import FitSettings
+from univ_ray.training import groupings
+from univ_ray.training.problems import Problem
 
 _MIN_TUNING_IMAGES, _MIN_TUNING_IMAGES_A_CLASS = 100, 20
 _MEASURED_IMAGES = 9
+MIN_CLASSES_TO_CLUSTER = 8
+LARGE_IMAGES = 10_000
+_TRIAL_ROWS, _TRIAL_ROWS_A_CLASS = 2000, 5  # of a target, on which a trial is scored
 
 
 class FitData:
     """The targets, and the sources' training images, by name."""
 
     def __init__(self, settings: FitSettings, catalogue: Catalogue) -> None:
-        check_paths([*settings.sources, *settings.targets])
+        check_paths([*settings.sources, *settings.targets, *settings.hierarchy.files()])
         self.has_sources = bool(settings.sources)
         # First, since reading a source may mark some of the targets' images as trained on.
         sources = {
@@ -39,6 +45,7 @@ class FitData:
             for name, target in self.targets.items()
         }
         catalogue.check()
+        self.groupings = _read_groupings(settings, next(iter(self.sources.values())))
         self.source_images = sum(map(len, self.sources.values()))
         self.target_images = sum(map(len, self.targets.values()))
         trained = np.concatenate([_contents(source) for source in self.sources.values()])
@@ -46,10 +53,23 @@ class FitData:
         self.seen = [n for n, t in self.targets.items() if np.isin(_contents(t), trained).any()]
 
     @property
+    def is_large(self) -> bool:
+        return max(self.source_images, self.target_images) > LARGE_IMAGES
+
+    @property
+    def classes(self) -> int:
+        return sum(len(source.classes) for source in self.sources.values())
+
+    @property
+    def clusterable_classes(self) -> int:
+        """The most classes of any source that has enough to cluster, or zero."""
+        sources = filter(can_cluster, self.sources.values())
+        return max((len(source.classes) for source in sources), default=0)
+
+    @cached_property
     def suits_fine_tuning(self) -> bool:
         """Whether there is a source, or else enough labels to train on and to check the result."""
-        classes = sum(len(source.classes) for source in self.sources.values())
-        enough = max(_MIN_TUNING_IMAGES, _MIN_TUNING_IMAGES_A_CLASS * classes)
+        enough = max(_MIN_TUNING_IMAGES, _MIN_TUNING_IMAGES_A_CLASS * self.classes)
         can_check = all("val" in target.splits() for target in self.targets.values())
         return self.has_sources or (can_check and self.source_images >= enough)
 
@@ -62,6 +82,25 @@ class FitData:
             table = learnt.table.filter(drawn)
             samples[f"a sample of {name}"] = replace(target, table=table, notes=(), warnings=())
         return samples
+
+    def subset(self, images: int) -> "FitData":
+        """Return so many of the training images, and a sample of the targets with no test image."""
+        smaller = copy.copy(self)
+        smaller.sources = {name: self.sample(name, n) for name, n in self.counts(images).items()}
+        smaller.targets = {}
+        for name, target in self.targets.items():
+            splits, contents = target.splits(), _contents(target)
+            scored = np.flatnonzero(splits != "test" if self.has_sources else splits == "val")
+            count = max(_TRIAL_ROWS, _TRIAL_ROWS_A_CLASS * len(target.classes))
+            is_kept = np.zeros(len(target), bool)
+            is_kept[scored[np.argsort(contents[scored])[:count]]] = True
+            if not self.has_sources:
+                is_kept |= (splits == "train") & np.isin(contents, _contents(smaller.sources[name]))
+            table = target.table.filter(is_kept)
+            smaller.targets[name] = replace(target, table=table, notes=(), warnings=())
+        smaller.source_images = sum(map(len, smaller.sources.values()))
+        smaller.target_images = sum(map(len, smaller.targets.values()))
+        return smaller
 
     def count_tuned_on(self, target: str, images: int) -> int:
         """Count a target's images among those that a fine-tuning on so many images sees."""
@@ -95,8 +134,24 @@ class FitData:
         if count >= len(source):
             return source
         drawn = class_sample(strata_of(source), _contents(source), count)
-        note = f"The time allowed for {count:,} of its {len(source):,} training images."
+        note = f"This is a sample of its {len(source):,} training images."
         return replace(source, table=source.table.filter(drawn), notes=(*source.notes, note))
+
+
+def can_cluster(source: Samples) -> bool:
+    return source.task == "single-label" and len(source.classes) >= MIN_CLASSES_TO_CLUSTER
+
+
+def _read_groupings(settings: FitSettings, first_source: Samples) -> dict[str, Problem]:
+    """Read the groupings of the first source's classes, without those that teach nothing new."""
+    if settings.hierarchy.files() and first_source.task != "single-label":
+        raise InputError(
+            f"{first_source.root}: a hierarchy groups classes of which each image has one, and it "
+            "is multi-label. Remove the hierarchy settings."
+        )
+    tables = groupings.from_files(settings.hierarchy, first_source.classes)
+    classes = len(first_source.classes)
+    return {name: table for name, table in tables.items() if 1 < len(table.groups) < classes}
 
 
 def _shorter_side(scale: PixelScale | None, file: bytes) -> int:

@@ -31,20 +31,23 @@ class Hardware:
     may_grow: bool = False  # whether an autoscaler may add nodes
 
     @classmethod
-    def measure(cls, settings: TargetSettings, executor: Executor) -> "Hardware":
-        """Measure in this process or, with Ray, on a worker that was granted and has started."""
+    def measure(cls, settings: TargetSettings, executor: Executor, is_large: bool) -> "Hardware":
+        """Measure in this process or, with Ray, on a worker that was granted and has started.
+
+        For data that `is_large`, an autoscaler is asked for all the workers that it may give.
+        """
         if plan_in_process(settings.resources, gpu=False):
-            return cls.preview(settings)
-        plan = executor.plan(Demand(len(settings.targets), _ANY_WORKERS))
+            return cls.preview(settings, is_large)
+        plan = executor.plan(Demand(len(settings.targets), _ANY_WORKERS, is_large=is_large))
         measured = run_remotely(plan, _measure_device, plan.device, settings.precision)
         return cls(plan.capacity, plan.gpu, *measured, may_grow())
 
     @classmethod
-    def preview(cls, settings: TargetSettings) -> "Hardware":
+    def preview(cls, settings: TargetSettings, is_large: bool) -> "Hardware":
         """Measure without starting Ray. For a cluster, that is only a guess."""
         is_local = plan_in_process(settings.resources, gpu=False)
         slots = 1 if is_local else len(settings.targets)
-        plan, _ = preview_plan(settings.resources, Demand(slots, _ANY_WORKERS))
+        plan, _ = preview_plan(settings.resources, Demand(slots, _ANY_WORKERS, is_large=is_large))
         if plan.gpu and not is_local:
             return cls(plan.capacity, plan.gpu, _ASSUMED_GPU_RATE)
         return cls(plan.capacity, plan.gpu, *_measure_device(plan.device, settings.precision))

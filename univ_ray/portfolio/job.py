@@ -1,30 +1,25 @@
 """The `fit` job: it tries one candidate after another, with the best so far always on disk."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 from statistics import fmean
-from typing import Any
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError, OutOfTime, some
 from univ_ray.jobs.comparison import Comparison
-from univ_ray.jobs.execution import Executor, without_ray
+from univ_ray.jobs.execution import Executor
 from univ_ray.models.features import measure_milliseconds
 from univ_ray.portfolio import report
-from univ_ray.portfolio.builder import Builder
 from univ_ray.portfolio.candidates import Candidate, Member, Step, describe, list_models
 from univ_ray.portfolio.hardware import Hardware
 from univ_ray.portfolio.journal import UNFINISHED, Entry, Save
-from univ_ray.portfolio.leaderboard import Lead, mean_score
+from univ_ray.portfolio.leaderboard import mean_score
 from univ_ray.portfolio.opening import Opener
 from univ_ray.portfolio.preview import preview
+from univ_ray.portfolio.search import Search
 from univ_ray.portfolio.settings import FitSettings
 from univ_ray.portfolio.state import WINNERS, FitState, stages_of
-from univ_ray.portfolio.strategy import Strategy, trial_candidate
-from univ_ray.runtime.plan import Demand
-from univ_ray.runtime.search import Runner, Trial, search
+from univ_ray.portfolio.strategy import Strategy
 from univ_ray.runtime.session import on_a_cluster
 from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.terminal import say
@@ -32,9 +27,6 @@ from univ_ray.tracking.datasets import DataSet
 from univ_ray.tracking.runs import Tracker
 
 _CLOSING_SECONDS = 10  # for the report, MLflow and Ray's shutdown
-_SEARCH_START_SECONDS = 15
-_SEARCH_ROUNDS = 4  # of trials side by side, before the best so far is saved
-_MAX_CONCURRENT_TRIALS = 8
 
 
 class Portfolio:
@@ -80,6 +72,7 @@ class _Run:
         self.leaderboard = state.leaderboard
         self.strategy = Strategy(state, lambda stage: executor.run(in_dependency_order([stage])))
         self.opener = Opener(state, executor)
+        self.search = Search(state)
         self.executor = executor
         self.tracker = tracker
         self.publish = publish
@@ -126,7 +119,9 @@ class _Run:
             state.use_hardware(journal.hardware)
         else:
             with self.budget.pause() if on_a_cluster() else contextlib.nullcontext():
-                state.use_hardware(Hardware.measure(state.settings, self.executor))
+                state.use_hardware(
+                    Hardware.measure(state.settings, self.executor, state.data.is_large)
+                )
         if not journal.models:
             self.opener.choose_models()
         self.executor.note(report.opening(state))
@@ -136,16 +131,15 @@ class _Run:
             self._log_entry(number, entry)
 
     def _advance(self) -> bool:
-        """Do the next thing: save the winners, race, take a step or search. Say if any was left."""
+        """Do the next thing: save the winners, race, search or take a step. Say if any was left."""
         state = self.state
         reserve = state.estimate_scoring() + _CLOSING_SECONDS
         available = self.budget.left - reserve
         races = bool(self.journal.contenders) and available > 0
         step = self.journal.begun
-        if not races and (not step or state.estimate_step(step) > available):
+        if not races and not state.can_resume(step, available):
             step = self.strategy.next_step(available)
-        rounds = 0 if step or races else self._affordable_rounds(available)
-        if not (step or races or rounds):
+        if not (step or races):
             return False
         # Saving takes time too, so a short step comes before it.
         is_short = step and state.estimate_step(step) < reserve
@@ -155,10 +149,10 @@ class _Run:
             self.executor.note(f"saved the best so far in {state.settings.out}")
         elif races:
             self.opener.race(self.budget.deadline(reserve))
-        elif step:
-            self._take_step(step, reserve)
+        elif self.search.should_precede(step, available):
+            self.search.run(step, available, self.executor, self.tracker)
         else:
-            self._search(rounds, self.budget.deadline(reserve))
+            self._take_step(step, reserve)
         return True
 
     def _take_step(self, step: Step, reserve: float | None = None) -> None:
@@ -186,10 +180,10 @@ class _Run:
                 network, precision = self.builder.pretrained(model), self.state.settings.precision
                 self.journal.milliseconds[model] = measure_milliseconds(network, precision)
 
-    def _record(self, candidate: Candidate, trial: dict[str, float] | None = None) -> None:
+    def _record(self, candidate: Candidate) -> None:
         """Enter a cross-validated candidate in the leaderboard, the journal and the logs."""
         self.leaderboard.results[candidate] = self.builder.results(candidate)
-        self.journal.entries.append(Entry(candidate, self.budget.spent / 60, trial))
+        self.journal.entries.append(Entry(candidate, self.budget.spent / 60))
         self.state.save_journal()
         self.executor.note(f"{describe(candidate)}: {report.outcome(self.leaderboard, candidate)}")
         self._log_entry(len(self.journal.entries), self.journal.entries[-1])
@@ -199,7 +193,7 @@ class _Run:
         gain = self.leaderboard.lead(entry.candidate, next(iter(results))).gain
         score = mean_score(results[entry.candidate])
         point = {"step": 1, "gain": gain, "score": score, "minutes": entry.minutes}
-        parameters = {"candidate": describe(entry.candidate), **(entry.trial or {})}
+        parameters = {"candidate": describe(entry.candidate)}
         self.tracker.log_curve(name, name, parameters, [point], "FINISHED")
 
     def _score_winners(self) -> Comparison:
@@ -214,72 +208,3 @@ class _Run:
             journal.saves.append(Save(minutes, method.name, compared_at, score))
         self.state.save_journal()
         return report.comparison(self.state, methods)
-
-    def _finished_trials(self) -> list[Trial]:
-        lead = self.leaderboard.lead
-        return [Trial(e.trial, [lead(e.candidate).gain]) for e in self.journal.entries if e.trial]
-
-    def _longest_round(self) -> Step:
-        """Return the most costly candidates that one round of concurrent trials could draw."""
-        if not (best := self.leaderboard.best_fine_tuned):
-            return []
-        hardware = self.state.hardware
-        count = min(
-            self.state.settings.trials - len(self._finished_trials()), _MAX_CONCURRENT_TRIALS
-        )
-        if not hardware.may_grow:
-            count = min(count, hardware.units)
-        highest = {name: values.ends[-1] for name, values in self.strategy.search_space().items()}
-        # Rates that differ, so that each counts as a training of its own.
-        rates = (highest["learning_rate"] / (1.001 + index) for index in range(count))
-        return [trial_candidate(best[0], highest | {"learning_rate": rate}) for rate in rates]
-
-    def _affordable_rounds(self, seconds: float) -> int:
-        if not (self.strategy.is_worth_searching and (longest := self._longest_round())):
-            return 0
-        a_round = self.state.estimate_step(longest[: self.state.hardware.units])
-        return int(max(0, min((seconds - _SEARCH_START_SECONDS) // a_round, _SEARCH_ROUNDS)))
-
-    def _search(self, rounds: int, deadline: float) -> None:
-        """Search the hyperparameters of the best fine-tuning, for so many rounds of trials."""
-        settings = self.state.settings
-        assert self.leaderboard.best_fine_tuned
-        (best,) = self.leaderboard.best_fine_tuned
-        earlier, longest = self._finished_trials(), self._longest_round()
-        pending = self.executor.pending(in_dependency_order(self.builder.stages(longest)))
-        resources = without_ray(pending, settings) or self.executor.plan(Demand(len(longest)))
-        # In this process a round's trials take turns, each on all the cores.
-        per_round = len(longest) if resources.in_process else resources.slots
-        count = min(settings.trials, len(earlier) + rounds * per_round)
-        space = self.strategy.search_space()
-        self.executor.note(f"searching {', '.join(space)}, with {count - len(earlier)} trials")
-
-        def record(trial: Trial) -> None:
-            if trial.error:
-                self.executor.note(f"a trial ended early: {trial.error}")
-                return
-            candidate = trial_candidate(best, trial.values)
-            self.budget.run(self.executor, self.builder.stages([candidate]))
-            self._record(candidate, trial.values)
-
-        search(
-            partial(_run_trial, self.builder, best),
-            space,
-            1,
-            earlier,
-            replace(resources, deadline=deadline),
-            record,
-            trials=count,
-            stop_early=False,
-            seed=settings.every_seed[0],
-        )
-        if len(self._finished_trials()) == len(earlier):
-            raise OutOfTime("no trial finished")
-
-
-def _run_trial(
-    builder: Builder, best: Member, values: dict[str, Any], run: Runner
-) -> Iterator[float]:
-    candidate, baseline = trial_candidate(best, values), (Member(best.model),)
-    run(builder.stages([candidate]))
-    yield Lead.measure(builder.results(candidate), builder.results(baseline)).gain

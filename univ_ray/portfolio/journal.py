@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,7 +19,6 @@ UNFINISHED = (0.0, 0)
 class Entry:
     candidate: Candidate
     minutes: float  # that had been spent when it was cross-validated
-    trial: dict[str, float] | None = None  # what the search drew, if it comes from there
 
 
 class Save(NamedTuple):
@@ -37,6 +36,7 @@ class Journal:
     contenders: list[str] = field(default_factory=list)  # of a race that has yet to be run
     # Whether the first model's frozen features come with the activations that fine-tuning needs.
     caches_activations: bool = True
+    stores_layers: bool = True  # whether frozen models' inner layers are extracted too
     tries_int8: bool = False  # for long extractions, as the first run's hardware suggested
     seconds: float = 0  # spent, over all runs
     # The minutes and trials with which a run found nothing more to do. None if that is not known.
@@ -44,6 +44,7 @@ class Journal:
     wants_more_time: bool = True  # whether that run would have gone on with more minutes
     entries: list[Entry] = field(default_factory=list)
     begun: list[Candidate] = field(default_factory=list)  # unfinished; they have checkpoints
+    searched: dict[str, Any] | None = None  # the values that the search chose, once it has run
     saves: list[Save] = field(default_factory=list)
     hardware: Hardware | None = None  # of the last run that computed
     timings: dict[str, tuple[float, float]] = field(default_factory=dict)  # see `Budget`

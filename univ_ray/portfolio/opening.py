@@ -39,7 +39,7 @@ class Opener:
             state.start_with(earlier)
             if state.estimate_step(first) <= _KEPT_SHARE * state.budget.total:
                 return
-        journal.caches_activations = state.data.has_sources
+        journal.caches_activations = state.data.has_sources and state.prefers_cache
         state.builder.forget_candidates()
         while state.rungs:
             opening = state.choose_opening()

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from univ_ray.errors import some
 from univ_ray.jobs.comparison import Comparison, Method
 from univ_ray.models.features import Features
-from univ_ray.portfolio.candidates import Candidate, describe, is_fine_tuned, list_models
+from univ_ray.portfolio.candidates import Candidate, describe, is_control, list_models
 from univ_ray.portfolio.journal import Save
 from univ_ray.portfolio.ladder import find_rung
 from univ_ray.portfolio.leaderboard import Leaderboard, mean_score
@@ -61,10 +61,7 @@ def comparison(state: FitState, methods: Sequence[Method]) -> Comparison:
         name: sum(timed[member.model] * (1 + member.mirror) for member in members)
         for name, members in used.items()
     }
-    images = max((top.images for member in used[RECOMMENDED] for top in member.tops), default=0)
-    tuned_on = {
-        t: state.data.count_tuned_on(t, images) if images else 0 for t in state.data.targets
-    }
+    tuned_on = state.count_tuned_on()
     return Comparison(
         state.settings,
         state.settings.probe.about,
@@ -103,6 +100,14 @@ def _remarks(state: FitState, recommended: Candidate) -> Iterator[str]:
     rungs = {model: find_rung(model) for model in list_models([recommended])}
     licences = (f"{m}: {r.licence if r else 'see its own page'}" for m, r in rungs.items())
     yield f"Licence of {'; of '.join(licences)}."
+    for member in recommended:
+        for tuning in (top for top in member.tops if top.depth):
+            stage = state.builder.training(member.model, tuning)
+            yield (
+                f"Its fine-tuning {tuning.problem} took {stage.epochs_run:.3g} epochs of "
+                f"{tuning.images:,} of the {data.source_images:,} training images, in "
+                f"{duration(stage.result.seconds)} on {stage.result.workers} worker(s)."
+            )
     if state.unavailable:
         yield f"{some(sorted(state.unavailable))} could not be downloaded, and was passed over."
     if data.has_sources and data.seen:
@@ -136,6 +141,8 @@ def _why_unchanged(state: FitState) -> str:
         return "No candidate of that kind clearly beat it in cross-validation."
     if not state.data.suits_fine_tuning:
         return "There are too few labels to fine-tune it."
+    if not state.may_cache:
+        return "There was no time to fine-tune it."
     if search.done and not search.result:
         return "Its top blocks cannot run apart from the rest, so it was not fine-tuned."
     if search.done and state.builder.max_training_images(baseline.model) < 2:
@@ -151,8 +158,8 @@ def _section(state: FitState) -> Section:
         candidate, lead = entry.candidate, leaderboard.lead(entry.candidate)
         notes = [name for name, winner in winners.items() if winner == candidate]
         notes += [f"worse on {target}" for target in lead.regressions]
-        if is_fine_tuned(candidate) and candidate[0].tops[-1].replica:
-            notes.append("the clusters' control, at equal cost")
+        if is_control(candidate):
+            notes.append("the control of the other source problems, at equal cost")
         numbers = entry.minutes, mean_score(leaderboard.results[candidate]), lead.gain, lead.error
         rows.append([describe(candidate), *(round(n, 2) for n in numbers), ", ".join(notes)])
     header = ["candidate", "minutes", "score", "loss removed (%)", "standard error", "note"]

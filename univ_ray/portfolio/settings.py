@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from univ_ray.evaluation.settings import HeadSettings
 from univ_ray.jobs.settings import TargetSettings
 from univ_ray.settings import Listed, PathText
-from univ_ray.training.settings import TopSettings
+from univ_ray.training.settings import FineTuneSettings, HierarchySettings, TopSettings
 
 
 class FitSettings(TargetSettings):
@@ -18,11 +18,13 @@ class FitSettings(TargetSettings):
     """The budget (`--minutes`), over all runs."""
     out: PathText = "runs/fit"
     probe: HeadSettings = HeadSettings()
+    finetune: FineTuneSettings = FineTuneSettings()
     top: TopSettings = TopSettings()
-    trials: NonNegativeInt = 32
-    """The most trials of the hyperparameter search."""
+    hierarchy: HierarchySettings = HierarchySettings()
+    trials: NonNegativeInt = 16
+    """The most trials of the [search](fine-tuning.md#the-search) before a long fine-tuning."""
     trunk_gb: NonNegativeFloat = 20
-    """The most GiB of activations to cache for one fine-tuning. A larger source is sampled."""
+    """The most GiB of activations to cache for a small set's fine-tuning on CPUs."""
 
     @property
     def cross_validates(self) -> bool:

@@ -19,20 +19,25 @@ from univ_ray.portfolio.candidates import (
     is_fine_tuned,
     is_plain,
     list_models,
+    list_streamed,
 )
-from univ_ray.portfolio.data import FitData
+from univ_ray.portfolio.data import LARGE_IMAGES, FitData
 from univ_ray.portfolio.hardware import Hardware
 from univ_ray.portfolio.journal import UNFINISHED, Journal
 from univ_ray.portfolio.leaderboard import Leaderboard
 from univ_ray.portfolio.settings import FitSettings
 from univ_ray.runtime import clock
+from univ_ray.runtime.session import on_a_cluster
 from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.storage import Location, digest
 from univ_ray.training.stage import Train
 
 WINNERS = ("single", "fitted")
 # With the data and the seeds, these settings decide which journal a run continues.
-_JOURNAL_SETTINGS = {"models", "top", "trunk_gb", "precision", "split_seed", "score_on"}
+_JOURNAL_SETTINGS = {"models", "finetune", "top", "hierarchy", "trunk_gb", "precision"}
+_JOURNAL_SETTINGS |= {"split_seed", "score_on"}
+_MIN_IMAGES_TO_STREAM = 1000  # on CPUs
+_MAX_IMAGES_WITH_LAYERS = 100_000  # Every layer of a ViT-B takes 7 GB for so many.
 _MIN_IMAGES_TO_RACE = 500  # of each target. Of fewer, a sample would be much of the work.
 _FIXED_SECONDS = 20  # of any fit, for imports, loading a model and the report
 _NEW_MODEL_SECONDS = 10  # to load one, and to cross-validate it alone and with the others
@@ -40,9 +45,11 @@ _NEW_MODEL_SECONDS = 10  # to load one, and to cross-validate it alone and with 
 
 class FitState:
     def __init__(self, settings: FitSettings, catalogue: Catalogue) -> None:
-        self.budget = Budget(settings.minutes, clock.now())
+        started = clock.now()
         self.settings = settings
         self.data = data = FitData(settings, catalogue)
+        # The scan of a large set may take longer than all the rest, and is outside the budget.
+        self.budget = Budget(settings.minutes, clock.now() if data.is_large else started)
         self.names = model_names(settings.models, settings)
         if taken := set(WINNERS).intersection(self.names.values()):
             raise InputError(
@@ -58,14 +65,15 @@ class FitState:
             [fingerprints, key_values(settings, _JOURNAL_SETTINGS), settings.every_seed]
         )
         self.journal_file = Location.of(settings.out) / "journal" / f"{self.key}.json"
+        stores_layers = data.target_images <= _MAX_IMAGES_WITH_LAYERS
         self.journal = journal = (
             Journal.read(self.journal_file)
             or self._inherit_journal()
-            or Journal([], finished_with=UNFINISHED)
+            or Journal([], stores_layers=stores_layers, finished_with=UNFINISHED)
         )
         if journal.finished_with is None:  # It does not tell its budget, which may be this one.
             journal.finished_with = UNFINISHED if journal.begun else self.allowance
-        self.builder = Builder(settings, data, tries_int8=journal.tries_int8)
+        self.builder = Builder(settings, data, None, journal.tries_int8, journal.stores_layers)
         self.leaderboard = Leaderboard(self.builder.count_multiply_adds)
         if journal.models or settings.models:
             self.start_with(journal.models or settings.models)
@@ -86,12 +94,45 @@ class FitState:
     def use_hardware(self, hardware: Hardware) -> None:
         if hardware != self.journal.hardware:
             self.journal.timings = {}
-        if not self.journal.hardware and not self.journal.entries:
+        is_new = not self.journal.hardware and not self.journal.entries
+        self.journal.hardware = self.budget.hardware = hardware
+        self.budget.timings = self.journal.timings
+        self.builder.is_on_local_cpus = not (hardware.gpu or on_a_cluster())
+        self.builder.forget_candidates()
+        if is_new:
             may_choose = self.settings.precision == "auto"
             self.journal.tries_int8 = may_choose and hardware.gains_from_int8
             self.builder.tries_int8 = self.journal.tries_int8
-        self.journal.hardware = self.budget.hardware = hardware
-        self.budget.timings = self.journal.timings
+            if not self.prefers_cache:
+                self.journal.caches_activations, self.builder.shares_extraction = False, None
+
+    @property
+    def may_cache(self) -> bool:
+        """Whether a fine-tuning may take the shortcut of cached activations."""
+        is_large = self.data.source_images > LARGE_IMAGES
+        return not (self.hardware.gpu or is_large or self.settings.finetune.depth)
+
+    @property
+    def prefers_cache(self) -> bool:
+        """Whether it takes that shortcut however much time it has."""
+        is_tiny = self.data.source_images < _MIN_IMAGES_TO_STREAM
+        return self.may_cache and (is_tiny or self.data.has_sources)
+
+    def can_resume(self, step: Step, seconds: float) -> bool:
+        """Whether a begun step fits the time. One that streams shortens its schedule to fit."""
+        if list_streamed(step):
+            return seconds > self.budget.estimate_without_training(self.builder.stages(step))
+        return bool(step) and self.estimate_step(step) <= seconds
+
+    def count_tuned_on(self) -> dict[str, int]:
+        """Count the images of each target that the longest fine-tuning saw, whether it won or not."""
+        seen = [
+            int(top.images * min(1, self.builder.training(member.model, top).epochs_run))
+            for candidate in self.leaderboard.results
+            for member in candidate
+            for top in member.tops
+        ]
+        return {t: self.data.count_tuned_on(t, max(seen)) if seen else 0 for t in self.data.targets}
 
     def start_with(self, models: Sequence[str]) -> None:
         self.journal.models = list(models)
@@ -114,6 +155,8 @@ class FitState:
         if self.data.has_sources:  # Of a large one, only a sample is sure to be used.
             images += min(self.data.source_images, 4 * images)
             seconds, choose = self.budget.total, ladder.choose_for_fine_tuning
+        elif self.hardware.gpu and self.data.is_large:  # With so many labels, fine-tuning pays.
+            choose = ladder.choose_for_fine_tuning
         estimate = self.budget.estimate_extraction
         opening = choose(self.rungs, lambda rung: estimate(rung.multiply_adds, images), seconds)
         if opening.contenders and images < _MIN_IMAGES_TO_RACE * len(self.data.targets):
@@ -165,7 +208,9 @@ class FitState:
     def estimate_scoring(self) -> float:
         """Estimate the seconds to score the winners, once a further candidate is among them."""
         fitted = self.leaderboard.fitted
-        layered = tuple(Member(model, layers=True) for model in list_models([fitted]))
+        layered = tuple(
+            Member(model, layers=self.builder.stores_layers) for model in list_models([fitted])
+        )
         candidates = [*dict.fromkeys(self.reported.values()), layered]
         methods = (self.builder.method("", c, weighted=False) for c in candidates)
         return self.budget.estimate_evaluations(

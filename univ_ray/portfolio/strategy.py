@@ -1,12 +1,11 @@
 """What to try next: the most promising step that the time allows."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from univ_ray.models.names import is_saved_model
 from univ_ray.models.spec import split_size
-from univ_ray.portfolio.builder import MIN_CLASSES_TO_CLUSTER
 from univ_ray.portfolio.candidates import (
     Candidate,
     FineTuning,
@@ -15,26 +14,26 @@ from univ_ray.portfolio.candidates import (
     is_fine_tuned,
     is_frozen,
     list_models,
+    list_streamed,
 )
 from univ_ray.portfolio.ladder import RESIZABLE_FAMILY, Rung, find_rung
 from univ_ray.portfolio.state import FitState
-from univ_ray.runtime.search import Range
+from univ_ray.portfolio.streaming import StreamingPlanner
 from univ_ray.runtime.stages import Stage
 from univ_ray.training.clustering import default_group_count
 
-_MAX_FIRST_IMAGES = 32_768  # so that a large source gives a first result soon
 _MIN_IMAGES = 256  # to which a sample is cut; fewer are not worth a fine-tuning
 _MIN_IMAGES_SEEN = 1500  # over all epochs, for a fine-tuning that no source asks for
 _WORK_OF_TRAINING = 3.75  # on one image, in forward passes through the trained blocks
 # Shares of the time left that a step may take:
 _FINE_TUNING_SHARE = 0.8  # A training that is cut short gives nothing.
 _EXTRA_EPOCHS_SHARE = 0.55  # More than the fewest epochs gain little.
-_CHEAP_SHARE = 0.05
+_CHEAP_SHARE = 0.1  # A frozen candidate that takes less comes before any fine-tuning.
 _INTERPOLATION_STEP = 0.2
 _FLAT_GAIN = 2  # A line search stops where a step changes the gain by less.
 _INPUT_GROWTH = 2**0.5  # of the input's side, which doubles the work
 _LARGEST_INPUT = 448
-_PATIENCE = 8  # trials without a new winner, after which the search ends
+_YEAR = 3e7  # seconds
 
 
 class Strategy:
@@ -46,6 +45,7 @@ class Strategy:
         self.leaderboard = state.leaderboard
         self.estimate = state.estimate_step
         self.prepare = prepare
+        self.streaming = StreamingPlanner(state, prepare)
 
     def first_step(self) -> Step:
         """List the untried candidates that are scored however small the budget is."""
@@ -66,34 +66,19 @@ class Strategy:
             return False
         (baseline,) = self.leaderboard.baseline
         search = self.builder.split_point_search(baseline.model)
-        if self.state.data.suits_fine_tuning and not search.done:
+        if self.state.data.suits_fine_tuning and self.state.prefers_cache and not search.done:
             return True
-        trials = sum(bool(entry.trial) for entry in self.state.journal.entries)
-        may_search = self.is_worth_searching and trials < self.state.settings.trials
-        return may_search or any(map(self._untried, self._propose(math.inf)))
-
-    @property
-    def is_worth_searching(self) -> bool:
-        """Whether fine-tuning has helped, and the last trials have still found something."""
-        trials = [entry.candidate for entry in self.state.journal.entries if entry.trial]
-        is_stuck = len(trials) >= _PATIENCE and self.leaderboard.single not in trials[-_PATIENCE:]
-        return self._fine_tuning_helps and not (is_stuck or self.is_solved)
+        return any(map(self._untried, self._propose(_YEAR)))
 
     @property
     def is_solved(self) -> bool:
         return self.leaderboard.is_solved and not self.state.data.has_sources
 
-    def search_space(self) -> dict[str, Range]:
-        rate = self.builder.settings.top.learning_rate
-        space = {"learning_rate": Range((rate / 5, rate * 5), "log")}
-        space["mix"] = Range((0.1, 1.0), "linear")
-        if classes := self._clusterable_classes:
-            counts = dict.fromkeys([0, *(max(2, classes // each) for each in (10, 5, 2))])
-            space["clusters"] = Range(tuple(counts), "choice")
-        return space
-
     def _untried(self, step: Step) -> Step:
-        return [c for c in dict.fromkeys(step) if c not in self.leaderboard.results]
+        untried = [c for c in dict.fromkeys(step) if c not in self.leaderboard.results]
+        if self.builder.stores_layers:
+            return untried
+        return [c for c in untried if not any(member.layers for member in c)]
 
     def _propose(self, seconds: float) -> Iterator[Step]:
         """Yield the steps, in the order of their usual gain for a second of work."""
@@ -102,29 +87,45 @@ class Strategy:
         for model in state.journal.models:
             if model in usable:
                 yield [(Member(model),)]
-        if state.data.has_sources:  # They were given to be trained on, so that comes first.
-            if self.estimate(self._heads()) < _CHEAP_SHARE * seconds:
-                yield self._heads()
-            yield from self._fine_tune(seconds)
-        yield self._heads()
+        streams = self.streaming.applies(seconds)
+        fine_tunings = self._stream if streams else self._use_cache
+        # A source was given to be trained on; and with many labels, training gains the most.
+        if state.data.has_sources or (streams and self.streaming.is_promising(seconds)):
+            cheap = [self._heads()] if state.data.has_sources else self._frozen_steps()
+            for step in map(self._untried, cheap):
+                if step and self.estimate(step) < _CHEAP_SHARE * seconds:
+                    yield step
+            if not self.is_solved:
+                yield from fine_tunings(seconds)
+        yield from self._frozen_steps()
         if self.is_solved:
             return
-        yield from self._more_models()
-        yield from self._larger_inputs()
-        yield from self._mirrors()
-        yield from self._fine_tune(seconds)
+        yield from fine_tunings(seconds)
         if tuned := self.leaderboard.best_fine_tuned:
-            frozen = (replace(member, layers=True) for member in self.leaderboard.best_frozen)
-            yield [(*frozen, *tuned)]
-            if self._fine_tuning_helps:
+            yield self._fuse_with_frozen(tuned)
+            if streams and list_streamed([tuned]):
+                yield from self.streaming.further(tuned[0], seconds, self._fine_tuning_helps)
+            elif self._fine_tuning_helps and not streams:
                 yield from self._more_images(tuned[0], seconds)
                 yield from self._more_epochs(tuned[0])
                 yield from self._branches(tuned[0])
 
+    def _frozen_steps(self) -> Iterator[Step]:
+        yield self._heads()
+        if not self.is_solved:
+            yield from self._more_models()
+            yield from self._larger_inputs()
+            yield from self._mirrors()
+
+    def _fuse_with_frozen(self, tuned: Candidate) -> Step:
+        layers = self.builder.stores_layers
+        frozen = (replace(member, layers=layers) for member in self.leaderboard.best_frozen)
+        return [(*frozen, *tuned)]
+
     def _heads(self) -> Step:
         """Propose each model with all its layers, alone and fused; of a family, the strongest."""
         models = self.state.settings.models or [r.name for r in self._best_rungs().values()]
-        members = [Member(model, layers=True) for model in models]
+        members = [Member(model, layers=self.builder.stores_layers) for model in models]
         return [*((member,) for member in members), tuple(members)] if members else []
 
     def _best_rungs(self) -> dict[str, Rung]:
@@ -180,7 +181,16 @@ class Strategy:
         larger = max(size + unit, round(size * _INPUT_GROWTH / unit) * unit)
         return f"{name}@{native if larger * 1.2 > native else larger}"
 
-    def _fine_tune(self, seconds: float) -> Iterator[Step]:
+    def _stream(self, seconds: float) -> Iterator[Step]:
+        """Propose the long fine-tuning from pixels, and then what is made of it at little cost."""
+        if not self.streaming.tried:
+            yield from self.streaming.first(seconds)
+        elif tuned := self.leaderboard.best_fine_tuned:
+            yield self._fuse_with_frozen(tuned)
+            yield from self._other_interpolations(tuned[0])
+
+    def _use_cache(self, seconds: float) -> Iterator[Step]:
+        """Propose a fine-tuning from cached activations, and then other interpolation weights."""
         if tuned := self.leaderboard.best_fine_tuned:
             yield from self._other_interpolations(tuned[0])
         elif self.state.data.suits_fine_tuning:
@@ -197,7 +207,7 @@ class Strategy:
         if self.state.budget.estimate_extraction(work, least_seen) > _FINE_TUNING_SHARE * seconds:
             return
         self.prepare(self.builder.split_point_search(baseline.model))
-        if (most := min(self.builder.max_training_images(baseline.model), _MAX_FIRST_IMAGES)) < 2:
+        if (most := self.builder.max_training_images(baseline.model)) < 2:
             return
         epochs = [top.epochs] if top.epochs else range(top.epochs_for(most), 0, -1)
         sizes = [(most, count) for count in epochs]
@@ -250,9 +260,9 @@ class Strategy:
     def _branches(self, best: Member) -> Iterator[Step]:
         """Add a fine-tuning on clusters of classes and, as its control, one with a second seed."""
         is_tried = any(tuning.clusters or tuning.replica for tuning in self._fine_tunings)
-        if self._clusterable_classes and not is_tried:
+        if (classes := self.state.data.clusterable_classes) and not is_tried:
             top = best.tops[0]
-            coarse = replace(top, clusters=default_group_count(self._clusterable_classes))
+            coarse = replace(top, clusters=default_group_count(classes))
             control = replace(top, replica=1)
             yield [(replace(best, tops=(top, other)),) for other in (coarse, control)]
 
@@ -268,20 +278,6 @@ class Strategy:
     @property
     def _fine_tunings(self) -> list[FineTuning]:
         return [tuning for (member,) in self.leaderboard.fine_tuned for tuning in member.tops]
-
-    @property
-    def _clusterable_classes(self) -> int:
-        """The most classes of any source that has enough to cluster, or zero."""
-        sources = self.builder.data.sources.values()
-        counts = [len(source.classes) for source in sources if source.task == "single-label"]
-        return max((count for count in counts if count >= MIN_CLASSES_TO_CLUSTER), default=0)
-
-
-def trial_candidate(best: Member, values: Mapping[str, float]) -> Candidate:
-    """Return the candidate that a trial of the search stands for."""
-    top = replace(best.tops[0], learning_rate=values["learning_rate"])
-    coarse = [replace(top, clusters=int(values["clusters"]))] if values.get("clusters") else []
-    return (replace(best, tops=(top, *coarse), mix=values["mix"]),)
 
 
 def _swap(candidate: Candidate, old: Member, new: Member) -> Candidate:

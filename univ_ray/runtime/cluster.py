@@ -8,7 +8,14 @@ from typing import Any
 
 from univ_ray.errors import InputError
 from univ_ray.runtime import autoscaler
-from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, autoscaler_requests, make_plan
+from univ_ray.runtime.plan import (
+    Demand,
+    Plan,
+    ResourceSettings,
+    autoscaler_requests,
+    make_plan,
+    share_out,
+)
 
 OWN_RAY_LABEL = "univ-ray/own"  # on the node of a Ray that a job started for itself
 WAITING_NOTE_SECONDS = 30
@@ -54,7 +61,7 @@ def plan_on_cluster(demand: Demand, settings: ResourceSettings) -> Plan:
         plans = [current] if current else []
         slots_up = partial(_slots_up, request)
         if slots_up() < request.slots and (slots := autoscaler.slots_granted(request, slots_up)):
-            plans.append(replace(request, slots=slots))
+            plans.append(share_out(replace(request, slots=slots), demand))
         if plans:
             return max(plans, key=lambda plan: plan.capacity)
     unit = "GPU" if request.gpu else "CPU"

@@ -1,6 +1,6 @@
 """The resource plan: the cluster cut into equal slots, each running one stage at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -15,6 +15,7 @@ TASK_CPUS = 0.5
 # In the unit of `Stage.cost`:
 SMALL_COST = 250_000  # Up to this, a job runs without Ray: about 5,000 images at 224 pixels.
 POOL_COST = 4 * SMALL_COST  # Above this, a stage is worth starting new processes for.
+LARGE_COST = 10 * POOL_COST  # Above this, it is worth starting new nodes for.
 _USUAL_THREADS = 4
 _USUAL_SLOTS = 8  # so that hundreds of small stages do not start as many machines
 
@@ -30,7 +31,8 @@ class ResourceSettings(Section):
     threads: PositiveInt | None = None
     """The most threads for each worker. By default, an equal share of the cores."""
     concurrent: PositiveInt | None = None
-    """The most stages at a time. By default as many as fit, and 8 under an autoscaler."""
+    """The most stages at a time, and the most workers that an autoscaler is asked for. By default
+    as many as fit, and 8 under an autoscaler."""
     cpus: PositiveInt | None = None
     """The CPUs of a local run. By default, all."""
     hold_gb: NonNegativeFloat = 1.0
@@ -111,6 +113,7 @@ class Demand:
     slots: int = 1  # stages that could run side by side
     workers: int = 1  # the most that one of them gains from
     gpu: bool = True  # whether any of them can use one
+    is_large: bool = False  # whether they are worth starting nodes for all their workers
 
 
 def make_plan(nodes: list[dict[str, float]], demand: Demand, settings: ResourceSettings) -> Plan:
@@ -147,9 +150,18 @@ def make_plan(nodes: list[dict[str, float]], demand: Demand, settings: ResourceS
     return Plan(slots, workers, threads, gpu)
 
 
+def share_out(granted: Plan, demand: Demand) -> Plan:
+    """Divide an autoscaler's slots of one worker among the stages, if those are fewer."""
+    if granted.workers > 1 or granted.slots <= demand.slots:
+        return granted
+    workers, spare = divmod(granted.slots, demand.slots)
+    return replace(granted, slots=demand.slots, workers=workers, spare=spare)
+
+
 def autoscaler_requests(demand: Demand, settings: ResourceSettings) -> list[Plan]:
     """List the plans to ask an autoscaler for, the best first, as its node types are unknown."""
-    slots = max(1, min(demand.slots, settings.concurrent or _USUAL_SLOTS))
+    wanted = demand.slots * (demand.workers if demand.is_large and not settings.workers else 1)
+    slots = max(1, min(wanted, settings.concurrent or _USUAL_SLOTS))
     devices = [True, False] if settings.gpu is None else [settings.gpu]
     return [
         Plan(slots, settings.workers or 1, threads, gpu)

@@ -64,6 +64,7 @@ class _Search:
     scored: Sequence[Trial]  # the earlier trials that did not fail
     count: int
     ended: Callable[[Trial], None]
+    first: dict[str, Any] | None
 
 
 @dataclass
@@ -87,11 +88,12 @@ def search(
     trials: int,
     stop_early: bool,
     seed: int,
+    first: dict[str, Any] | None = None,
 ) -> None:
     """Run trials, each in a slot, until there are `trials` with the `earlier` ones.
 
-    `ended` is called in this thread after each. An in-process plan runs the trials one after
-    another, without Ray and without early stopping.
+    The first one gets the values `first`, if they are given. `ended` is called in this thread after
+    each. An in-process plan runs the trials one after another, without Ray or early stopping.
     """
     import optuna
 
@@ -99,7 +101,8 @@ def search(
     sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed + len(earlier))
     distributions = {name: values.distribution() for name, values in space.items()}
     scored = [trial for trial in earlier if trial.gains]
-    remaining = _Search(objective, distributions, sampler, scored, trials - len(earlier), ended)
+    count = trials - len(earlier)
+    remaining = _Search(objective, distributions, sampler, scored, count, ended, first)
     if plan.in_process:
         _search_in_process(remaining, plan)
     else:
@@ -116,6 +119,8 @@ def _search_in_process(search: _Search, plan: Plan) -> None:
                 params=trial.values, distributions=search.distributions, value=trial.gains[-1]
             )
         )
+    if search.first:
+        study.enqueue_trial(search.first)
     for _ in range(search.count):
         suggestion = study.ask(search.distributions)
         trial = Trial(dict(suggestion.params))
@@ -139,7 +144,8 @@ def _search_on_ray(search: _Search, plan: Plan, asha_rounds: int | None) -> None
     from ray.tune.schedulers import ASHAScheduler
     from ray.tune.search.optuna import OptunaSearch
 
-    searcher = OptunaSearch(search.distributions, "gain", "max", sampler=search.sampler)
+    first = [search.first] if search.first else None
+    searcher = OptunaSearch(search.distributions, "gain", "max", first, sampler=search.sampler)
     for trial in search.scored:
         searcher.add_evaluated_point(trial.values, trial.gains[-1])
     listener = _Listener(search.ended)

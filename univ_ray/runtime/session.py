@@ -15,7 +15,14 @@ from dataclasses import replace
 from typing import Any
 
 from univ_ray.runtime import cluster, idle
-from univ_ray.runtime.plan import Demand, Plan, ResourceSettings, autoscaler_requests, make_plan
+from univ_ray.runtime.plan import (
+    Demand,
+    Plan,
+    ResourceSettings,
+    autoscaler_requests,
+    make_plan,
+    share_out,
+)
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -84,6 +91,7 @@ def preview_plan(settings: ResourceSettings, demand: Demand) -> tuple[Plan, str]
         if current and current.capacity >= best.capacity:
             return current, f"on the cluster, {current}"
         caveat = "; or less, if it refuses" if others else ""
+        best = share_out(best, demand)
         return best, f"asked of the autoscaler, {best}{caveat}"
 
 

@@ -50,7 +50,8 @@ class Training:
 
 def train_loop(trainings: Sequence[Training], plan: Plan, run: Location, is_private: bool) -> None:
     """Run each training that has not finished. After a failure, Ray Train calls this anew."""
-    rank = ray.train.get_context().get_world_rank()
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
     if rank == 0:
         threading.Thread(target=_exit_when_stopped, args=[run], daemon=True).start()
         (run / STARTS_FILE).write_json(((run / STARTS_FILE).read_json() or 0) + 1)
@@ -72,7 +73,7 @@ def train_loop(trainings: Sequence[Training], plan: Plan, run: Location, is_priv
         training.folder.mkdir()
         last = _last_checkpoint(training, run)
         worker = _RayTrainWorker(
-            training.folder, device, rank, plan.workers, last_checkpoint=last, key=training.key
+            training.folder, device, rank, size, last_checkpoint=last, key=training.key
         )
         result = worker.publish(ray.cloudpickle.loads(training.pickled_work)(worker))
         if rank == 0:

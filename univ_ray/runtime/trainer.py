@@ -29,12 +29,14 @@ from univ_ray.runtime.train_loop import (
 from univ_ray.runtime.worker import Work
 
 _POLL_SECONDS = 0.5
+RESIZE_SECONDS = 60.0  # how often an elastic training looks for more workers
 
 
 class TrainerRun:
     """One `TorchTrainer`, which runs the given stages' work in order.
 
     It starts on entering the context. Leaving it stops what has not finished, and waits for that.
+    An elastic one trains on as many of the plan's workers as the cluster has room for.
     """
 
     def __init__(
@@ -43,11 +45,13 @@ class TrainerRun:
         plan: Plan,
         max_failures: int,
         label_selector: dict[str, str] | None,
+        is_elastic: bool = False,
     ) -> None:
         self._stages: Sequence[Stage] = list(works)
         self._plan = plan
         self._max_failures = max_failures
         self._label_selector = label_selector
+        self._is_elastic = is_elastic
         self._unfinished = {
             stage: Training(
                 stage.key,
@@ -97,11 +101,13 @@ class TrainerRun:
     def _trainer(self) -> TorchTrainer:
         plan, run, private = self._plan, self._run, is_private()
         loop = partial(train_loop, list(self._unfinished.values()), plan, run, private)
+        resizes = self._is_elastic and plan.workers > 1 and not private
         return TorchTrainer(
             loop,
             torch_config=LoopbackConfig() if private else None,
             scaling_config=train.ScalingConfig(
-                num_workers=plan.workers,
+                num_workers=(1, plan.workers) if resizes else plan.workers,
+                elastic_resize_monitor_interval_s=RESIZE_SECONDS,
                 use_gpu=plan.gpu,
                 resources_per_worker={"CPU": plan.reserved_cpus} | ({"GPU": 1} if plan.gpu else {}),
                 label_selector=self._label_selector,
@@ -135,5 +141,6 @@ class TrainerRun:
             self._starts = starts
             cause = (self._run / FAILURE_FILE).read_json()
             (self._run / FAILURE_FILE).remove()
-            what = f"failed ({cause})" if cause else "was lost"
+            change = "was lost or added" if self._is_elastic else "was lost"
+            what = f"failed ({cause})" if cause else change
             note(f"a worker {what}; resuming from the last checkpoint")

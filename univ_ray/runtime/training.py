@@ -30,6 +30,7 @@ class TrainingStage(Stage[H]):
     max_failures = 10  # of one trainer. Ray Train does not count preemptions that were announced.
     label_selector: dict[str, str] | None = None  # of the nodes that may run it
     is_brief = False  # Whether it is too short to be worth a trainer's start, of about 12 seconds.
+    is_elastic = False  # Whether it can go on with fewer workers, and take up more.
     epochs: int
     curve: tuple[dict[str, float], ...] = ()
 
@@ -49,7 +50,7 @@ class TrainingStage(Stage[H]):
     def refresh(self) -> None:
         if curve := (self.result if self.done else History.read(self.folder)).curve:
             self.curve = tuple(curve)
-            self.fraction = curve[-1]["epoch"] / self.epochs
+            self.fraction = curve[-1].get("progress", curve[-1]["epoch"] / self.epochs)
 
     def tidy(self) -> None:
         remove_checkpoints(self.store, self.key)
@@ -68,7 +69,9 @@ class TrainingStage(Stage[H]):
             return self.fit_briefly(plan, work)
         from univ_ray.runtime.trainer import TrainerRun
 
-        with TrainerRun({self: work}, plan, self.max_failures, self.label_selector) as run:
+        with TrainerRun(
+            {self: work}, plan, self.max_failures, self.label_selector, self.is_elastic
+        ) as run:
             return self._parse_result(run.wait_for(self))
 
     def fit_briefly(self, plan: Plan, work: Work) -> H:
@@ -95,7 +98,8 @@ def execute_chain(chain: Sequence[TrainingStage], plan: Plan) -> Iterator[None]:
         stack.callback(_tidy_finished, chain)  # when the trainer has ended
         works: dict[Stage, Work] = {stage: stage.work(plan) for stage in locks if not stage.done}
         if works:
-            run = TrainerRun(works, plan, chain[0].max_failures, chain[0].label_selector)
+            first, is_elastic = chain[0], all(stage.is_elastic for stage in chain)
+            run = TrainerRun(works, plan, first.max_failures, first.label_selector, is_elastic)
             stack.enter_context(run)
         for stage, lock in locks.items():
             if stage in works:

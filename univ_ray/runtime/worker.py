@@ -31,6 +31,11 @@ class History:
     epochs: list[tuple[float, float]] = field(default_factory=list)  # when each began and ended
     workers: int = 1
 
+    @property
+    def seconds(self) -> float:
+        """The time spent on training steps, by the first worker's clock."""
+        return sum(end - start for start, end in self.epochs)
+
     @staticmethod
     def read(folder: Location) -> History:
         """Read what a stage's first worker has published so far."""

@@ -7,18 +7,23 @@ from torch.nn import functional
 
 from univ_ray.models.devices import as_input
 
-_AREA = (0.25, 1.0)
+_MIN_AREA = 0.25
 _ASPECT = 4 / 3
 
 
-def augment(images: torch.Tensor, size: int, flip: bool) -> torch.Tensor:
-    """Shift images that are stored at their final size; crop those stored with a margin."""
+def augment(
+    images: torch.Tensor, size: int, flip: bool, min_area: float | None = None
+) -> torch.Tensor:
+    """Crop the images at random, to at least `min_area` of each, and perhaps mirror them.
+
+    Without a `min_area`, images that are stored at their final size are only shifted.
+    """
     mirrored = torch.rand(len(images), device=images.device) < (0.5 if flip else 0)
-    if images.shape[1] == size:
+    if images.shape[1] == size and not min_area:
         return as_input(shift(images, max(1, size // 32), mirrored))
     if images.device.type == "cpu":
-        return as_input(crop_one_by_one(images, size, mirrored))
-    return resized_crop(as_input(images), size, mirrored)
+        return as_input(crop_one_by_one(images, size, mirrored, min_area or _MIN_AREA))
+    return resized_crop(as_input(images), size, mirrored, min_area or _MIN_AREA)
 
 
 def shift(images: torch.Tensor, reach: int, mirrored: torch.Tensor) -> torch.Tensor:
@@ -32,17 +37,19 @@ def shift(images: torch.Tensor, reach: int, mirrored: torch.Tensor) -> torch.Ten
     return images[each[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
-def _boxes(count: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def _boxes(count: int, device: torch.device, min_area: float) -> tuple[torch.Tensor, torch.Tensor]:
     """Draw centres and half sides, x before y, where the image reaches from -1 to 1."""
-    area = torch.empty(count, 1, device=device).uniform_(*_AREA)
+    area = torch.empty(count, 1, device=device).uniform_(min_area, 1)
     stretch = torch.empty(count, 1, device=device).uniform_(-1, 1).mul(math.log(_ASPECT) / 2).exp()
     extent = (area.sqrt() * torch.cat([stretch, 1 / stretch], dim=1)).clamp_(max=1)
     return torch.empty_like(extent).uniform_(-1, 1) * (1 - extent), extent
 
 
-def crop_one_by_one(images: torch.Tensor, size: int, mirrored: torch.Tensor) -> torch.Tensor:
+def crop_one_by_one(
+    images: torch.Tensor, size: int, mirrored: torch.Tensor, min_area: float = _MIN_AREA
+) -> torch.Tensor:
     """Crop like `resized_crop`, in bytes and whole pixels, which a CPU resizes 10x as fast."""
-    centre, extent = _boxes(len(images), images.device)
+    centre, extent = _boxes(len(images), images.device, min_area)
     corners = (torch.cat([centre - extent, centre + extent], 1) + 1) * images.shape[1] / 2
     crops = images.new_empty(len(images), size, size, 3)
     for index, (left, top, right, bottom) in enumerate(corners.round().int().tolist()):
@@ -52,9 +59,11 @@ def crop_one_by_one(images: torch.Tensor, size: int, mirrored: torch.Tensor) -> 
     return crops
 
 
-def resized_crop(images: torch.Tensor, size: int, mirrored: torch.Tensor) -> torch.Tensor:
+def resized_crop(
+    images: torch.Tensor, size: int, mirrored: torch.Tensor, min_area: float = _MIN_AREA
+) -> torch.Tensor:
     count = len(images)
-    centre, extent = _boxes(count, images.device)
+    centre, extent = _boxes(count, images.device, min_area)
     extent[:, 0] *= 1 - 2 * mirrored.float()
     affine = torch.cat([torch.diag_embed(extent), centre[:, :, None]], dim=2)
     grid = functional.affine_grid(affine, [count, 3, size, size], align_corners=False)

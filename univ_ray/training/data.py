@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from univ_ray.data.ingest import DataStage
+from univ_ray.data.ingest import DataStage, Ingest
 from univ_ray.data.loader import read_batches
 from univ_ray.data.resplit import without_test
 from univ_ray.data.samples import Samples, Task, single_labels, truth_of
 from univ_ray.data.shards import Shards
 from univ_ray.models.features import Features
+from univ_ray.runtime.stages import Stage
 from univ_ray.training.problems import ProblemStage
 
 IGNORED = -1  # a label that adds nothing to the loss
@@ -25,8 +26,14 @@ class TrainingSet:
     data: DataStage | Features  # its pixels, or an extraction that cached its activations
     problems: Sequence[ProblemStage] = ()  # to learn, with a head each; with none, its own labels
     limit: int | None = None  # Use only so many of its training images.
-    # Leave out the training images that `score_on=val` validates on. Only with cached activations.
+    # Leave out the training images that `score_on=val` validates on.
     spares_validation: bool = False
+    # With pixels: the starting network's features of these images, or of a sample of them.
+    frozen_features: Features | None = None
+
+    @property
+    def needs(self) -> list[Stage]:
+        return [self.data, *self.problems, *filter(None, [self.frozen_features])]
 
     @property
     def samples(self) -> Samples:
@@ -49,21 +56,23 @@ class TrainingSet:
     def inputs(self) -> Shards:
         """Return the shards that the network is fed."""
         if isinstance(self.data, Features):
-            return self._training_rows(self.data.activations)
+            return self._training_rows(self.data.activations, self.data.data)
         shards = self.data.shards.without_decoding()
-        held_out = shards.of("val", "test").pieces
-        return replace(shards, pieces=(*self._training_rows(shards).pieces, *held_out))
+        training = self._training_rows(shards, self.data)
+        if self.frozen_features:  # A fine-tuning validates on nothing.
+            return training
+        return replace(shards, pieces=(*training.pieces, *shards.of("val", "test").pieces))
 
     def features(self) -> Shards:
         """Return the training images' features, as they were before this training."""
-        if not isinstance(self.data, Features):
-            raise ValueError(f"{self.data.label}: only cached activations come with features")
-        return self._training_rows(self.data.shards)
+        stage = self.data if isinstance(self.data, Features) else self.frozen_features
+        if not stage:
+            raise ValueError(f"{self.data.label}: its head needs frozen features, and it has none")
+        return self._training_rows(stage.shards, stage.data)
 
-    def _training_rows(self, shards: Shards) -> Shards:
-        if self.spares_validation and isinstance(self.data, Features):
-            groups = self.data.data.groups
-            shards = without_test(shards, len(self.samples.classes), self.samples.task, groups)
+    def _training_rows(self, shards: Shards, data: DataStage) -> Shards:
+        if self.spares_validation and isinstance(data, Ingest):
+            shards = without_test(shards, len(self.samples.classes), self.samples.task, data.groups)
         return shards.of("train").span(0, self.limit or shards.rows)
 
 
@@ -136,3 +145,9 @@ def mean_features(features: Shards, encoder: LabelEncoder) -> tuple[np.ndarray, 
         counts += members.sum(0)
     means = sums / counts.clip(min=1)[:, None]
     return means[:-1], means[-1]
+
+
+def read_features(features: Shards, encoder: LabelEncoder) -> tuple[np.ndarray, np.ndarray]:
+    """Read all the features and their labels."""
+    vectors, labels = zip(*read_batches(features, encoder), strict=True)
+    return np.concatenate(vectors), np.concatenate(labels)

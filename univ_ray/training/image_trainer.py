@@ -22,7 +22,8 @@ from univ_ray.models.devices import (
 )
 from univ_ray.models.split_point import TopBlocks
 from univ_ray.training.augment import augment
-from univ_ray.training.losses import CosineHead, LinearHead, Task
+from univ_ray.training.heads import Head, LinearHead, ProbeHead
+from univ_ray.training.losses import Task
 from univ_ray.training.optimizers import build_optimizers
 from univ_ray.training.parallel import WholeBatchNorm, all_gather, share_buffers, world_size
 from univ_ray.training.settings import IMAGES_PER_WORKER, TrainSettings
@@ -50,8 +51,9 @@ class ImageTrainer(Trainer):
         device: torch.device,
         *,
         trainable: Trainable | None = None,
-        head: LinearHead | CosineHead | None = None,
+        head: Head | None = None,
         activations_at: SplitPoint | None = None,
+        min_crop_area: float | None = None,
         compiled: bool = False,
     ) -> None:
         self.network = network
@@ -59,6 +61,10 @@ class ImageTrainer(Trainer):
         self.task = task
         self.trainable = trainable or train_all_layers(network)
         self.reads_pixels = activations_at is None
+        self.min_crop_area = min_crop_area
+        self.is_fine_tuning = isinstance(head, ProbeHead)
+        if self.is_fine_tuning:  # A small set's epoch takes less time than its checkpoint would.
+            self.checkpoint_gap = 60
         self.size = network.spec.view.size
         head = head or LinearHead(network.width, task.outputs)
         self.chance_loss = math.inf if head.is_bounded else task.chance_loss
@@ -68,12 +74,13 @@ class ImageTrainer(Trainer):
             # Within autocast, it would cache 16-bit copies of the weights that take no gradient.
             body.record_prefix()
         super().__init__(nn.Sequential(body, head), steps, device, compiled, settings.precision)
+        optimizer = settings.choose_optimizer()
         self.optimizers = build_optimizers(
-            settings.optimizer or ("muon" if settings.backbone == "small" else "adamw"),
+            optimizer.name,
             self.trainable.lr_multipliers,
             head,
-            settings.learning_rate,
-            settings.weight_decay,
+            optimizer.learning_rate,
+            optimizer.weight_decay,
             head.lr_multiplier,
         )
 
@@ -90,11 +97,13 @@ class ImageTrainer(Trainer):
         inputs, labels = batch[0], batch[1].long()
         with contextlib.ExitStack() as contexts:
             if self.reads_pixels:
-                inputs = augment(inputs, self.size, self.settings.flip)
+                inputs = augment(inputs, self.size, self.settings.flip, self.min_crop_area)
                 inputs, labels = self.task.vary(inputs, labels)
-                if world_size() > 1 and len(inputs) < IMAGES_PER_WORKER:
+                # By the mean share, since all workers must agree.
+                count = self.mean_share / self.passes if self.mean_share else len(inputs)
+                if world_size() > 1 and count < IMAGES_PER_WORKER:
                     contexts.enter_context(WholeBatchNorm())
-            elif self.device.type == "cpu":
+            if self.device.type == "cpu" and (self.is_fine_tuning or not self.reads_pixels):
                 # There, the fused attention's backward pass takes a third of a step in bf16.
                 contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
             contexts.enter_context(autocast(self.device, self.precision))

@@ -1,10 +1,10 @@
-"""What a network is asked to learn: the losses, and the heads whose outputs they read."""
+"""What a network is asked to learn: the losses."""
 
 import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from univ_ray.models.network import Network
@@ -13,7 +13,6 @@ from univ_ray.training.parallel import batch_moments
 from univ_ray.training.settings import VARIATIONS, Loss
 
 _DISTILLATION_LABEL_WEIGHT = 0.02
-_INVERSE_TEMPERATURE = 10.0
 
 
 class Task:
@@ -111,35 +110,3 @@ class Distillation(Task):
 
 
 LOSSES: dict[Loss, type[Task]] = {"softmax": Task, "sigmoid": JointSigmoid}
-
-
-class LinearHead(nn.Linear):
-    """A freshly initialised linear classifier."""
-
-    lr_multiplier = 1.0
-    is_bounded = False  # whether its outputs are, so that a high loss is no sign of divergence
-
-
-class CosineHead(nn.Module):
-    """Scores each class by the cosine to its prototype, which starts at its mean features.
-
-    A random head would first tear the pretrained features apart (Kumar et al., 2022).
-    """
-
-    lr_multiplier = 5.0
-    is_bounded = True
-    centre: Tensor
-    bias: Tensor
-
-    def __init__(self, task: Task, class_means: Tensor, centre: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("centre", centre)
-        self.prototypes = nn.Parameter(functional.normalize(class_means - centre))
-        # Most answers of a multi-label problem are no, so a yes takes a cosine above a quarter.
-        multi_label = torch.tensor(task.multi_label).repeat_interleave(torch.tensor(task.classes))
-        self.register_buffer("bias", torch.where(multi_label, -_INVERSE_TEMPERATURE / 4, 0.0))
-
-    def forward(self, features: Tensor) -> Tensor:
-        directions = functional.normalize(features.float() - self.centre)
-        scores = _INVERSE_TEMPERATURE * directions @ functional.normalize(self.prototypes).T
-        return scores.float() + self.bias

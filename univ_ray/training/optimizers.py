@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-# Learning rate and weight decay, at a batch size of 256.
-_DEFAULTS = {"muon": (0.04, 0.1), "adamw": (1e-3, 0.05), "sgd": (0.1, 5e-4)}
 # Beside Muon, AdamW trains the classifier and the vectors at this share of Muon's rate.
 _ADAMW_BESIDE_MUON = 0.25
 _WARMUP = 0.1
@@ -22,16 +20,14 @@ def build_optimizers(
     name: str,
     body: Iterable[tuple[nn.Module, float]],
     head: nn.Module,
-    rate: float | None = None,
-    decay: float | None = None,
+    rate: float = 1e-3,
+    decay: float = 0.05,
     head_multiplier: float = 1.0,
 ) -> list[torch.optim.Optimizer]:
     """Build the optimisers. `body` pairs each module with its learning-rate multiplier.
 
     Each parameter group keeps its own rate as `peak_lr`.
     """
-    rate = rate or _DEFAULTS[name][0]
-    decay = _DEFAULTS[name][1] if decay is None else decay
     matrices: list[dict[str, Any]] = []
     others: list[dict[str, Any]] = []
     for module, multiplier in (*body, (head, head_multiplier)):

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from univ_ray.keys import key_values
+from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import Stage
+from univ_ray.storage import Location, digest
 
 LEFT_OUT = -1
 
@@ -41,3 +44,14 @@ class ProblemStage(Stage[Problem]):
     def labelling(self) -> tuple[np.ndarray, bool]:
         """Return a table of new labels, and whether its index is an image's row or its class."""
         return np.array(self.result.group_of), False
+
+
+class GivenProblem(ProblemStage):
+    """A label table that is known without computing anything."""
+
+    def __init__(self, store: Location, name: str, problem: Problem) -> None:
+        super().__init__(store, name, {"table": digest(key_values(problem))})
+        self._problem = problem
+
+    def run(self, plan: Plan) -> Problem:
+        return self._problem

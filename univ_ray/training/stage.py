@@ -1,23 +1,24 @@
 """The stage that trains an image network, in whole or in part."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from univ_ray.data.loader import Loader
-from univ_ray.data.shards import JoinedShards, Shards
+from univ_ray.data.loader import ElasticLoader, Loader
+from univ_ray.data.shards import JoinedShards
 from univ_ray.keys import key_values
 from univ_ray.models.derived import SplitPointSearch
 from univ_ray.models.features import Features, count_multiply_adds
-from univ_ray.models.spec import NetworkSize, SplitPoint
+from univ_ray.models.spec import NetworkSize
 from univ_ray.models.stages import NetworkStage
 from univ_ray.runtime.plan import Plan, ResourceSettings
 from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.training import TrainingStage
-from univ_ray.runtime.worker import History, Work, Worker
-from univ_ray.storage import Location
-from univ_ray.training.data import LabelEncoder, TrainingSet, mean_features
+from univ_ray.runtime.worker import History, Work
+from univ_ray.training.data import LabelEncoder, TrainingSet
+from univ_ray.training.pace import TimeLimit
 from univ_ray.training.problems import ProblemStage
 from univ_ray.training.settings import (
     IMAGES_PER_WORKER,
@@ -25,11 +26,13 @@ from univ_ray.training.settings import (
     TrainingSpec,
     choose_batch_size,
 )
+from univ_ray.training.worker import train_network
 
 SHUFFLE_BYTES = 2**29
-_VALIDATION_BATCH = 128
 _MIN_IMAGES_PER_WORKER = 4  # `turned` needs one for each quarter turn.
 _MIN_STEP_SECONDS = 0.01
+_LORA_PASSES = 2.3  # It computes no gradients of the frozen weights.
+_PROBE_ROWS, _PROBE_ROWS_A_CLASS = 10_000, 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,7 @@ class Train(TrainingStage[Trained], NetworkStage):
     """
 
     outlived_by = ("train", "problem")
+    finish_by = math.inf  # a time by `clock.now()`, for which it would shorten its schedule
 
     def __init__(
         self,
@@ -67,13 +71,15 @@ class Train(TrainingStage[Trained], NetworkStage):
         self.view = recipe.spec.view
         self.epochs = recipe.settings.epochs
         self.reads_pixels = not isinstance(sets[0].data, Features)
-        self.validates = self.reads_pixels  # whether its curve has `val_top1`
+        self.is_fine_tuning = recipe.head == "probe"
+        self.is_elastic = self.is_fine_tuning and not self.resources.workers
+        self.validates = self.reads_pixels and not self.is_fine_tuning  # for `val_top1`
         self.kind = "train" if self.reads_pixels else "top"
 
-        needs: list[Stage] = [stage for s in sets for stage in (s.data, *s.problems)]
+        needs: list[Stage] = [stage for training_set in sets for stage in training_set.needs]
         # A forward and a backward pass through what learns are worth three forward passes.
         trained_share = split_point_search.share if split_point_search else 1
-        passes = 3 * trained_share
+        passes = _LORA_PASSES if recipe.lora_rank else 3 * trained_share
         if self.reads_pixels:  # Cached activations already rest on the start and the split point.
             needs += filter(None, [start, *teachers, split_point_search])
             passes += 1 - trained_share + sum(teacher.passes for teacher in teachers)
@@ -107,7 +113,7 @@ class Train(TrainingStage[Trained], NetworkStage):
         fields["kept_rate"] = fields.pop("lr_multiplier")
         sets = [[bool(s.problems), s.limit, s.spares_validation] for s in self.sets]
         if not isinstance(first.data, Features):
-            return fields | {"sources": sets} if len(sets) > 1 or first.limit else fields
+            return fields | {"sources": sets} if len(sets) > 1 or any(sets[0][1:]) else fields
         # The usual recipe for top blocks follows from these few settings.
         top = recipe.settings.model_dump(include={"epochs", "batch_size", "learning_rate"})
         usual = TrainingSpec.for_top_blocks(
@@ -139,6 +145,11 @@ class Train(TrainingStage[Trained], NetworkStage):
         return sum(training_set.images for training_set in self.sets)
 
     @property
+    def epochs_run(self) -> float:
+        """The epochs that it took, which a time limit may have made fewer than `epochs`."""
+        return self.result.curve[-1]["epoch"]
+
+    @property
     def batch_size(self) -> int:
         """The batch of all workers together."""
         recipe = self.recipe
@@ -151,6 +162,8 @@ class Train(TrainingStage[Trained], NetworkStage):
 
     @property
     def memory_remedy(self) -> str:
+        if self.is_fine_tuning:
+            return f"Lower finetune.batch_size from {self.batch_size}, or set finetune.depth=top."
         if self.recipe.trainable == "top":
             return f"Lower top.batch_size from {self.batch_size}, or top.share."
         return (
@@ -159,8 +172,16 @@ class Train(TrainingStage[Trained], NetworkStage):
         )
 
     def parameters(self) -> dict[str, Any]:
+        recipe, optimizer = self.recipe, self.recipe.settings.choose_optimizer()
         parameters = {
-            **self.recipe.settings.model_dump(),
+            **recipe.settings.model_dump(),
+            "optimizer": optimizer.name,
+            "learning_rate": optimizer.learning_rate,
+            "weight_decay": optimizer.weight_decay,
+            "width": recipe.width or (self.result.width if self.done else None),
+            "depth": recipe.trainable,
+            "layer_decay": recipe.layer_decay,
+            "lora_rank": recipe.lora_rank,
             "batch_size": self.batch_size,
             "images": self.images,
             "problem": "+".join(problem.label for problem in self.problems) or "original",
@@ -170,12 +191,14 @@ class Train(TrainingStage[Trained], NetworkStage):
         }
         if self.split_point_search:
             parameters["share"] = self.split_point_search.share
-        return parameters
+        return {name: value for name, value in parameters.items() if value is not None}
 
     def estimate_seconds(self, units: int, rate: float) -> float:
+        """Estimate the time of all its epochs or, once it is done, of those that it took."""
         steps = self.epochs * (self.images // self.batch_size)
         computing = max(count_multiply_adds(self) / (rate * units), steps * _MIN_STEP_SECONDS)
-        return computing + super().estimate_seconds(units, rate) / units
+        share = self.epochs_run / self.epochs if self.done else 1
+        return share * computing + super().estimate_seconds(units, rate) / units
 
     def run(self, plan: Plan) -> Trained:
         return self.fit(plan, self.work(plan))
@@ -183,7 +206,7 @@ class Train(TrainingStage[Trained], NetworkStage):
     def work(self, plan: Plan) -> Work:
         """Return the function that each worker runs. `continues` need not have run yet."""
         if plan.workers < (self.resources.workers or 1):
-            section = "top" if self.recipe.trainable == "top" else "train"
+            section = "finetune" if self.is_fine_tuning else self.kind
             self.notes.append(
                 f"a batch of {self.batch_size} images has room for only {plan.workers} worker(s). "
                 f"Raise {section}.batch_size to use more."
@@ -192,84 +215,34 @@ class Train(TrainingStage[Trained], NetworkStage):
         in_memory = inputs.rows * inputs.row_bytes <= self.resources.hold_gb * 2**30
         batch_size = max(plan.workers, min(self.batch_size, inputs.of("train").rows))
         encoder = LabelEncoder(self.sets)
-        features = None
-        if self.recipe.head == "cosine":
-            features = JoinedShards.of_members([s.features() for s in self.sets])
+        dealer = ElasticLoader if self.is_fine_tuning else Loader
         search = self.split_point_search
+        limit = TimeLimit(self.recipe.seconds or math.inf, self.finish_by)
         return partial(
-            _train,
+            train_network,
             recipe=self.recipe,
             start=self.start.folder if self.start else None,
             teachers=[teacher.folder for teacher in self.teachers],
             split_point=search.split_point if search else None,
             reads_pixels=self.reads_pixels,
-            loader=Loader(inputs, encoder, batch_size, in_memory, self.recipe.seed, SHUFFLE_BYTES),
+            loader=dealer(inputs, encoder, batch_size, in_memory, self.recipe.seed, SHUFFLE_BYTES),
             encoder=encoder,
-            initial_features=features,
+            initial_features=self._initial_features(),
+            time_limit=limit if min(limit) < math.inf else None,
             resources=self.resources,
         )
 
+    def _initial_features(self) -> JoinedShards | None:
+        """Return the features from which the head starts. A probe needs only a sample of them."""
+        if self.recipe.head == "linear":
+            return None
+        features = [training_set.features() for training_set in self.sets]
+        if self.is_fine_tuning:
+            rows = count_probe_rows(max(self.classes))
+            features = [shards.span(0, rows) for shards in features]
+        return JoinedShards.of_members(features)
 
-def _train(
-    worker: Worker,
-    *,
-    recipe: TrainingSpec,
-    start: Location | None,
-    teachers: list[Location],
-    split_point: SplitPoint | None,
-    reads_pixels: bool,
-    loader: Loader,
-    encoder: LabelEncoder,
-    initial_features: Shards | None,
-    resources: ResourceSettings,
-) -> NetworkSize | None:
-    """Train on one worker. The first one saves the network, and returns its size."""
-    import torch
 
-    from univ_ray.models.devices import on_device
-    from univ_ray.models.network import Network
-    from univ_ray.training.image_trainer import ImageTrainer
-    from univ_ray.training.losses import LOSSES, CosineHead, Distillation, Task
-    from univ_ray.training.trainable import prepare_network
-
-    torch.manual_seed(recipe.seed)
-    network = Network.load(start) if start else Network(recipe.spec)
-    trainable = prepare_network(network, recipe, split_point)
-
-    settings = recipe.settings
-    task: Task
-    if teachers:
-        loaded = [on_device(Network.load(folder), worker.device) for folder in teachers]
-        task = Distillation(encoder.classes, settings.label_smoothing, loaded, encoder.multi_label)
-    else:
-        task = LOSSES[recipe.loss](
-            encoder.classes, settings.label_smoothing, recipe.variation, encoder.multi_label
-        )
-    head = None
-    if initial_features:
-        head = CosineHead(task, *map(torch.from_numpy, mean_features(initial_features, encoder)))
-
-    trainer = ImageTrainer(
-        network,
-        task,
-        settings,
-        loader.steps_per_epoch * settings.epochs,
-        worker.device,
-        trainable=trainable,
-        head=head,
-        activations_at=None if reads_pixels else split_point,
-        compiled=resources.compile and reads_pixels,
-    )
-
-    def validate() -> dict[str, float]:
-        if not reads_pixels:
-            return {}
-        # It follows the training batch, so that one setting cures a lack of memory.
-        size = min(_VALIDATION_BATCH, 4 * loader.batch_size // worker.size)
-        return {"val_top1": trainer.top1(loader.every_row("val", size, worker.rank, worker.size))}
-
-    trainer.fit(loader, worker, validate, resources.checkpoint_minutes)
-    if worker.rank:
-        return None
-    network.save(worker.folder)
-    return network.size()
+def count_probe_rows(classes: int) -> int:
+    """Count the images of one set from which a fine-tuning's head starts."""
+    return max(_PROBE_ROWS, _PROBE_ROWS_A_CLASS * classes)

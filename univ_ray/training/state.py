@@ -1,6 +1,6 @@
 """The state of a training, and its checkpoints, from which a resumed run continues exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import safetensors.torch
 import torch
@@ -17,6 +17,8 @@ class TrainingState:
     scaler: torch.amp.GradScaler
     device: torch.device
     step = 0
+    steps: int  # at which the schedule ends
+    average: Mapping[str, torch.Tensor] = {}  # a moving average of the weights, if one is kept
 
     def changing_weights(self) -> dict[str, torch.Tensor]:
         return self.model.state_dict()
@@ -33,6 +35,7 @@ class TrainingState:
 
     def checkpoint(self, random_states: Sequence[torch.Tensor] = ()) -> bytes:
         tensors = {f"model/{name}": value for name, value in self.changing_weights().items()}
+        tensors |= {f"average/{name}": value for name, value in self.average.items()}
         tensors |= {f"random/{rank}": state for rank, state in enumerate(random_states)}
         tensors |= {
             f"scaler/{name}": torch.tensor(value, dtype=torch.float64)
@@ -42,11 +45,14 @@ class TrainingState:
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"{number}/{index}/{name}": value for name, value in state.items()}
-        return to_safetensors(tensors | {"step": torch.tensor(self.step)})
+        return to_safetensors(
+            tensors | {"step": torch.tensor(self.step), "steps": torch.tensor(self.steps)}
+        )
 
     def restore(self, checkpoint: bytes) -> None:
         tensors = safetensors.torch.load(checkpoint)
         self.step = int(tensors.pop("step"))
+        self.steps = int(tensors.pop("steps", self.steps))
         weights: dict[str, torch.Tensor] = {}
         self._random: dict[str, torch.Tensor] = {}
         states = [optimizer.state_dict() for optimizer in self.optimizers]
@@ -56,6 +62,8 @@ class TrainingState:
                 self.scaler.load_state_dict(self.scaler.state_dict() | {name: value.item()})
             elif owner == "model":
                 weights[name] = value
+            elif owner == "average":
+                self.average[name].copy_(value)
             elif owner == "random":
                 self._random[name] = value
             else:

@@ -1,9 +1,12 @@
 """Which of a network's layers learn, and how fast."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import nn
 
+from univ_ray.models.adapters import merge_layers
+from univ_ray.models.layers import inner_layers
 from univ_ray.models.network import Network
 from univ_ray.models.spec import SplitPoint
 from univ_ray.models.split_point import parameters_above
@@ -15,6 +18,7 @@ class Trainable(NamedTuple):
 
     lr_multipliers: list[tuple[nn.Module, float]]
     in_eval_mode: list[nn.Module]  # They keep their batch statistics, and use no dropout.
+    before_saving: Callable[[], None] = lambda: None
 
 
 def prepare_network(
@@ -29,6 +33,10 @@ def prepare_network(
     if recipe.trainable == "top":
         assert split_point
         return train_top_blocks(network, split_point)
+    if recipe.lora_rank:
+        return train_lora(network, recipe.lora_rank)
+    if recipe.layer_decay:
+        return train_with_layer_decay(network, recipe.layer_decay)
     return train_all_layers(network, recipe.lr_multiplier)
 
 
@@ -56,3 +64,33 @@ def train_top_blocks(network: Network, split_point: SplitPoint) -> Trainable:
     for parameter in trained:
         parameter.requires_grad_()
     return Trainable([(network, 1.0)], in_eval_mode=[network])
+
+
+def train_lora(network: Network, rank: int) -> Trainable:
+    """Train a low-rank update of each dense layer (LoRA: Hu et al., 2022), merged when saved."""
+    import peft
+
+    layers = [
+        name
+        for name, layer in network.backbone.named_modules()
+        if type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
+    ]
+    network.requires_grad_(False)
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=layers)
+    peft.inject_adapter_in_model(config, network.backbone)
+    return Trainable([(network, 1.0)], [network], lambda: merge_layers(network.backbone))
+
+
+def train_with_layer_decay(network: Network, decay: float) -> Trainable:
+    """Train every layer, and each block at `decay` times the rate of the block above it."""
+    block_names = inner_layers(network.backbone, network.spec.view.size)
+    starts = {network.backbone.get_submodule(name) for name in block_names}
+    blocks = [nn.ParameterList()]
+    for module in network.requires_grad_().modules():
+        if module in starts:
+            blocks.append(nn.ParameterList())
+        blocks[-1].extend(module.parameters(recurse=False))
+    rates: list[tuple[nn.Module, float]] = [
+        (block, decay**depth) for depth, block in enumerate(reversed(blocks))
+    ]
+    return Trainable(rates, in_eval_mode=[network])

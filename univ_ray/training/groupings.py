@@ -8,9 +8,9 @@ import numpy as np
 from univ_ray.data.hierarchy import Hierarchy, read_groups, read_hierarchy, read_nodes
 from univ_ray.data.named import locate
 from univ_ray.errors import InputError
-from univ_ray.muldip.settings import HierarchySettings
 from univ_ray.training.clustering import check_cluster_count, default_group_count
 from univ_ray.training.problems import Problem
+from univ_ray.training.settings import HierarchySettings
 
 
 def from_files(files: HierarchySettings, classes: Sequence[str]) -> dict[str, Problem]:
