@@ -22,7 +22,7 @@ from univ_ray.data.taxonomy import TaxonomySettings, find_class_nodes, read_taxo
 from univ_ray.evaluation.metrics import retrieval_precisions
 from univ_ray.linear import LinearProbe
 from univ_ray.models.signatures import Signature
-from univ_ray.models.text_tower import DEFAULT_MODEL
+from univ_ray.models.text_tower import DEFAULT_MODEL, TextTower
 from univ_ray.semantic.concepts import levels_of
 from univ_ray.semantic.job import METHODS, POWER_FOR_NAMES, describe_signature
 from univ_ray.semantic.names import Vocabulary
@@ -86,7 +86,7 @@ def read_wordnet() -> Hierarchy:
 if __name__ == "__main__":
     vocabulary, wordnet = Vocabulary.read(None), read_wordnet()
     concepts = vocabulary.list_concepts(wordnet)
-    vectors = vocabulary.build_bank(DEFAULT_MODEL)
+    vectors = TextTower(DEFAULT_MODEL).embed_classes(vocabulary.classes, vocabulary.prompts)
     tables = [measure(given, concepts, vectors, wordnet) for given in sys.argv[1:]]
     for name in tables[0]:
         cells = ("{:.1f} / {:.1f} / {:,.0f}".format(*table[name]) for table in tables)

@@ -24,6 +24,12 @@ def some(names: Iterable[object], limit: int = 5) -> str:
     return ", ".join(quoted[:limit]) + more
 
 
+def count_of(number: int, noun: str) -> str:
+    """Write a number and its noun: `1 class`, `2,000 classes`."""
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Suggest the closest known name for a mistyped one, or else list the choices."""
     choices = list(known)

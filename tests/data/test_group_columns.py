@@ -118,7 +118,14 @@ def test_the_safe_column_is_chosen(columns, tmp_path):
     assert partition(read_samples(str(as_csv(tmp_path, columns)))) == sets_of(PATIENTS)
 
 
+@pytest.mark.parametrize(("header", "prefix"), [("lesion_id", ""), ("source", "patient_")])
+def test_a_few_subjects_are_groups(header, prefix, tmp_path):
+    few = [f"{prefix}{patient % 6}" for patient in PATIENTS]
+    assert partition(read_samples(str(as_csv(tmp_path, {header: few})))) == sets_of(few)
+
+
 NO_GROUPS = {
+    "a few scanners": {"scanner_id": [n % 3 for n in ROWS]},
     "attributes": {"age": PATIENTS, "Image Width": LESIONS, "sex": ["m", "f"] * 60},
     "measurements": {"dose": [p + 0.5 for p in PATIENTS]},
     "finer classes": {"species": PATIENTS},

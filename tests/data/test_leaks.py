@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.helpers import encoded, feature_file, write
 from univ_ray.cli import main
@@ -80,7 +80,7 @@ def test_copies_in_given_splits_are_counted_and_clashing_labels_named(tmp_path, 
     write(tmp_path / "train/a/wrong.png", scene(1))
     warnings = " ".join(target(tmp_path).warnings)
     assert "4 of its 14 test images are copies" in warnings
-    assert "1 pictures appear under different labels" in warnings
+    assert "It has 1 picture under different labels" in warnings
     assert main(["inspect", str(tmp_path), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert [len(found[kind]) for kind in ("copies", "duplicates", "conflicts")] == [5, 4, 1]
@@ -143,7 +143,7 @@ def test_a_fold_keeps_groups_whole_and_every_class_a_row():
 def test_classes_too_small_to_test_are_named(tmp_path):
     write(scenes(tmp_path, range(200)) / "rare/0.png", scene(999))
     (warning,) = target(tmp_path).warnings
-    assert warning.startswith("1 of its 3 classes have no test image")
+    assert warning.startswith("It has no test image of 1 of its 3 classes")
     assert "'rare'" in warning
 
 
@@ -197,12 +197,20 @@ def test_real_pictures_are_rarely_taken_for_copies(real_data):
     assert len(set(copy_sets(samples))) > 0.99 * len(samples)
 
 
-@pytest.mark.parametrize("how", COPIES)
+ALTERED = {
+    "mirrored": lambda image: encoded(ImageOps.mirror(image), "JPEG"),
+    "on its side": lambda image: encoded(image.rotate(90)),
+    "darker": lambda image: encoded(image.point(lambda value: 0.7 * value)),
+}
+
+
+@pytest.mark.parametrize("how", COPIES | ALTERED)
 def test_compact_hashes_know_an_image_again(how, tmp_path):
     hashes = compact_hashes(target(scenes(tmp_path / "trained", range(40))).table)
     assert hashes.nbytes == 28 * 40
     for number in range(30, 70):
-        write(tmp_path / "new" / "ab"[number % 2] / f"{number}.jpg", COPIES[how](scene(number)))
+        copy = (COPIES | ALTERED)[how](scene(number))
+        write(tmp_path / "new" / "ab"[number % 2] / f"{number}.jpg", copy)
     table = target(tmp_path / "new").table
     known = table["id"].filter(matches(table, hashes)).to_pylist()
     assert sorted(int(name[2:-4]) for name in known) == list(range(30, 40))
@@ -222,6 +230,17 @@ def test_a_source_leaves_out_other_images_of_a_targets_held_out_patients(tmp_pat
     pairs = zip(table["group_name"], table["split"], strict=True)
     kept = Catalogue().examples(source, 0, [scored]).table["group_name"].to_pylist()
     assert set(kept) == {name for name, split in pairs if split == "train"}
+
+
+def test_a_saved_model_is_not_scored_on_other_images_of_its_patients(tmp_path):
+    trained = target(patients(tmp_path / "trained", [n for n in range(100) if n % 10 < 2])).table
+    write(
+        tmp_path / "model" / leaks.TRAINING_IMAGES_FILE, leaks.training_images_file([trained], [])
+    )
+    new = target(patients(tmp_path / "new", [n for n in range(50, 200) if n % 10 > 7]))
+    table = leaks.exclude_training_images(new, [str(tmp_path / "model")]).table
+    marked = table["group_name"].filter(leaks.trained_on(table)).to_pylist()
+    assert set(marked) == {"p5", "p6", "p7", "p8", "p9"}
 
 
 def test_one_image_that_was_trained_on_takes_its_whole_group_out_of_the_scores(tmp_path):

@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 import pyarrow as pa
 import pytest
+from PIL import Image
 
 from tests.data.test_leaks import scene, sides, splits, target
 from tests.helpers import write
@@ -13,6 +14,10 @@ from univ_ray.data.path_groups import infer_groups
 from univ_ray.errors import InputError
 
 PATIENT, FRAME = np.divmod(np.arange(24 * 12), 12)
+
+
+def listed(ids):
+    return pa.table({"id": ids, "sketch": pa.nulls(len(ids), pa.binary())})
 
 
 def names_for(template, labels=PATIENT % 2):
@@ -30,7 +35,7 @@ def names_for(template, labels=PATIENT % 2):
         )
         for row, (patient, frame, label) in enumerate(zip(PATIENT, FRAME, labels, strict=True))
     ]
-    inferred = infer_groups(pa.chunked_array([ids]), labels, np.full(len(ids), "unsplit"))
+    inferred = infer_groups(listed(ids), labels, np.full(len(ids), "unsplit"))
     return inferred and inferred.names
 
 
@@ -81,10 +86,67 @@ def test_counters_hashes_and_shards_are_no_groups(template):
     assert names_for(template) is None
 
 
+def count_few_groups(template, patients=6):
+    """Count the groups, if they are the patients. Each has 12 frames, and one of two classes."""
+    patient, frame = PATIENT[: 12 * patients], FRAME[: 12 * patients]
+    ids = [
+        template.format(p=p, f=f, n=12 * p + f, k=p // 2, c="ab"[p % 2], s=f // 3, w="uvwxyz"[p])
+        for p, f in zip(patient, frame, strict=True)
+    ]
+    if not (inferred := infer_groups(listed(ids), patient % 2, np.full(len(ids), "unsplit"))):
+        return 0
+    assert len(set(zip(inferred.names, patient, strict=True))) == patients
+    return len(set(inferred.names))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{c}/patient{p}/{f}.jpg",
+        "{c}/{p}/{f}.jpg",
+        "{c}/P{p}/study{s}/{f}.jpg",
+        "{c}/subject_{w}_{f}.jpg",
+        "{c}/P{p:02}_slice{s}_tile{f}.png",
+        "{c}/S{p}-{f}.png",
+        "{c}/cow{p} ({f}).png",
+        "{c}/frame{f}_P{p}.png",
+    ],
+)
+def test_a_few_patients_are_found(template):
+    assert count_few_groups(template) == 6
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{c}/batch{k}/{n}.jpg",
+        "{c}/batch{p}_{f}.jpg",
+        "{c}/{c}_type{k}_{f}.jpg",
+        "{c}/2021-03-0{p}/{f}.jpg",
+        "{c}/IMG_2021030{p}_{n}.jpg",
+        "{c}/n0209960{p}_{f}.jpg",
+        "{c}/{p}00px-{n}.jpg",
+        "{c}/{w}{w}{w}_{f}.jpg",
+    ],
+)
+def test_a_few_batches_or_kinds_are_no_groups(template):
+    assert count_few_groups(template) == 0
+
+
+def test_a_few_words_are_groups_only_if_their_pictures_look_alike(tmp_path):
+    for number, name in enumerate(["ann", "bob", "cyd", "dee", "eve", "fay"]):
+        for frame in range(6):
+            other, file = scene(10 + 6 * number + frame), f"{'ab'[number % 2]}/{name}_{frame}.png"
+            write(tmp_path / "kinds" / file, other)
+            write(tmp_path / "people" / file, Image.blend(scene(number), other, 0.4))
+    assert sides(target(tmp_path / "people"), lambda name: name[2:5]) == 1
+    assert sides(target(tmp_path / "kinds"), lambda name: name[2:5]) > 1
+
+
 def test_the_classes_own_numbers_are_no_groups_beside_held_out_images_without_them():
     labels, is_val = np.arange(600) % 20, np.arange(600) >= 400
     ids = [f"val/val_{n}.JPEG" if is_val[n] else f"train/n{n % 20}_{n}.JPEG" for n in range(600)]
-    assert not infer_groups(pa.chunked_array([ids]), labels, np.where(is_val, "val", "train"))
+    assert not infer_groups(listed(ids), labels, np.where(is_val, "val", "train"))
 
 
 def test_names_could_be_groups_if_they_recur_are_many_and_are_not_the_classes():
@@ -125,12 +187,19 @@ def test_patients_stay_on_one_side_and_in_place_unless_that_is_turned_off(
     assert before.items() < splits(more).items()
 
 
+def test_three_patients_a_class_stay_whole_and_two_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"'P00'.*too few.*:group=none"):
+        target(patients_in(tmp_path, "P{p:02}/{f}.png", range(4)))
+    assert sides(target(f"{tmp_path}:group=none"), patient_of) > 1
+    assert sides(target(patients_in(tmp_path, "P{p:02}/{f}.png", range(6))), patient_of) == 1
+
+
 def test_a_patient_in_both_given_splits_is_left_out_of_the_scores(tmp_path):
     def split(patient, frame):
         return "test" if patient > 17 or (patient, frame) == (0, 0) else "train"
 
     samples = target(patients_in(tmp_path, "P{p:02}/{f}.png", split=split))
-    assert "1 of its 25 test images share a group with training images" in samples.warnings[0]
+    assert "1 of its 25 test images shares a group with training images" in samples.warnings[0]
 
 
 def test_given_splits_that_every_group_crosses_are_refused_with_both_remedies(tmp_path):

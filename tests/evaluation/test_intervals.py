@@ -73,3 +73,11 @@ def test_a_perfect_score_on_few_images_has_a_margin():
     evidence = Evidence(table, np.full((1, 1, 1), 100.0), np.full((200, 1, 1), 100.0), 20)
     low = binomtest(20, 20).proportion_ci(method="wilson").low
     assert evidence.score_margins.item() == pytest.approx(100 * (1 - low))
+
+
+def test_two_test_patients_that_happen_to_agree_give_a_wide_interval():
+    table = ScoreTable(["a"], ["t"], np.full((1, 1), 90.0), "a")
+    resamples = np.tile([89.0, 90, 90, 91], 50).reshape(-1, 1, 1)
+    two, many = (Evidence(table, np.full((1, 1, 1), 90.0), resamples, count) for count in (2, 50))
+    assert two.score_margins.item() > 50
+    assert many.score_margins.item() < 2

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import tifffile
 
 import univ_ray
 from tests.helpers import COLOURS, class_folders, picture, read_csv, scores, small_model, write
 from univ_ray.data.class_names import list_wordnet_nouns
+from univ_ray.evaluation.image_classifier import LABELS_FILE, write_labels
 from univ_ray.semantic.names import Vocabulary
 
 pytestmark = [
@@ -84,6 +86,12 @@ def test_a_fitted_model_takes_a_class_by_name_or_by_images(clip, run, tmp_path):
     again = ["--model", out, "--images", "red", examples, "--out", tmp_path / "twice"]
     assert "twice" in run("add-classes", *again, status=2).err
 
+    # As if a Python caller had given numbers.
+    write_labels(shown.folder / LABELS_FILE, "photos", {c: n for n, c in enumerate(shown.classes)})
+    pink = class_folders(tmp_path / "pink", ["pink"], 4)
+    run("add-classes", "--model", shown.folder, "--images", "9", pink, "--out", tmp_path / "nine")
+    assert univ_ray.load_classifier(tmp_path / "nine").classes == [0, 1, 2, 3, 4, 9]
+
 
 def test_a_name_reaches_the_text_tower_among_several_networks(model, run, tmp_path):
     photos, out = class_folders(tmp_path / "photos", OLD, 15), tmp_path / "out"
@@ -134,6 +142,11 @@ def test_a_bare_folder_is_described_and_searched(model, run, tmp_path):
     lines = run("describe", "--model", model, *concepts, "--top-k", 1, photos).out.splitlines()
     assert [line.split()[1] for line in lines[1::2]] == [n.split("/")[0] for n in lines[::2]]
     assert len(lines) == 24
+    blue = np.moveaxis(np.array(picture(0, "blue")), 2, 0)
+    tifffile.imwrite(stack := tmp_path / "stack.tif", [*blue, *blue], photometric="minisblack")
+    for bands, colour in (("[1,2,3]", "blue"), ("[6,5,4]", "red")):
+        words = ["--model", model, *concepts, "--top-k", 1, stack, f"bands={bands}"]
+        assert run("describe", *words).out.split()[2] == colour
 
     def search(*words):
         rows = read_csv(run("search", "--top-k", 3, *words).out)

@@ -4,8 +4,11 @@ import hashlib
 import os
 import shutil
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tifffile
+from PIL import Image
 
 from tests.helpers import class_folders, picture, read_csv, write
 from univ_ray.cli import main
@@ -63,3 +66,19 @@ def test_a_descriptor_is_tied_to_the_images_that_it_learns_from(tmp_path):
     assert weights_digest(model, str(data)) == before
     write(data / "red/0.png", picture("another"))
     assert weights_digest(model, str(data)) != before
+
+
+def test_a_query_and_its_sheet_are_read_with_the_bands_of_the_index(checkpoint, capsys):
+    (stacks := checkpoint.parent / "stacks").mkdir()
+    for number in range(4):
+        bands = np.random.default_rng(number).integers(0, 1000 * number + 500, (5, 16, 16))
+        tifffile.imwrite(
+            stacks / f"{number}.tif", bands.astype(np.uint16), photometric="minisblack"
+        )
+    index = ["search", "--index", "stacks.parquet"]
+    assert main([*index, "--model", "vit", "--collection", "stacks", "bands=[5,2,1]"]) == 0
+    capsys.readouterr()
+    assert main([*index, "--image", "stacks/0.tif", "--sheet", "hits.png"]) == 0
+    best = read_csv(capsys.readouterr().out)[0]
+    assert (best["id"], float(best["score"])) == ("0.tif", pytest.approx(1, abs=1e-3))
+    assert np.asarray(Image.open("hits.png"))[10:100, 10:100].mean() < 40

@@ -200,6 +200,7 @@ _EVERYDAY = {
             Flag("--concepts", "NAMES", f"{_NAMES} (default: 10,450 WordNet nouns)"),
             top_k("concepts for each level", 5),
             Flag("paths", "IMAGE", "files or folders", nargs="+"),
+            settings("bands, pixel_min, pixel_max"),
         ],
     ),
 }

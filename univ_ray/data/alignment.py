@@ -1,5 +1,6 @@
 """Confirming that two images are one picture: align them, match their tones, compare the pixels."""
 
+import functools
 from enum import IntEnum
 
 import cv2
@@ -11,8 +12,9 @@ from univ_ray.data.pixel_scale import PixelScale
 
 _SIDE = 128  # Images are compared at the area of this square at most.
 _ALIGNED_SIDE = 48
-_ALIGNMENT_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 1e-4)
-_MIN_ALIGNED_CORRELATION = 0.75
+# Steps of each pass of alignment, and the correlation that it must reach. After three steps, 1,700
+# pairs of copies from five data sets all had 0.85, and most other pairs had under 0.8.
+_PASSES = ((3, 0.8), (12, 0.75))
 _ALIGNED_BLUR = 3.0
 _MAX_STRETCH = 1.25  # of one side against the other
 _UNMOVED = 0.03  # of a side
@@ -55,11 +57,12 @@ def compare(first: np.ndarray, second: np.ndarray, pose: np.ndarray | None) -> V
         frame_to_frame = _from_unit_square(first) @ np.linalg.inv(_from_unit_square(second))
         difference = _local_difference(*_overlay(first, second, frame_to_frame))
         return Verdict.IN_PLACE if difference <= _MAX_DIFFERENCE_IN_PLACE else Verdict.DIFFERENT
-    guess = _from_centre(first) @ np.vstack([pose, [0, 0, 1]]) @ np.linalg.inv(_from_centre(second))
-    rough = _align(first, second, guess)
+    warp = _from_centre(first) @ np.vstack([pose, [0, 0, 1]]) @ np.linalg.inv(_from_centre(second))
     # The second pass compares the right pixels, where the first had only a guess at the overlap.
-    if rough is None or (warp := _align(first, second, rough)) is None:
-        return Verdict.DIFFERENT
+    for steps, min_correlation in _PASSES:
+        warp, correlation = _align(first, second, warp, steps)
+        if not correlation >= min_correlation:
+            return Verdict.DIFFERENT
     overlay = _overlay(first, second, warp)
     if not _share_detail(*overlay):
         return Verdict.DIFFERENT
@@ -110,16 +113,23 @@ def _detail(image: np.ndarray, mask: np.ndarray, sigma: float) -> np.ndarray:
 
 def _overlap(first: np.ndarray, second: np.ndarray, warp: np.ndarray, whole: bool) -> np.ndarray:
     """Mask the second's pixels that both show. Unless `whole`, leave out both images' corners."""
-
-    def usable(image: np.ndarray) -> np.ndarray:
-        x, y = (np.linspace(-1, 1, side, dtype=np.float32) ** 2 for side in image.shape[::-1])
-        return (x + y[:, None] <= (3 if whole else 0.8)).astype(np.float32)
-
-    return _warp(usable(first), warp, second.shape, cv2.BORDER_CONSTANT) * usable(second) > 0.9
+    warped = _warp(_usable(first.shape, whole), warp, second.shape, cv2.BORDER_CONSTANT)
+    return warped * _usable(second.shape, whole) > 0.9
 
 
-def _align(first: np.ndarray, second: np.ndarray, guess: np.ndarray) -> np.ndarray | None:
-    """Refine the affine map from the second's pixels to the first's, or return None."""
+@functools.lru_cache(256)
+def _usable(shape: tuple[int, ...], whole: bool) -> np.ndarray:
+    y, x = (np.linspace(-1, 1, side, dtype=np.float32) ** 2 for side in shape)
+    return (x + y[:, None] <= (3 if whole else 0.8)).astype(np.float32)
+
+
+def _align(
+    first: np.ndarray, second: np.ndarray, guess: np.ndarray, steps: int
+) -> tuple[np.ndarray, float]:
+    """Refine the affine map from the second's pixels to the first's, and give its correlation.
+
+    That is zero if the map diverged or is stretched.
+    """
 
     def shrink(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scale = min(1, _ALIGNED_SIDE / min(image.shape))
@@ -128,21 +138,23 @@ def _align(first: np.ndarray, second: np.ndarray, guess: np.ndarray) -> np.ndarr
         return small, np.array([[1 / scale, 0, offset], [0, 1 / scale, offset], [0, 0, 1]])
 
     (first, to_first), (second, to_second) = shrink(first), shrink(second)
-    guess = np.linalg.inv(to_first) @ guess @ to_second
-    mask = _overlap(first, second, guess, whole=False)
-    first = _warp(first, guess, second.shape, cv2.BORDER_REPLICATE)
+    small_guess = np.linalg.inv(to_first) @ guess @ to_second
+    mask = _overlap(first, second, small_guess, whole=False)
+    first = _warp(first, small_guess, second.shape, cv2.BORDER_REPLICATE)
     template, moving = (_detail(image, mask, _ALIGNED_BLUR) for image in (first, second))
     start = np.eye(2, 3, dtype=np.float32)
+    stop = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, steps, 1e-4
     try:
         correlation, step = cv2.findTransformECC(
-            template, moving, start, cv2.MOTION_AFFINE, _ALIGNMENT_STOP, mask.astype(np.uint8), 3
+            template, moving, start, cv2.MOTION_AFFINE, stop, mask.astype(np.uint8), 3
         )
-    except cv2.error:  # It diverged.
-        return None
+    except cv2.error:
+        return guess, 0.0
     longest, shortest = np.linalg.svd(step[:, :2], compute_uv=False)
-    if not (correlation >= _MIN_ALIGNED_CORRELATION and longest < _MAX_STRETCH * shortest):
-        return None
-    return to_first @ guess @ np.linalg.inv(to_second @ np.vstack([step, [0, 0, 1]]))
+    if not longest < _MAX_STRETCH * shortest:
+        return guess, 0.0
+    refined = to_first @ small_guess @ np.linalg.inv(to_second @ np.vstack([step, [0, 0, 1]]))
+    return refined, correlation
 
 
 def _overlay(

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from univ_ray.data.samples import Samples, single_labels
-from univ_ray.errors import some
+from univ_ray.errors import count_of, some
 
 _FEW_TESTED = 30
 
@@ -23,8 +23,8 @@ def audit(samples: Samples, is_target: bool = True) -> Samples:
         " = ".join(row["id"] for row in same[:3]) for same in with_conflicting_labels(sets)
     ]:
         warnings.append(
-            f"{len(clashes):,} pictures appear under different labels: {some(clashes, 3)}. "
-            "`univ-ray inspect` lists them all."
+            f"It has {count_of(len(clashes), 'picture')} under different labels: "
+            f"{some(clashes, 3)}. `univ-ray inspect` lists them all."
         )
     return replace(samples, notes=(*samples.notes, *notes), warnings=(*samples.warnings, *warnings))
 
@@ -50,16 +50,18 @@ def _leak_warnings(table: pa.Table) -> list[str]:
         np.isin(values[test], values[~test])
         for values in (table["picture"].to_numpy(), table["group"].to_numpy())
     )
-    counts = {
-        "are copies or near copies of": copied.sum(),
-        "share a group with": (related & ~copied).sum(),
-    }
-    return [
-        f"{count:,} of its {test.sum():,} test images {how} training images, and are left out of "
-        "the scores."
-        for how, count in counts.items()
-        if count
-    ]
+    warnings = []
+    for count, one_is, several_are in (
+        (copied.sum(), "is a copy or near copy of", "are copies or near copies of"),
+        ((related & ~copied).sum(), "shares a group with", "share a group with"),
+    ):
+        if count:
+            warnings.append(
+                f"{count:,} of its {count_of(test.sum(), 'test image')} "
+                f"{one_is if count == 1 else several_are} training images. The scores leave out "
+                "all such images."
+            )
+    return warnings
 
 
 def _size_warnings(samples: Samples) -> list[str]:
@@ -71,10 +73,13 @@ def _size_warnings(samples: Samples) -> list[str]:
     warnings = []
     if untested := [name for index, name in enumerate(samples.classes) if index not in tested]:
         warnings.append(
-            f"{len(untested):,} of its {len(samples.classes):,} classes have no test image, so "
-            f"its scores say nothing of them: {some(untested)}. Add images."
+            f"It has no test image of {len(untested):,} of its {len(samples.classes):,} classes, "
+            f"so its scores say nothing of {some(untested)}. Add images."
         )
     if (count := len(np.unique(test["group"]))) < _FEW_TESTED:
-        unit = "test images" if count == len(test) else "groups of test images"
-        warnings.append(f"Its scores rest on only {count} {unit}.")
+        images, in_groups = (
+            count_of(count, "test image"),
+            f"{count_of(count, 'group')} of test images",
+        )
+        warnings.append(f"Its scores rest on only {images if count == len(test) else in_groups}.")
     return warnings

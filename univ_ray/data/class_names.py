@@ -60,6 +60,7 @@ def list_wordnet_nouns() -> list[str]:
     They are ImageNet-21k-P's classes (Ridnik et al., 2021) in its winter release, from which
     ImageNet's authors had removed the offensive names for people.
     """
+    # timm's `ImageNetInfo` offers only the earlier releases, which still have those names.
     listed = pkgutil.get_data("timm.data", "_info/imagenet21k_miil_w21_synsets.txt")
     return (listed or b"").decode().split()
 

@@ -12,6 +12,7 @@ from univ_ray.data.scanner import Scanner
 from univ_ray.data.sketches import (
     BATCH,
     HASH_BYTES,
+    ORIENTATIONS,
     Pairs,
     Sketches,
     close_pairs,
@@ -28,6 +29,7 @@ _COMPACT = np.dtype(
     ]
 )
 _MATCHING_BITS = 12
+_MAX_GAIN = 1.7  # in brightness, between two images that match
 # Limits on a set of near copies, beyond which it is taken for the frames of a fixed camera.
 _ALWAYS_COPIES = 8
 _MAX_COPIES = 100
@@ -55,7 +57,7 @@ def copies_of(
     """Mask the rows of a scanned data set that are copies of an image in one of the `others`."""
     images = Images([samples, *others])
     is_other = np.arange(len(images.contents)) >= len(samples)
-    copies = find_copies(images, is_other, is_other, scanner or Scanner())
+    copies = find_copies(images, is_other, is_other, scanner or Scanner(), across=True)
     strata = np.append(strata_of(samples) + 1, np.full(is_other.sum(), -1))
     sets = _join(images.contents, copies, strata)
     return np.isin(sets[~is_other], sets[is_other])
@@ -104,25 +106,29 @@ def compact_hashes(table: pa.Table) -> np.ndarray:
 
 
 def matches(table: pa.Table, hashes: np.ndarray) -> np.ndarray:
-    """Mask the rows of a scanned table that are among the `compact_hashes`, resized or not."""
+    """Mask the rows of a scanned table that are among the `compact_hashes`.
+
+    They may have been resized, saved again, brightened, mirrored or given quarter turns.
+    """
     stored = np.unique(np.asarray(hashes, np.uint8).reshape(-1, _COMPACT.itemsize), axis=0)
     known = np.ascontiguousarray(stored).view(_COMPACT).ravel()
-    records = _compact_records(table)
-    matched = np.isin(records["content"], known["content"])
-    first, second = _lookalikes(np.concatenate([records, known]))
-    matched[first[(first < len(records)) & (second >= len(records))]] = True
+    matched = np.isin(table["content"].to_numpy(), known["content"])
+    if "sketch" in table.column_names:
+        records = np.concatenate([_compact_records(table, way) for way in range(ORIENTATIONS)])
+        first, second = _lookalikes(np.concatenate([records, known]))
+        matched[first[(first < len(records)) & (second >= len(records))] % len(table)] = True
     if "picture" in table.column_names:
         pictures = table["picture"].to_numpy()
         return np.isin(pictures, pictures[matched])
     return matched
 
 
-def _compact_records(table: pa.Table) -> np.ndarray:
+def _compact_records(table: pa.Table, orientation: int = 0) -> np.ndarray:
     records = np.zeros(len(table), _COMPACT)
     records["content"] = table["content"].to_numpy()
     if "sketch" in table.column_names:
         sketches, rows = Sketches(table["sketch"]), np.flatnonzero(table["sketch"].is_valid())
-        records["look"][rows] = sketches.hashes(rows)
+        records["look"][rows] = sketches.hashes(rows, orientation)
         for batch in np.split(rows, range(BATCH, len(rows), BATCH)):
             records["colour"][batch] = sketches[batch]["colour"]
         records["has_look"] = records["look"].any(1)  # A flat picture has none.
@@ -133,7 +139,9 @@ def _lookalikes(records: np.ndarray) -> Pairs:
     """Pair the compact records that look the same, the lower row first."""
     rows = np.flatnonzero(records["has_look"])
     first, second = (rows[side] for side in close_pairs(records["look"][rows], _MATCHING_BITS))
-    alike = have_same_colour(records["colour"][first], records["colour"][second])
+    colours, others = (records["colour"][side].astype(np.float32) for side in (first, second))
+    gains = (others.sum(1, keepdims=True) + 1) / (colours.sum(1, keepdims=True) + 1)
+    alike = have_same_colour(np.rint(colours * gains.clip(1 / _MAX_GAIN, _MAX_GAIN)), others)
     return first[alike], second[alike]
 
 

@@ -25,7 +25,7 @@ from univ_ray.errors import InputError
 from univ_ray.runtime.memory import release_unused
 from univ_ray.storage import Location, replacing
 
-_FORMAT = 2  # Raise it when the search changes, so that cached pairs are searched for anew.
+_FORMAT = 3  # Raise it when the search changes, so that cached pairs are searched for anew.
 COPY = np.dtype([("first", np.int64), ("second", np.int64), ("moved", np.bool_)])
 _CACHED_COPY = np.dtype([("first", np.uint64), ("second", np.uint64), ("moved", np.bool_)])
 _MAX_HASH_BITS = 32
@@ -70,12 +70,17 @@ class _Searched(NamedTuple):
 
 
 def find_copies(
-    images: Images, queried: np.ndarray, compared: np.ndarray, scanner: Scanner
+    images: Images,
+    queried: np.ndarray,
+    compared: np.ndarray,
+    scanner: Scanner,
+    across: bool = False,
 ) -> np.ndarray:
     """Return the confirmed pairs of rows, each a `COPY`. Of equal files, only one takes part.
 
     It looks for altered copies of the `queried` rows, and near-identical ones of the `compared`,
-    which include those. After an earlier search, it looks only for what has changed.
+    which include those. After an earlier search, it looks only for what has changed. With
+    `across`, an altered copy counts only if just one of the two is queried.
     """
     release_unused()
     rows = images.distinct
@@ -103,6 +108,9 @@ def find_copies(
 
     near_identical = _propose_near_identical(images, to_query | (is_new & compared))
     altered = _propose_altered(images, to_query, scanner)
+    if across:
+        ends = (np.isin(altered[end], rows[queried]) for end in ("first", "second"))
+        altered = altered[np.not_equal(*ends)]
     proposals = np.concatenate([near_identical, altered])
     copies = np.unique(np.concatenate([copies, *_confirm(images, proposals, scanner)]))
     cached = copies.astype(_CACHED_COPY)

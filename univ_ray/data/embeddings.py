@@ -7,22 +7,27 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import TypeAdapter
 
 from univ_ray.data.layouts.parquet_files import open_parquet
+from univ_ray.data.pixel_scale import PixelScale
 from univ_ray.data.shards import VectorCodec, vector_codec
 from univ_ray.errors import InputError, check_format
 from univ_ray.storage import Location
 
 EMBEDDINGS_FORMAT = 2  # It changed how `weights` is computed.
 _PREFIX = "univ_ray."
+_SCALE: TypeAdapter[PixelScale | None] = TypeAdapter(PixelScale | None)
 
 
 @contextlib.contextmanager
 def writing(
-    file: Path, codec: VectorCodec, about: Mapping[str, str]
+    file: Path, codec: VectorCodec, about: Mapping[str, str], pixel_scale: PixelScale | None = None
 ) -> Iterator[Callable[[list[str], np.ndarray], None]]:
     """Yield a function that appends ids and their features. `about` goes into the metadata."""
     about = {**about, "format": str(EMBEDDINGS_FORMAT), "width": str(codec.width)}
+    if pixel_scale:
+        about["pixel_scale"] = _SCALE.dump_json(pixel_scale).decode()
     kind = codec.encode(np.zeros((1, codec.width), np.float32)).type
     metadata = {_PREFIX + name: value for name, value in about.items()}
     schema = pa.schema({"id": pa.string(), "features": kind}, metadata)
@@ -48,6 +53,11 @@ class Embeddings:
         check_format(self.format, EMBEDDINGS_FORMAT, file)
         is_sparse = pa.types.is_struct(schema.field("features").type)
         self.codec = vector_codec(int(self.about["width"]), is_sparse)
+
+    @property
+    def pixel_scale(self) -> PixelScale | None:
+        """The scale and the bands by which its scientific images were read, if it has any."""
+        return _SCALE.validate_json(self.about.get("pixel_scale", "null"))
 
     def best(self, rate: Callable[[np.ndarray], np.ndarray], count: int) -> list[tuple[str, float]]:
         """Return the ids and scores of the rows that `rate` puts highest. The first wins ties."""

@@ -9,12 +9,13 @@ import pyarrow as pa
 from univ_ray.data.contents import number_for
 from univ_ray.data.copies import components, copy_sets, equal_pairs
 from univ_ray.data.draws import strata_of
-from univ_ray.data.group_names import could_be_groups
+from univ_ray.data.group_names import can_split_classes
 from univ_ray.data.options import NONE
 from univ_ray.data.path_groups import infer_groups
 from univ_ray.data.samples import Samples, single_labels, with_column
 from univ_ray.data.scanner import Scanner
 from univ_ray.data.settings import DataSettings
+from univ_ray.errors import count_of
 
 _MAX_GROUPS_OF_A_PICTURE = 8
 _TURN_OFF = "group_column=none turns that off."
@@ -88,7 +89,7 @@ def _inferred_names(samples: Samples, pictures: np.ndarray) -> tuple[np.ndarray,
     """Return each image's group by its path, and the samples with a note or a warning on them."""
     table, strata, splits = samples.table, strata_of(samples), samples.splits()
     no_names = np.full(len(table), "", object)
-    if not (inferred := infer_groups(table["id"], strata, splits)):
+    if not (inferred := infer_groups(table, strata, splits)):
         return no_names, samples
     names, kind = inferred
     names = np.where(_are_in_many_groups(names, pictures), "", names)
@@ -97,11 +98,15 @@ def _inferred_names(samples: Samples, pictures: np.ndarray) -> tuple[np.ndarray,
     contents = table["content"].to_numpy()
     groups = _group_hashes(names, contents, pictures)
     if not _can_be_split(groups, strata, splits):
-        warning = (
-            f"Its groups seem to be {described}, but they are too few, or joined by copies, to be "
-            "kept whole. If they are patients or the like, its scores are too good."
+        doubt = (
+            f"Its groups seem to be {described}, but its classes lie in too few of them for a "
+            "train, a val and a test split. If they are patients or the like, a score would be too "
+            "good: give each class three or more, or give a train and a test folder. If they are "
+            "not, add :group=none to its path."
         )
-        return no_names, _with_warning(samples, warning)
+        refusal = doubt if len(set(splits)) == 1 else ""
+        warnings = (*samples.warnings, doubt)
+        return no_names, replace(samples, warnings=warnings, refusal_to_score=refusal)
     return names, _with_note(samples, f"{_count_groups(names)}: {described}. {_TURN_OFF}")
 
 
@@ -115,14 +120,14 @@ def _are_in_many_groups(names: np.ndarray, pictures: np.ndarray) -> np.ndarray:
 def _can_be_split(groups: np.ndarray, strata: np.ndarray, splits: np.ndarray) -> bool:
     """Return whether the splits that are missing can be drawn with the groups whole."""
     if len(given := set(splits)) == 1:
-        return could_be_groups(groups.astype(str).tolist(), strata.tolist())
+        return can_split_classes(groups.astype(str).tolist(), strata.tolist())
     train = splits == "train"
     pairs = set(zip(strata[train].tolist(), groups[train].tolist(), strict=True))
     return len(given) == 3 or len(pairs) > len(set(strata[train].tolist()))
 
 
 def _count_groups(names: np.ndarray) -> str:
-    text = f"Its images lie in {len(set(names) - {''}):,} groups"
+    text = f"Its images lie in {count_of(len(set(names) - {''}), 'group')}"
     if alone := int(np.sum(names == "")):
         text += f", and {alone:,} in none"
     return text
@@ -130,7 +135,3 @@ def _count_groups(names: np.ndarray) -> str:
 
 def _with_note(samples: Samples, note: str) -> Samples:
     return replace(samples, notes=(*samples.notes, note))
-
-
-def _with_warning(samples: Samples, warning: str) -> Samples:
-    return replace(samples, warnings=(*samples.warnings, warning))

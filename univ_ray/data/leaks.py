@@ -8,6 +8,7 @@ import pyarrow as pa
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from univ_ray.data.contents import number_for
 from univ_ray.data.copies import compact_hashes, matches
 from univ_ray.data.samples import Samples, with_column
 from univ_ray.errors import InputError, check_format
@@ -17,6 +18,7 @@ from univ_ray.storage import Location
 TRAINING_IMAGES_FILE = "training-images.safetensors"
 CROSS_VALIDATED = "cross_validated"  # a column that marks a target
 _FORMAT = 1
+_LEFT_OUT = "or on their copies or groups, so those are not scored."
 
 
 def trained_on(table: pa.Table) -> np.ndarray:
@@ -52,10 +54,10 @@ def mark_trained_on(samples: Samples, rows: np.ndarray, who: str) -> Samples:
     rows = np.isin(groups, groups[rows])
     warnings = samples.warnings
     if is_cross_validated(table):
-        warning = f"{who} was trained on {rows.sum():,} of its images, so those are not scored."
+        warning = f"{who} was trained on {rows.sum():,} of its images, {_LEFT_OUT}"
         warnings = (*warnings, warning)
     elif tested := int(np.sum(rows & (samples.splits() == "test"))):
-        warning = f"{who} was trained on {tested:,} of its test images, so those are left out."
+        warning = f"{who} was trained on {tested:,} of its test images, {_LEFT_OUT}"
         warnings = (*warnings, warning)
     table = with_column(table, "trained_on", pa.array(rows | trained_on(table)))
     return replace(samples, table=table, warnings=warnings)
@@ -71,33 +73,41 @@ def with_trained_on(table: pa.Table, training_tables: Iterable[pa.Table]) -> pa.
 
 
 def exclude_training_images(samples: Samples, models: Iterable[str]) -> Samples:
-    """Mark the images on which any of these models was trained, if it is a saved one."""
+    """Mark the images and groups on which any of these models was trained, if it is a saved one."""
     for model in models:
         if (hashes := read_training_images(Location.of(model))) is not None:
-            samples = mark_trained_on(samples, matches(samples.table, hashes), model)
+            names = _names_as_contents(samples.table["group_name"].to_pylist())
+            is_named = matches(names, hashes) & (samples.table["group_name"].to_numpy() != "")
+            samples = mark_trained_on(samples, is_named | matches(samples.table, hashes), model)
     return samples
 
 
 def check_scorable(samples: Samples, split: str) -> None:
-    """Refuse a target that has no image left to score."""
+    """Refuse a target that has no image left to score, or too few groups to hold some out."""
+    if samples.refusal_to_score:
+        raise InputError(f"{samples.root}: {samples.refusal_to_score}")
     table = samples.table
     if is_cross_validated(table) and trained_on(table).all():
-        raise InputError(
-            f"{samples.root}: a network of this job was trained on all of its images, or on their "
-            "copies, so no score would be honest. Give images that it has not seen."
-        )
+        raise _all_trained_on(samples, "images")
     is_scored = samples.splits() == split
     if not is_scored.any() or not leaked(table, split)[is_scored].all():
         return
     if trained_on(table)[is_scored].all():
-        raise InputError(
-            f"{samples.root}: a network of this job was trained on all of its {split} images, or "
-            "on their copies, so no score would be honest. Give images that it has not seen."
-        )
+        raise _all_trained_on(samples, f"{split} images")
     raise InputError(
         f"{samples.root}: each of its {split} images is a copy of a training image or in one's "
         "group, so no score would be honest. To draw the splits anew, add :split=none to its path "
         "and choose a new --out. If the groups are wrong, set group_column=none."
+    )
+
+
+def _all_trained_on(samples: Samples, images: str) -> InputError:
+    remedy = "Give images that it has not seen."
+    if samples.table["group_name"].to_numpy().any():
+        remedy += " If other groups only have the same names, rename them or add :group=none."
+    return InputError(
+        f"{samples.root}: a network of this job was trained on all of its {images}, or on their "
+        f"copies or groups, so no score would be honest. {remedy}"
     )
 
 
@@ -110,8 +120,9 @@ def with_hashes_for_sketches(source: Samples) -> Samples:
 
 
 def training_images_file(tables: Sequence[pa.Table], inherited: Sequence[np.ndarray]) -> bytes:
-    """Serialise the hashes of these tables' images, and those that earlier models recorded."""
-    hashes = np.unique(np.concatenate([*map(_hashes_of, tables), *inherited]), axis=0)
+    """Serialise the hashes of these tables' images and groups, and those of earlier models."""
+    parts = [*map(_hashes_of, tables), *map(_group_hashes_of, tables), *inherited]
+    hashes = np.unique(np.concatenate(parts), axis=0)
     return safetensors.numpy.save({"format": np.array([_FORMAT]), "hashes": hashes})
 
 
@@ -135,3 +146,13 @@ def _hashes_of(table: pa.Table) -> np.ndarray:
         return compact_hashes(table)
     column = table["hashes"].combine_chunks()
     return column.flatten().to_numpy().reshape(len(table), column.type.list_size)
+
+
+def _group_hashes_of(table: pa.Table) -> np.ndarray:
+    names = set(table["group_name"].to_pylist()) - {""}
+    return compact_hashes(_names_as_contents(names))
+
+
+def _names_as_contents(names: Iterable[str]) -> pa.Table:
+    """Hash the names of groups, which a model then records as it would files with those bytes."""
+    return pa.table({"content": pa.array([number_for(n.encode()) for n in names], pa.uint64())})

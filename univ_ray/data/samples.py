@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from univ_ray.data.pixel_scale import PixelScale
 from univ_ray.data.tables import normalize_unicode
-from univ_ray.errors import InputError
+from univ_ray.errors import InputError, count_of
 from univ_ray.storage import Location
 
 if TYPE_CHECKING:
@@ -78,6 +78,7 @@ class Samples:
     pixel_scale: PixelScale | None = None  # of its scientific images
     how: str = ""  # completes "It is read"
     infer_groups: bool = True  # from its paths; PATH:group=none turns that off
+    refusal_to_score: str = ""  # why no drawn test split would be honest, and the remedy
     earlier: EarlierStore | None = None  # what an earlier release left in the job's stage store
 
     def __len__(self) -> int:
@@ -92,9 +93,9 @@ class Samples:
         """Say how it was read, and what that gave."""
         counts = Counter(self.table["split"].to_pylist())
         splits = ", ".join(f"{counts[split]:,} {split}" for split in SPLITS if counts[split])
-        text = f"{name} is read {self.how}: {len(self):,} images"
+        text = f"{name} is read {self.how}: {count_of(len(self), 'image')}"
         if self.classes:
-            text += f" in {len(self.classes):,} classes"
+            text += f" in {count_of(len(self.classes), 'class')}"
             if self.task != "single-label":
                 text += " that may come together"
         left_out = f"; {len(self.skipped):,} left out" if self.skipped else ""

@@ -23,6 +23,7 @@ SKETCH = np.dtype(
 )
 ASPECT_STEPS = 16  # in a doubling of width over height
 HASH_BYTES = 16
+ORIENTATIONS = 8  # four quarter turns, each also mirrored
 BATCH = 2**13  # sketches that are worked on at once
 _HASHED_FREQUENCIES = 12  # along each side
 _SORT_ORDERS = 24
@@ -57,12 +58,15 @@ class Sketches:
                 sketches[places] = np.frombuffer(values, SKETCH, len(places))
         return sketches
 
-    def hashes(self, rows: np.ndarray) -> np.ndarray:
-        """Return the rows' perceptual hashes, `HASH_BYTES` each."""
+    def hashes(self, rows: np.ndarray, orientation: int = 0) -> np.ndarray:
+        """Return the rows' perceptual hashes, `HASH_BYTES` each, in one of the `ORIENTATIONS`."""
+        mirrored, quarter_turns = divmod(orientation, 4)
         hashes = np.empty((len(rows), HASH_BYTES), np.uint8)
         for start in range(0, len(rows), BATCH):
-            grey = self[rows[start : start + BATCH]]["grey"].reshape(-1, SIDE**2)
-            hashes[start : start + BATCH] = np.packbits(grey @ _hash_planes() > 1e-6, axis=1)
+            grey = self[rows[start : start + BATCH]]["grey"]
+            grey = np.rot90(grey[..., ::-1] if mirrored else grey, quarter_turns, (1, 2))
+            projections = grey.reshape(-1, SIDE**2) @ _hash_planes()
+            hashes[start : start + BATCH] = np.packbits(projections > 1e-6, axis=1)
         return hashes
 
 

@@ -15,6 +15,7 @@ from univ_ray.data.audit import audit, copies_in, with_conflicting_labels
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.contents import choose_pixel_scale
 from univ_ray.data.images import View
+from univ_ray.data.pixel_scale import PixelScale
 from univ_ray.data.reading import read_images
 from univ_ray.data.samples import SPLITS, UNSPLIT, Samples, Skipped
 from univ_ray.data.splits import as_target
@@ -91,18 +92,17 @@ def contact_sheet(samples: Samples) -> Image.Image:
     return sheet
 
 
-def sheet_of_hits(samples: Samples, hits: Sequence[tuple[str, float]]) -> Image.Image:
+def sheet_of_hits(
+    samples: Samples, hits: Sequence[tuple[str, float]], scale: PixelScale | None
+) -> Image.Image:
     """Draw the images of those ids in order, with rank and score. One that is gone is blank."""
     side = 2 * _TILE
     across = max(1, min(_PER_CLASS, len(hits)))
     width, height = side + 4, side + _CAPTION + 10
     sheet = Image.new("RGB", (across * width, max(1, -(-len(hits) // across)) * height), "white")
     rows = samples.table.filter(pc.field("id").isin(pa.array(dict(hits), pa.string())))
-    kept, tiles, _ = read_images(
-        samples.root,
-        rows,
-        View(side, side).with_scale(choose_pixel_scale(samples, samples.pixel_scale)).read,
-    )
+    view = View(side, side).with_scale(choose_pixel_scale(samples, scale))
+    kept, tiles, _ = read_images(samples.root, rows, view.read)
     by_id = dict(zip(kept["id"].to_pylist(), tiles, strict=True))
     for position, (name, score) in enumerate(hits):
         left, top = position % across * width + 2, position // across * height + 2

@@ -12,7 +12,7 @@ from univ_ray.errors import InputError
 from univ_ray.models.names import identify
 from univ_ray.models.stages import Composed, Import, NetworkStage
 from univ_ray.models.text_space import TextFeatures
-from univ_ray.models.text_tower import find_text_tower
+from univ_ray.models.text_tower import ZeroShotHead, find_text_tower
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.stages import Stage
 from univ_ray.storage import Location, digest
@@ -27,13 +27,20 @@ class ClassVectors(Stage[None]):
     kind = "names"
     on_driver = True  # A worker may have no access to the model's Hub.
 
-    def __init__(self, store: Location, columns: TextFeatures, classes: list[NamedClass]) -> None:
+    def __init__(
+        self,
+        store: Location,
+        columns: TextFeatures,
+        classes: list[NamedClass],
+        prompts: Sequence[str] = PROMPTS,
+    ) -> None:
         self.columns = columns
         self.classes = classes
+        self.prompts = prompts
         inputs = {
             "tower": identify(columns.tower),
             "columns": [columns.start, columns.is_projected],
-            "texts": digest([PROMPTS, list(map(asdict, classes))]),
+            "texts": digest([prompts, list(map(asdict, classes))]),
         }
         super().__init__(store, f"the class names by {columns.tower.partition('@')[0]}", inputs)
 
@@ -64,7 +71,9 @@ class ClassVectors(Stage[None]):
         return _SECONDS_TO_LOAD + _SECONDS_A_CLASS * len(self.classes)
 
     def run(self, plan: Plan) -> None:
-        head = self.columns.build_head(self.classes, on_progress=self._show_progress)
+        self.write(self.columns.build_head(self.classes, self.prompts, self._show_progress))
+
+    def write(self, head: ZeroShotHead) -> None:
         arrays = {"weights": head.weights.astype(np.float32)}
         if head.projection is not None:
             arrays["projection"] = head.projection

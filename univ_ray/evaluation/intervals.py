@@ -9,6 +9,7 @@ from scipy.special import ndtri, stdtrit
 from univ_ray.evaluation.universality import AGGREGATES, ScoreTable
 
 _QUANTILE = 0.975
+_FEW_GROUPS = 10
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,14 @@ class Evidence:
     def score_margins(self) -> np.ndarray:
         """The margin of each score, methods x targets.
 
-        Where every answer is right, all resamples are too; Wilson's interval stands in there.
+        Where every answer is right, all resamples are too, and a few groups may agree by chance.
+        Wilson's interval of a perfect score is the least margin there.
         """
         square = ndtri(_QUANTILE) ** 2
         wilson = np.where(self.groups, 100 * square / (self.groups + square), 0)
         margins = _margin(self.by_seed, self.resampled)
-        return np.where(margins < 1e-9, wilson, margins)
+        is_too_narrow = (margins < 1e-9) | (np.asarray(self.groups) < _FEW_GROUPS)
+        return np.where(is_too_narrow, np.maximum(margins, wilson), margins)
 
     @cached_property
     def aggregate_margins(self) -> dict[str, dict[str, float]]:

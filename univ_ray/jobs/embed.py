@@ -8,6 +8,7 @@ from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate
 from univ_ray.data.reading import check_unreadable
 from univ_ray.data.shards import vector_codec
+from univ_ray.errors import count_of
 from univ_ray.jobs.outputs import Inputs, OutputFile
 from univ_ray.jobs.settings import RunSettings
 from univ_ray.migrate import dated_identity
@@ -48,7 +49,7 @@ def write_features(
         contextlib.nullcontext(local_plan)
         if local_plan
         else session(settings.resources, demand) as plan,
-        writing(partial, codec, origin(model, path)) as write,
+        writing(partial, codec, origin(model, path), representation.pixel_scale) as write,
         Progress() as progress,
     ):
         if not local_plan:
@@ -77,7 +78,8 @@ def write_features(
                 progress.note(f"skipped {name}: {reason}")
             progress.show((written + len(skipped)) / len(samples), [])
         check_unreadable(path, skipped, len(samples), settings.max_unreadable)
-    progress.note(f"{output.file}: {written:,} images, {representation.width:,} features each")
+    images = count_of(written, "image")
+    progress.note(f"{output.file}: {images}, {representation.width:,} features each")
 
 
 def origin(model: str, path: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from univ_ray.errors import InputError
 from univ_ray.jobs.comparison import Method, stage_store
 from univ_ray.jobs.outputs import Inputs, Output, Record, lies_within
-from univ_ray.jobs.saved_models import check_classifiers, model_files
+from univ_ray.jobs.saved_models import check_classifiers, damaged_weights, model_files
 from univ_ray.jobs.settings import JobSettings
 from univ_ray.migrate import adopt_output
 from univ_ray.settings import PathText
@@ -65,7 +65,8 @@ def check_output(job: str, settings: JobSettings, methods: Sequence[Method] = ()
     output = open_output(settings)
     output.check(_FILES_BY_JOB.get(job, JOB_FILES))
     for method in methods:
-        output.check(model_files(output, method.name))
+        damaged = damaged_weights(output, method.name)
+        output.check(name for name in model_files(output, method.name) if name not in damaged)
         check_classifiers(output, method)
 
 

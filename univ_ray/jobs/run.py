@@ -14,7 +14,7 @@ from univ_ray.jobs.comparison import Comparison, Method, stage_store
 from univ_ray.jobs.execution import execute, preview
 from univ_ray.jobs.output_folder import JOB_FILES, check_output, open_output, output_folder
 from univ_ray.jobs.predictions import write_predictions
-from univ_ray.jobs.saved_models import model_files, write_model
+from univ_ray.jobs.saved_models import model_files, set_aside_damaged_weights, write_model
 from univ_ray.jobs.settings import JobSettings
 from univ_ray.jobs.summary import print_one_target, suggest_command, write_summary
 from univ_ray.migrate import convert_store
@@ -151,6 +151,7 @@ def recording(
     with lock_output(out), contextlib.ExitStack() as stack:
         make_writable(stage_store(settings))
         convert_store(stage_store(settings))
+        set_aside_damaged_weights(open_output(settings), methods)
         tracker = Tracker(settings.tracking, out, job, key, parameters(settings), data_sets)
         yield stack.enter_context(tracker)
     _warn_if_temporary(out)  # Of a submitted job's log, people read the end.

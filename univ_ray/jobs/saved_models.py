@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from univ_ray.jobs.outputs import Output
 from univ_ray.models.features import FeatureStage
 from univ_ray.models.saving import MODEL_FILE, has_networks, save_model, saved_probes
 from univ_ray.models.spec import Reading, probe_file
+from univ_ray.runtime.checksums import checksum
 from univ_ray.runtime.stages import Stage
 from univ_ray.storage import Location
+from univ_ray.terminal import say
 
 _SAMPLED_IMAGES = 64  # whose hashes identify a data set
 
@@ -41,6 +44,30 @@ def model_files(output: Output, method_name: str) -> list[str]:
     entries = (output.folder / folder).entries() if (output.folder / folder).is_dir() else []
     names = [info.base_name for info in entries if MODEL_FILE.fullmatch(info.base_name)]
     return [f"{folder}/{name}" for name in dict.fromkeys(["model.json", *names])]
+
+
+def damaged_weights(output: Output, method_name: str) -> list[str]:
+    """List an earlier model's changed files that are still hard links, such as to a stage's.
+
+    Damage to the stage is damage to them too, so it is no edit that must stop the job.
+    """
+    if output.folder.scheme:
+        return []
+    paths = {name: Path((output.folder / name).path) for name in model_files(output, method_name)}
+    return [
+        name
+        for name, path in paths.items()
+        if path.suffix == ".safetensors" and name in output.record.files and path.is_file()
+        if path.stat().st_nlink > 1 and checksum(Location.of(path)) not in output.record.files[name]
+    ]
+
+
+def set_aside_damaged_weights(output: Output, methods: Sequence[Method]) -> None:
+    """Rename the `damaged_weights`, so that the job can save its models and nothing is lost."""
+    for name in (name for method in methods for name in damaged_weights(output, method.name)):
+        output.inputs.check_not_read(file := output.folder / name, output.option)
+        aside = Path(file.path).rename(f"{file.path}.damaged-{checksum(file):08x}")
+        say(f"{file} is damaged, and will be written anew. It is now {aside.name}.", stderr=True)
 
 
 def check_classifiers(output: Output, method: Method, is_finished: bool = False) -> None:

@@ -155,11 +155,9 @@ class LinearProbe(LinearClassifier):
             count = int((~held_out).sum())
             self.lam_, weights = self._search(problem, count, score_of)
             if not self.multi_label_:
-                counted = (
-                    np.arange(held_out.sum())
-                    if held_out_weights is None
-                    else held_out_weights.nonzero()[0]
-                )
+                counted = np.arange(held_out.sum())
+                if held_out_weights is not None:
+                    counted = counted[held_out_weights > 0]
                 sample = counted[:: -(-len(counted) // _SCARCE_ROWS)]
                 scores = (problem.rows[count + sample] @ weights).cpu().numpy()
                 sample_weights = None if held_out_weights is None else held_out_weights[sample]

@@ -34,9 +34,8 @@ class Pairs:
     def captions(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give the numbers of those images' captions, and which of the images each belongs to."""
         per_image = [np.arange(*self.starts[position : position + 2]) for position in positions]
-        return np.concatenate(per_image), np.repeat(
-            np.arange(len(per_image)), list(map(len, per_image))
-        )
+        owners = np.repeat(np.arange(len(per_image)), list(map(len, per_image)))
+        return np.concatenate(per_image), owners
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from univ_ray.data.feature_files import read_feature_files
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.layouts.parquet import holds_images
 from univ_ray.data.named import locate
+from univ_ray.data.pixel_scale import PixelScale
 from univ_ray.data.shards import VectorCodec
 from univ_ray.data.survey import sheet_of_hits
 from univ_ray.data.tables import plain_name, to_csv
@@ -25,7 +26,7 @@ from univ_ray.jobs.local_features import image_features, read_each, ready_featur
 from univ_ray.jobs.outputs import Inputs, OutputFile
 from univ_ray.jobs.settings import RunSettings
 from univ_ray.models.names import members, resolve
-from univ_ray.models.spec import ModelSpec, signature_of, space_file
+from univ_ray.models.spec import ModelSpec, Reading, signature_of, space_file
 from univ_ray.models.text_space import find_text_features
 from univ_ray.models.text_tower import DEFAULT_MODEL, TextTower
 from univ_ray.storage import Location
@@ -58,7 +59,7 @@ def search(
     """Build an index, query one, or find an image's captions, as the flags say."""
     query = Query(**query_flags)
     if captions and model and query.image and not (index or sheet):
-        find_captions(model, captions, query.image, top_k)
+        find_captions(model, captions, query.image, top_k, settings.pixel_scale)
         return
     if captions or sum(map(bool, (collection, index, any(query)))) < 2:
         raise InputError(
@@ -83,7 +84,7 @@ def search(
             _build_word_scorer(model, query)  # It refuses a model that cannot read.
         build_index(model, collection, output, settings)
     if any(query):
-        find_images(index, query, top_k, model, sheet)
+        find_images(index, query, top_k, model, sheet, settings.pixel_scale)
 
 
 def build_index(model: str, collection: str, index: OutputFile, settings: RunSettings) -> None:
@@ -104,9 +105,20 @@ def build_index(model: str, collection: str, index: OutputFile, settings: RunSet
             write(ids, space.of_images(features))
 
 
-def find_images(index: str, query: Query, top_k: int, model: str | None, sheet: str | None) -> None:
-    """Print the best hits as CSV. `model` is needed only if it has moved since indexing."""
+def find_images(
+    index: str,
+    query: Query,
+    top_k: int,
+    model: str | None,
+    sheet: str | None,
+    scale: PixelScale | None,
+) -> None:
+    """Print the best hits as CSV.
+
+    `model` is needed only if it has moved since indexing, and `scale` if the index records none.
+    """
     embeddings = Embeddings(Location.of(index))
+    scale = embeddings.pixel_scale or scale
     model, collection = model or embeddings.about["model"], embeddings.about["images"]
     if weights_digest(model, collection, embeddings.format) != embeddings.about["weights"]:
         raise InputError(
@@ -117,18 +129,21 @@ def find_images(index: str, query: Query, top_k: int, model: str | None, sheet: 
         raise InputError(f"{index}: it was built from features, so it has no images for --sheet.")
     inputs = Inputs([collection], [index, model, query.image])
     output = OutputFile(sheet, inputs, "--sheet") if sheet else None
-    hits = embeddings.best(_build_scorer(model, query), top_k)
+    hits = embeddings.best(_build_scorer(model, query, scale), top_k)
     hits = [(name, score) for name, score in hits if score or not query.concept]
     _print("id", hits)
     if output:
         with output.writing() as partial:
             images = read_samples(collection, labelled=False)
-            sheet_of_hits(images, hits).save(partial, "PNG")
+            sheet_of_hits(images, hits, scale).save(partial, "PNG")
 
 
-def find_captions(model: str, captions: str, image: str, top_k: int) -> None:
+def find_captions(
+    model: str, captions: str, image: str, top_k: int, scale: PixelScale | None
+) -> None:
+    """Print the captions that suit an image best, as CSV."""
     space = _load_space(model)
-    wanted = _embed_image(model, image)
+    wanted = _embed_image(model, image, scale)
     texts = list(dict.fromkeys(row.text for row in read_captions(locate(captions)) if row.text))
     starts = range(0, len(texts), _TEXTS_AT_ONCE)
     parts = (space.of_texts(texts[s : s + _TEXTS_AT_ONCE]) @ wanted for s in starts)
@@ -136,10 +151,12 @@ def find_captions(model: str, captions: str, image: str, top_k: int) -> None:
     _print("caption", [(texts[i], scores[i]) for i in np.argsort(-scores, kind="stable")[:top_k]])
 
 
-def _build_scorer(model: str, query: Query) -> Callable[[np.ndarray], np.ndarray]:
+def _build_scorer(
+    model: str, query: Query, scale: PixelScale | None
+) -> Callable[[np.ndarray], np.ndarray]:
     """Build the function that rates an index's rows."""
     if query.image:
-        wanted = _embed_image(model, query.image)
+        wanted = _embed_image(model, query.image, scale)
     elif query.text and space_file(Location.of(model)).exists():
         wanted = _embed_text(model, query.text)
     else:
@@ -179,11 +196,11 @@ def _concept_columns(model: str, concept: str) -> list[int]:
     return known[plain_name(concept)]
 
 
-def _embed_image(model: str, image: str) -> np.ndarray:
+def _embed_image(model: str, image: str, scale: PixelScale | None) -> np.ndarray:
     samples = read_samples(image, labelled=False)
     if len(samples) > 1:
         raise InputError(f"{image}: it holds {len(samples):,} images. Give one file.")
-    ((_, features),) = read_each(image_features(model), [samples])
+    ((_, features),) = read_each(image_features(model, Reading(pixel_scale=scale)), [samples])
     return features[0]
 
 

@@ -70,7 +70,7 @@ def read_word_vectors(file: Location, wanted: set[str]) -> dict[str, np.ndarray]
         try:
             vectors[key] = np.array(rest[0].split(), np.float32)
         except ValueError:
-            if not line.split()[-1].lstrip("-")[0].isdigit() or not vectors:
+            if not line.split()[-1].lstrip("-")[:1].isdigit() or not vectors:
                 raise InputError(f"{file}, line {number}: expected a word and numbers.") from None
             continue  # GloVe has a few entries of several words.
         if len(vectors[key]) != len(next(iter(vectors.values()))):

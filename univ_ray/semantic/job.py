@@ -93,12 +93,15 @@ def plan(settings: SemanticSettings, catalogue: Catalogue) -> Comparison:
     for name, (preset, given) in presets.items():
         options = given.model_copy(update={"power": given.power or usual_power})
         spec = describe_signature(preset, options, bank, levels, classes) if preset.rule else None
-        seen = {
+        inputs = {
             target: _plan_features(preset, options, bank.base, target, samples, settings)
             for target, samples in targets.items()
         }
         by_seed = [
-            {t: Signatures(name, rows, parts, spec) if spec else rows for t, rows in seen.items()}
+            {
+                target: Signatures(name, rows, parts, spec) if spec else rows
+                for target, rows in inputs.items()
+            }
             for parts in bank.parts
         ]
         scorers = [

@@ -1,7 +1,7 @@
 """A bank of concepts from their names alone, by a CLIP- or SigLIP-style model's text tower."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,13 @@ from univ_ray.data.class_names import (
     read_classes,
 )
 from univ_ray.data.hierarchy import Hierarchy
-from univ_ray.models.names import identify
+from univ_ray.evaluation.class_vectors import ClassVectors
 from univ_ray.models.spec import TEXT_SPACE
 from univ_ray.models.stages import Composed, Import
-from univ_ray.models.text_space import describe_text_head
-from univ_ray.models.text_tower import TextTower
-from univ_ray.runtime.plan import Plan
-from univ_ray.runtime.stages import Stage
+from univ_ray.models.text_space import TextFeatures, describe_text_head
+from univ_ray.models.text_tower import TextTower, ZeroShotHead
 from univ_ray.semantic.stages import Concepts, write_bank
-from univ_ray.storage import Location, digest
+from univ_ray.storage import Location
 
 WORDNET = "wordnet"
 
@@ -54,12 +52,6 @@ class Vocabulary:
             nodes = [matches[0] if len(matches) == 1 else label for label, matches in pairs]
         return Concepts(self.names, nodes, exclusive=len(nodes))
 
-    def build_bank(
-        self, model: str, on_progress: Callable[[float], None] | None = None
-    ) -> np.ndarray:
-        """Embed the concepts, as weights for the model's unit image vectors."""
-        return TextTower(model).embed_classes(self.classes, self.prompts, on_progress)
-
 
 class TextSpaceNetwork(Composed):
     """An image tower that gives unit vectors in the space that it shares with its text tower."""
@@ -72,28 +64,22 @@ class TextSpaceNetwork(Composed):
         return describe_text_head(TextTower(self.name))
 
 
-class NamedBank(Stage[None]):
-    """Embeds the concepts' names on the driver, which has the text tower and its cache."""
+class NamedBank(ClassVectors):
+    """Stores the concepts' vectors as a bank, which reads a `TextSpaceNetwork`'s output."""
 
     kind = "namedbank"
-    on_driver = True
 
     def __init__(
         self, store: Location, model: str, vocabulary: Vocabulary, hierarchy: Hierarchy | None
     ) -> None:
-        texts = digest([vocabulary.prompts, list(map(asdict, vocabulary.classes))])
-        label = f"of {len(vocabulary.classes):,} concepts"
-        super().__init__(store, label, {"tower": identify(model), "texts": texts})
-        self.model = model
+        columns = TextFeatures(model, is_projected=True)
+        super().__init__(store, columns, vocabulary.classes, vocabulary.prompts)
+        self.label = f"of {len(vocabulary.classes):,} concepts"
         self.vocabulary = vocabulary
         self.hierarchy = hierarchy
 
     def concepts(self) -> Concepts:
         return self.vocabulary.list_concepts(self.hierarchy)
 
-    def run(self, plan: Plan) -> None:
-        weights = self.vocabulary.build_bank(self.model, self._show_progress)
-        write_bank(self.folder, weights, np.zeros(len(weights), np.float32))
-
-    def _show_progress(self, share: float) -> None:
-        self.fraction = share
+    def write(self, head: ZeroShotHead) -> None:
+        write_bank(self.folder, head.weights, np.zeros(len(head.weights), np.float32))

@@ -6,6 +6,7 @@ from typing import Any
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.settings import DataSettings
 from univ_ray.data.survey import contact_sheet, survey
+from univ_ray.errors import count_of
 from univ_ray.jobs.outputs import Inputs, OutputFile
 from univ_ray.terminal import print_table, say
 
@@ -33,19 +34,20 @@ def inspect(
         return
 
     say(summary["reading"])
-    classes = f"{len(summary['classes']):,} classes"
-    say(f"{summary['images']:,} readable images, {classes}, {summary['task']}")
+    classes = count_of(len(summary["classes"]), "class")
+    say(f"{count_of(summary['images'], 'readable image')}, {classes}, {summary['task']}")
     for note in (*summary["notes"], *summary["warnings"]):
         say(note)
     splits = summary["splits"]
     counts = [[name, *(row.get(s, 0) for s in splits)] for name, row in summary["counts"].items()]
     _print_rows(["class", *splits], [["all images", *splits.values()], *counts])
-    say(f"{len(summary['skipped']):,} files skipped")
+    say(f"{count_of(len(summary['skipped']), 'file')} skipped")
     _print_rows(
         ["path", "reason"], [list(row.values()) for row in summary["skipped"]], text_columns=2
     )
     for kind, where in _COPIES.items():
-        say(f"{len(summary[kind]):,} images appear {where}")
+        count = len(summary[kind])
+        say(f"{count_of(count, 'image')} {'appears' if count == 1 else 'appear'} {where}")
         sets = ([f"{copy['path']} ({copy['split']})" for copy in same] for same in summary[kind])
         _print_rows(["copies"], [[" = ".join(same)] for same in sets])
     say(f"Contact sheet: {sheet}" if sheet else "For a contact sheet, add --sheet sheet.png")

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from univ_ray import terminal
 from univ_ray.config import validate_settings
 from univ_ray.data.catalogue import Catalogue
-from univ_ray.errors import InputError, StageError, check_format, suggest
+from univ_ray.errors import InputError, StageError, check_format, count_of, suggest
 from univ_ray.jobs.comparison import Comparison, Method, stage_store
 from univ_ray.jobs.execution import demand_of, execute, preview
 from univ_ray.jobs.output_folder import open_output, output_folder
@@ -88,7 +88,7 @@ def tune(values: Mapping[str, Any], jobs: Mapping[str, Job], dry_run: bool) -> N
     baseline = in_dependency_order(stage for stages in rounds for stage in stages)
     if dry_run:
         preview(baseline, settings)
-        terminal.say(f"Then {options.trials} trials over {', '.join(space)}.")
+        terminal.say(f"Then {count_of(options.trials, 'trial')} over {', '.join(space)}.")
         return
     identity = [
         searched.keys({}),
@@ -165,7 +165,8 @@ def _keys_at_the_ends(
 ) -> list[tuple[str, ...]]:
     """Return the stage keys at each range's ends. Refuse a setting that changes no key."""
     # A setting may count only under some value of another, as rho does under w-ovr.
-    others = [{}, *({o: v} for o, r in space.items() if r.scale == "choice" for v in r.ends)]
+    choices = {name: values for name, values in space.items() if values.scale == "choice"}
+    others = [{}, *({name: value} for name, choice in choices.items() for value in choice.ends)]
     all_keys = []
     for name, values in space.items():
         keys = [[searched.keys(other | {name: v}) for v in values.ends] for other in others]
@@ -197,9 +198,8 @@ def _log(tracker: Tracker, number: int, trial: Trial, rounds: int) -> str:
     status = "FAILED" if trial.error else "FINISHED" if len(curve) == rounds else "KILLED"
     tracker.log_curve(f"trial {number}", f"trial {number}", trial.values, curve, status)
     outcome = f"failed: {trial.error}" if trial.error else f"{trial.gains[-1]:+.2f} points"
-    stopped = f", stopped after {len(curve)} of {rounds} targets"
     if status == "KILLED":
-        outcome += stopped
+        outcome += f", stopped after {len(curve)} of {rounds} targets"
     return f"trial {number}: {values_text(trial.values)}: {outcome}"
 
 

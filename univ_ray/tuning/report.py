@@ -5,6 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from univ_ray.errors import count_of
 from univ_ray.report.findings import Section, Table
 from univ_ray.report.plots import plot
 from univ_ray.runtime.search import Range, Trial
@@ -32,7 +33,7 @@ def search_section(
     header = ["trial", *space, "targets", "validation", "error"]
     text = (
         f"The given settings score {start:.2f}% on validation data. The best of them and "
-        f"{len(trials)} trials: {values_text(best)}. Only then was test data read."
+        f"{count_of(len(trials), 'trial')}: {values_text(best)}. Only then was test data read."
     )
     caption = "Validation score against each setting. Hollow trials were stopped early."
     height = 3 * -(-len(space) // _ACROSS)

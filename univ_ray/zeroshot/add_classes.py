@@ -1,5 +1,6 @@
 """Giving a saved model new classes, from names, descriptions, attributes or a few images."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -9,7 +10,12 @@ from univ_ray.data.class_names import NamedClass, name_classes, read_classes
 from univ_ray.data.layouts import read_samples
 from univ_ray.errors import InputError, some
 from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.image_classifier import NAMES_WEIGHT, choose_target
+from univ_ray.evaluation.image_classifier import (
+    LABELS_FILE,
+    NAMES_WEIGHT,
+    choose_target,
+    write_labels,
+)
 from univ_ray.jobs.local_features import image_features, read_each
 from univ_ray.jobs.outputs import Inputs, Output
 from univ_ray.models.recommended import resolve_model
@@ -53,6 +59,7 @@ def add_classes(
     inputs.check_outside_data(output.folder, "--out")
     files = [file.name for file in folder.children() if MODEL_FILE.fullmatch(file.name)]
     earlier = [name for name in output.record.files if MODEL_FILE.fullmatch(name)]
+    earlier.append(LABELS_FILE)
     output.check([*files, *earlier])
     new = _read_new_classes(classes, describe or [], attributes, images or [])
 
@@ -77,8 +84,16 @@ def add_classes(
         for index, head in enumerate(heads.values()):
             head.save(probe_file(scratch, index))
         spec.write(scratch)
+        _copy_labels(folder, scratch, new.labels)
     say(f"{output.folder}: added {some(new.labels)}")
     say("The new classes have not been scored, and their probabilities are not calibrated.")
+
+
+def _copy_labels(model: Location, out: Location, new_names: list[str]) -> None:
+    """Keep a Python caller's numeric labels. A new name that is a whole number becomes one too."""
+    added = {name: int(name) if re.fullmatch(r"-?\d+", name) else name for name in new_names}
+    for target, labels in ((model / LABELS_FILE).read_json() or {}).get("targets", {}).items():
+        write_labels(out / LABELS_FILE, target, added | labels)
 
 
 def _read_new_classes(

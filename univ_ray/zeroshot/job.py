@@ -10,7 +10,7 @@ from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.leaks import leaked
 from univ_ray.data.named import locate, short_names
 from univ_ray.data.samples import Samples, single_labels, with_column
-from univ_ray.errors import InputError, some
+from univ_ray.errors import InputError, count_of, some
 from univ_ray.evaluation.class_vectors import ClassVectors
 from univ_ray.jobs.comparison import Comparison, Method, Model, stage_store, vectors
 from univ_ray.jobs.models import import_model, model_names
@@ -201,7 +201,7 @@ def _drop_leaks(samples: Samples, unseen: np.ndarray) -> Samples:
             "seen by the model, or is in a group with a seen class's. Choose other unseen classes "
             "or another model; if the groups are wrong, set group_column=none."
         )
-    note = f"{leaks.sum():,} test images have leaked into training, and are left out."
+    note = f"It leaves out {count_of(leaks.sum(), 'test image')} that leaked into training."
     return replace(samples, table=samples.table.filter(~leaks), notes=(*samples.notes, note))
 
 
@@ -209,8 +209,8 @@ def _check_shots(samples: Samples, unseen: np.ndarray, settings: ZeroshotSetting
     fewest = np.bincount(single_labels(samples.table))[unseen].min()
     if 2 * max(settings.shots, default=0) > fewest:
         raise InputError(
-            f"shots={max(settings.shots)}: an unseen class has only {fewest} images, and half of "
-            f"them are for testing. Choose at most {fewest // 2}."
+            f"shots={max(settings.shots)}: an unseen class has only {count_of(fewest, 'image')}, "
+            f"and half are for testing. Choose at most {fewest // 2}."
         )
 
 

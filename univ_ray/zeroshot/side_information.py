@@ -7,9 +7,9 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
+from univ_ray.data.class_names import to_words
 from univ_ray.data.hierarchy import read_groups
 from univ_ray.data.named import locate
-from univ_ray.data.tables import plain_name
 from univ_ray.data.taxonomy import find_class_nodes, read_taxonomy
 from univ_ray.errors import InputError, some
 from univ_ray.models.checkpoints import pin
@@ -61,7 +61,7 @@ def read_side_information(
     if kind == "hierarchy":
         return SideInformation(kind, _ancestors(settings, classes))
     if kind == "text":
-        texts = list(map(plain_name, classes))
+        texts = to_words(classes)
         if settings.descriptions:
             texts = read_groups(locate(settings.descriptions), classes, TEXT_COLUMNS)
         return SideInformation(kind, texts, {"encoder": pin(settings.encoder)})

@@ -112,8 +112,8 @@ class _Work:
             rows, truth = scenarios.select_test_rows(problem, generalised, scenario.shots)
             features, splits = problem.features[rows], np.full(len(truth), "test")
             target = Target(features, truth, splits, classifier.classes, "single-label")
-            names = ids[rows] if problem is whole else None
-            return replace(target, ids=names), outcome.classifier.margins(features)
+            image_ids = ids[rows] if problem is whole else None
+            return replace(target, ids=image_ids), outcome.classifier.margins(features)
 
         if self.score_on == "val":
             folds = [fit(fold, scenario.generalised, scenario.draws) for fold in whole.folds()]

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from univ_ray.data.group_names import could_be_groups
+from univ_ray.data.group_names import could_be_groups, divide_classes
 from univ_ray.data.layouts.columns import is_label_header, is_numeric
 from univ_ray.data.layouts.labels import cell_text
 from univ_ray.data.layouts.table import Column, Table
-from univ_ray.data.layouts.words import GROUP_COLUMN, are_ids, split_words
+from univ_ray.data.layouts.words import GROUP_COLUMN, SUBJECT, SUBJECT_HEADER, are_ids, split_words
 from univ_ray.data.options import NONE, Options
 from univ_ray.data.samples import Listing
 from univ_ray.data.tables import column_name, is_number
@@ -88,7 +88,7 @@ def choose_groups(
     ranks = {
         header: rank
         for header, names in values.items()
-        if any(labels) and could_be_groups(names, labels)
+        if any(labels) and (could_be_groups(names, labels) or _are_subjects(header, names, labels))
         if (rank := _rank(header, names, splits)) is not None
     }
     finest_first = sorted(ranks, key=lambda header: -len(set(values[header]) - {""}))
@@ -116,6 +116,17 @@ def _read_names(cells: Sequence[Any]) -> list[str]:
     texts = [str(cell) if isinstance(cell, str | int | float) else "" for cell in cells]
     names = {text: "" if _UNKNOWN.fullmatch(text) else cell_text(text) for text in set(texts)}
     return [names[text] for text in texts]
+
+
+def _are_subjects(header: str, names: list[str], labels: Sequence[Hashable]) -> bool:
+    """Return whether a column says that it holds patients or the like, however few they are."""
+    distinct = set(names) - {""}
+    is_headed = SUBJECT_HEADER.fullmatch(column_name(header)) and (
+        is_id_header(header) or are_ids(distinct)
+    )
+    return bool(is_headed or all(map(SUBJECT.fullmatch, distinct))) and divide_classes(
+        names, labels
+    )
 
 
 def _rank(header: str, names: list[str], splits: Sequence[str]) -> int | None:

@@ -17,6 +17,14 @@ _STORAGE = (
 _DATE = r"(19|20)\d\d([-_. ]?[01]\d){0,1}([-_. ]?[0-3]\d)?"
 _PARTS = r".*[-_ ](part|batch|shard|chunk)[-_ ]?\d+"
 _VIEWS = "front|back|side|top|bottom|left|right|indoors?|outdoors?|night|augmented|resized"
+_SUBJECTS = (
+    "patient|subject|participant|person|user|donor|case|animal|mouse|rat|specimen|lesion|slide|"
+    "video|clip"
+)
+_KINDS = (
+    "batch|lot|part|set|site|day|session|cam|camera|source|type|kind|subtype|variant|variety|breed|"
+    "style|class|grade|fold|split|train|val|test|aug|rot|version|v"
+)
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
@@ -45,6 +53,17 @@ GROUP_COLUMN = _compile("(group|patient|subject|camera|video)(id)?")
 GROUP_HEADER = _compile(
     "(group|patient|subject|cam(era)?|video|clip|lesion|case|study|slide|series|session|visit|scan|"
     r"batch|site|location|user)(?P<id>\w*id|name|n[or]|num(ber)?|code)?"
+)
+# The name of something that is pictured many times, as `P07` is, and the header above such names.
+SUBJECT = _compile(
+    rf"(.*[\W_])?(({_SUBJECTS})([-_ ]?\d+|[-_ ][a-z])|(p|pt|pat|sub|subj|vid)[-_ ]?\d+)"
+)
+SUBJECT_HEADER = _compile(
+    rf"({_SUBJECTS}|study|series|scan|exam)((instance)?u?id|name|n[or]|num(ber)?|code)?"
+)
+# A name whose number tells a batch, a kind, a size, a date or a WordNet synset.
+NUMBERED_KIND = _compile(
+    rf"(.*[\W_])?(({_KINDS})[-_ ]?\d+|\d+(px|x\d*)|n\d{{8}})|(.*\D)?{_DATE}(\D.*)?"
 )
 # A word in a header, and a value, that tell how an image was taken or filed.
 CIRCUMSTANCE_WORD = _compile(
