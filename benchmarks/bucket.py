@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
+import torch
 from PIL import Image, ImageOps
 
 from benchmarks.measure import shared_data, timed
@@ -20,7 +20,7 @@ from univ_ray.data.images import View
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.loader import Loader
 from univ_ray.data.samples import Samples, single_labels
-from univ_ray.data.shards import Codec, Shards, VectorCodec
+from univ_ray.data.shards import Codec, Shards
 from univ_ray.models.extractor import Extractor
 from univ_ray.models.feature_shards import Computation, ExtractorSetup, extract_shards
 from univ_ray.models.network import Network
@@ -94,9 +94,9 @@ def streaming(shards: Shards) -> None:
 
 
 class StandIn(Computation):
-    def __call__(self, extractor: Extractor, contents: np.ndarray) -> list[pa.Array]:
-        time.sleep(len(contents) / GPU_EMBEDS)
-        return [VectorCodec.encode(np.zeros((len(contents), 2048), np.float32))]
+    def start(self, extractor: Extractor, inputs: np.ndarray) -> list[torch.Tensor]:
+        time.sleep(len(inputs) / GPU_EMBEDS)
+        return [torch.zeros(len(inputs), 2048)]
 
 
 def extraction(shards: Shards, local: Location, out: Location) -> None:

@@ -1,4 +1,4 @@
-"""moto's S3 on the loopback address, behind a delay, with a log of its requests."""
+"""moto's S3 on the loopback address, behind a delay, with a log of its requests and throttling."""
 
 import contextlib
 import logging
@@ -19,11 +19,18 @@ from pyarrow import fs
 from univ_ray.storage import Location
 from univ_ray.threads import ahead
 
+_SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"
+
 
 @dataclass
 class Bucket:
     root: Location
     log: Path
+    throttled: Path  # The server refuses requests until this file's modification time.
+
+    def throttle(self, seconds: float) -> None:
+        """Answer every request with 503 SlowDown, from now on for so long."""
+        os.utime(self.throttled, (time.time() + seconds,) * 2)
 
     def uploaded(self, folder: Location) -> Location:
         """Copy a local folder to `data` in the bucket."""
@@ -35,7 +42,7 @@ class Bucket:
         return self.root / "data"
 
     def requests(self) -> list[str]:
-        """List the requests so far, as `METHOD SIZE PATH`."""
+        """List the requests so far, as `METHOD SIZE PATH`. A throttled one's method is `503`."""
         return self.log.read_text("utf-8").splitlines()
 
     @contextlib.contextmanager
@@ -53,8 +60,8 @@ class Bucket:
 @contextlib.contextmanager
 def mock_bucket(delay: float) -> Iterator[Bucket]:
     """Serve `s3://bucket` to this process, and to those that it starts."""
-    with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, "-P", __file__, str(delay), log.name]
+    with tempfile.NamedTemporaryFile() as log, tempfile.NamedTemporaryFile() as throttled:
+        command = [sys.executable, "-P", __file__, str(delay), log.name, throttled.name]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             assert server.stdout
             address = f"http://127.0.0.1:{int(server.stdout.readline())}"
@@ -69,14 +76,15 @@ def mock_bucket(delay: float) -> Iterator[Bucket]:
                 with mock.patch.dict(os.environ, variables):
                     own = fs.S3FileSystem(endpoint_override=address, allow_bucket_creation=True)
                     own.create_dir("bucket")
-                    yield Bucket(Location.of("s3://bucket"), Path(log.name))
+                    yield Bucket(Location.of("s3://bucket"), Path(log.name), Path(throttled.name))
             finally:
                 server.kill()
 
 
-def serve(delay: float, log: str) -> None:
+def serve(delay: float, log: str, throttled: str) -> None:
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug.serving import make_server
+    from werkzeug.wrappers import Request, Response
 
     s3 = create_backend_app("s3")
     lines = Path(log).open("a", buffering=1)  # noqa: SIM115
@@ -89,6 +97,10 @@ def serve(delay: float, log: str) -> None:
             return respond(status, headers, *rest)
 
         time.sleep(delay)
+        if time.time() < Path(throttled).stat().st_mtime:
+            Request(request).get_data()  # Else the client fails to send it, and never sees the 503.
+            lines.write(f"503 0 {request['RAW_URI']}\n")
+            return Response(_SLOW_DOWN, 503, content_type="application/xml")(request, respond)
         return s3(request, logged)
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -98,4 +110,4 @@ def serve(delay: float, log: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(float(sys.argv[1]), sys.argv[2])
+    serve(float(sys.argv[1]), *sys.argv[2:])

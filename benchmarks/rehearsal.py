@@ -1,12 +1,13 @@
-"""configs/imagenet.yaml through `ray job submit` on three nodes, one of which is lost on the way.
+"""`fit` through `ray job submit` on three nodes. One is drained, and the bucket is throttled.
 
-python -m benchmarks.rehearsal [--share 0.1 1] [--bucket] [--data DIR] [--out DIR] [KEY=VALUE ...]
+python -m benchmarks.rehearsal [--share 0.1 1] [--data DIR] [--data-in-bucket] [KEY=VALUE ...]
 """
 
 import argparse
 import contextlib
 import itertools
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -19,24 +20,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import torch
 
-from benchmarks.imagenet_data import CONFIG, lay_out
+from benchmarks.imagenet_data import SIDE, lay_out
 from benchmarks.mock_bucket import Bucket, mock_bucket
+from univ_ray.models.network import Network
+from univ_ray.models.spec import NetworkSpec, default_view
 from univ_ray.runtime.checksums import MARKER
+from univ_ray.runtime.stages import read_markers
 from univ_ray.storage import Location
 
-# Every kind of stage, with a tiny network for one epoch. The other methods only add networks.
+RAY = str(Path(sys.executable).with_name("ray"))
+JOB = sys.executable, str(Path(__file__).parents[1] / "jobs/fit.py")
+# One epoch of a tiny network. Its weights are random, so it needs a high rate.
 TINY = (
-    *("train.backbone=small", "image_size=8", "train.width=32", "train.epochs=1"),
-    *("train.batch_size=1024", "train.learning_rate=0.2", "methods=[muldip]"),
-    *("groupings=[clustering]", "resources.hold_gb=0", "resources.checkpoint_minutes=0.1"),
+    *("minutes=60", "trials=0", "finetune.depth=all", "finetune.epochs=1"),
+    *("finetune.learning_rate=0.01", "finetune.batch_size=256", "resources.workers=2"),
+    *("resources.hold_gb=0", "resources.checkpoint_minutes=0"),
 )
+THROTTLED_SECONDS, THROTTLED_EVERY = 4, 40
 NODE = {"object_store_memory": 2**28}
 
 
 class Look(NamedTuple):
     when: float
-    driver_gb: float
+    driver_gb: float  # at its peak so far
     worker_gb: float  # of the largest
     requests: int  # so far
 
@@ -57,57 +65,58 @@ def three_nodes() -> Iterator[Any]:
         cluster.shutdown()
 
 
-def processes(title: str) -> list[psutil.Process]:
-    found = []
+def find_processes(title: str) -> list[psutil.Process]:
+    matching = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            found += [process] * " ".join(process.cmdline()).startswith(title)
-    return found
+            if " ".join(process.cmdline()).startswith(title):
+                matching.append(process)
+    return matching
 
 
-def largest_gb(title: str) -> float:
-    sizes = [0]
-    for process in processes(title):
-        with contextlib.suppress(psutil.Error):
-            sizes.append(process.memory_info().rss)
-    return max(sizes) / 1e9
+def measure_peak_gb(title: str) -> float:
+    """Return the greatest resident size that one of these processes has had."""
+    peaks = [0]
+    for process in find_processes(title):
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{process.pid}/status").read_text("utf-8")
+            peaks += map(int, re.findall(r"VmHWM:\s*(\d+)", status))
+    return max(peaks) * 1024 / 1e9
 
 
-def lose_a_node(cluster: Any) -> None:
-    raylet = processes("ray::RayTrainWorker")[0].ppid()
+def drain_a_node(cluster: Any) -> None:
+    """Drain a training worker's node, as when a spot machine is reclaimed, and add another."""
+    raylet = find_processes("ray::RayTrainWorker")[0].ppid()
     (node,) = (
         n for n in cluster.worker_nodes if n.all_processes["raylet"][0].process.pid == raylet
     )
-    cluster.remove_node(node, allow_graceful=False)
+    command = ["drain-node", "--address", cluster.address, "--node-id", node.node_id]
+    command += ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "reclaimed"]
+    subprocess.run([RAY, *command, "--deadline-remaining-seconds", "1"], check=True)
+    cluster.remove_node(node, allow_graceful=True)
     cluster.add_node(num_cpus=1, **NODE)
 
 
-def has_checkpoint(out: Location, bucket: Bucket | None) -> bool:
-    if bucket:  # A look of our own would count among the job's requests.
-        return any("PUT" in line and "/checkpoint.json" in line for line in bucket.requests())
-    return any(Path(out.path).glob("stages/.checkpoints/*/*/checkpoint.json"))
-
-
-def rehearse(
-    data: Location, out: Location, settings: list[str], bucket: Bucket | None
-) -> list[Look]:
-    job = [sys.executable, "-m", "univ_ray", "muldip"]
-    os.environ["UNIV_RAY_DATA"] = str(data)
+def rehearse(arguments: list[str], bucket: Bucket) -> list[Look]:
     with three_nodes() as cluster:
-        submit = [str(Path(sys.executable).with_name("ray")), "job", "submit"]
-        submit += ["--address", f"http://{cluster.head_node.webui_url}", "--", *job]
-        client = subprocess.Popen([*submit, f"--config={CONFIG}", f"--out={out}", *TINY, *settings])
+        submit = [RAY, "job", "submit", "--address", f"http://{cluster.head_node.webui_url}"]
+        client = subprocess.Popen([*submit, "--", *JOB, *arguments])
         looks = []
-        is_lost = False
+        is_drained, throttled_at = False, time.time()
         while client.poll() is None:
-            sizes = largest_gb(" ".join(job)), largest_gb("ray::")
-            looks.append(Look(time.time(), *sizes, len(bucket.requests()) if bucket else 0))
-            if not is_lost and has_checkpoint(out, bucket):
-                lose_a_node(cluster)
-                is_lost = True
+            peaks = measure_peak_gb(" ".join(JOB)), measure_peak_gb("ray::")
+            looks.append(Look(time.time(), *peaks, len(requests := bucket.requests())))
+            if time.time() > throttled_at + THROTTLED_EVERY:
+                bucket.throttle(THROTTLED_SECONDS)
+                throttled_at = time.time()
+            # By the log, since a look of our own would count among the job's requests.
+            puts = (line for line in requests if line.startswith("PUT"))
+            if not is_drained and any("/checkpoint.json" in line for line in puts):
+                drain_a_node(cluster)
+                is_drained = True
             time.sleep(1)
-    if client.returncode or not is_lost:
-        sys.exit("The job failed, or ended before a node was lost.")
+    if client.returncode or not is_drained:
+        sys.exit("The job failed, or ended before a node was drained.")
     return [look for look in looks if look.driver_gb]
 
 
@@ -120,39 +129,58 @@ def show(out: Location, looks: list[Look]) -> None:
             spans[marker["kind"]].append((end - marker["seconds"], end))
     spans["planning"] = [(looks[0].when, min(map(min, spans.values()))[0])]
     in_order = sorted(spans.items(), key=lambda pair: min(pair[1]))
-    for kind, own in [*in_order, ("all", [(looks[0].when, looks[-1].when)])]:
+    for kind, times in [*in_order, ("all", [(looks[0].when, looks[-1].when)])]:
         during = [
             now._replace(requests=now.requests - before.requests)
             for before, now in itertools.pairwise(looks)
-            if any(start <= now.when and before.when <= end for start, end in own)
+            if any(start <= now.when and before.when <= end for start, end in times)
         ]
         _, driver, worker, requests = zip(Look(0, 0, 0, 0), *during, strict=True)
         print(
-            f"{kind} ({len(own)}): {sum(end - start for start, end in own):.0f} s, "
+            f"{kind} ({len(times)}): {sum(end - start for start, end in times):.0f} s, "
             f"driver {max(driver):.2f} GB, worker {max(worker):.2f} GB, {sum(requests)} requests"
         )
 
 
+def check_tuning(out: Location) -> None:
+    """Exit unless the recommended model was tuned on the whole training split."""
+    (target,) = (out / "summary.json").read_json()["targets"].values()
+    ingests = [
+        marker["result"]["shards"] for marker in read_markers(out / "stages/ingest").values()
+    ]
+    training = max(sum(s[-1] for s in shards if s[1] == "train") for shards in ingests)
+    print(f"{training:,} training images; {target}")
+    if target["tuned_on"] != training:
+        sys.exit("It was not tuned on every training image.")
+
+
 def main(share: float, scratch: Path, arguments: argparse.Namespace) -> None:
-    folder = Path(arguments.data or scratch, f"{share:g}")
+    folder = Path(arguments.data or scratch, f"{share:g}", "imagenet")
     if not folder.exists():
         lay_out(folder, share)
-    os.environ["XDG_CACHE_HOME"] = str(scratch / f"cache-{share:g}")
-    data, out = Location.of(folder), Location.of(scratch / f"out-{share:g}")
-    with mock_bucket(delay=0.02) if arguments.bucket else contextlib.nullcontext() as bucket:
-        if bucket:
-            data, out = bucket.uploaded(data), bucket.root / "out"
-        show(out, rehearse(data, out, arguments.settings, bucket))
+    os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
+    (model := Location.of(scratch / "tiny")).mkdir()
+    torch.manual_seed(0)
+    Network(NetworkSpec(backbone="small", view=default_view(SIDE), neck=8)).save(model)
+    with mock_bucket(delay=0.02) as bucket:
+        data, out = Location.of(folder), bucket.root / "out"
+        if arguments.data_in_bucket:
+            data = bucket.uploaded(data)
+        job = [str(data), f"--model={model}", f"--out={out}", *TINY, *arguments.settings]
+        show(out, rehearse(job, bucket))
+        print(
+            f"{sum(line.startswith('503') for line in bucket.requests())} requests were throttled"
+        )
+        check_tuning(out)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--share", type=float, nargs="+", default=[0.1, 1])
-    parser.add_argument("--bucket", action="store_true", help="use moto, and no shared disk")
     parser.add_argument("--data", type=Path, help="where the generated images are kept")
-    parser.add_argument("--out", type=Path, help="where the outputs are kept")
+    parser.add_argument("--data-in-bucket", action="store_true", help="and not on a shared disk")
     parser.add_argument("settings", nargs="*")
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        for one in given.share:
-            main(one, given.out or Path(temporary), given)
+    for each in given.share:
+        with tempfile.TemporaryDirectory() as temporary:
+            main(each, Path(temporary), given)

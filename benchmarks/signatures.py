@@ -34,11 +34,11 @@ if __name__ == "__main__":
         features = VectorCodec.encode(rng.standard_normal((ROWS, WIDTH), np.float32))
         pieces = write_shards(folder, rows.append_column("features", features), "features")
         for times in (2, 20):
-            shards = Shards(folder, VectorCodec(WIDTH), tuple(pieces * times))
+            shards = Shards(folder, VectorCodec(WIDTH), tuple(pieces) * times)
             for rule, options in rules.items():
                 given = {"names": names, "nodes": names, "levels": levels, "rule": rule, **options}
                 spec = SignatureSpec.model_validate(given)
-                seconds, size = timed(
+                seconds, (size, _) = timed(
                     write_signatures, shards, [folder], spec, SparseCodec(CONCEPTS), "cpu", out
                 )
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -26,6 +26,24 @@ from univ_ray.threads import IN_FLIGHT, ahead
 REQUEST_BYTES = 2**24
 _FEW_FILES = 50
 _READ_ATTEMPTS = 10
+_S3_RETRIES = 10  # Their pauses double from 50 ms, and add up to 26 seconds.
+
+
+class _RetryingS3(arrow_fs.S3FileSystem):
+    """S3 that waits out throttling. pyarrow's own class loses its retries when it is pickled."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        # Not the standard strategy, whose quota of retries a few dozen threads use up at once.
+        super().__init__(**options, retry_strategy=arrow_fs.AwsDefaultS3RetryStrategy(_S3_RETRIES))
+
+    @classmethod
+    def like(cls, fs: arrow_fs.S3FileSystem) -> _RetryingS3:
+        _, (options,) = arrow_fs.S3FileSystem.__reduce__(fs)
+        return cls(options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _, arguments = super().__reduce__()
+        return _RetryingS3, arguments
 
 
 @dataclass(frozen=True)
@@ -55,6 +73,8 @@ class Location:
             fs, path = arrow_fs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{text.partition('?')[0]}: cannot be opened ({error}).") from error
+        if isinstance(fs, arrow_fs.S3FileSystem):
+            fs = _RetryingS3.like(fs)
         scheme = text.partition("://")[0] + "://"
         return cls(path.rstrip("/"), scheme, fs, options="".join(text.partition("?")[1:]))
 

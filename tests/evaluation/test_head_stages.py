@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -14,10 +15,11 @@ from tests.helpers import COLOURS, class_folders, encoded, picture, small_model,
 from univ_ray.data import leaks
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.ingest import Ingest
+from univ_ray.data.samples import single_labels
 from univ_ray.data.settings import DataSettings
-from univ_ray.data.shards import Codec
+from univ_ray.data.shards import Codec, Shards
 from univ_ray.errors import InputError
-from univ_ray.evaluation import stacked
+from univ_ray.evaluation import cross_validation
 from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.head_stages import (
     CrossValidation,
@@ -76,18 +78,26 @@ def load(stage):
     return Classifier.load(probe_file(stage.folder)), pq.read_table(stage.predictions.path)
 
 
-@pytest.mark.parametrize(("rows", "most_rows"), [(4, 2000), (8, 2000), (200, 2000), (200, 80)])
-def test_every_label_is_learnt_from_and_predicted_out_of_fold(
-    rows, most_rows, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(stacked, "MOST_ROWS", most_rows)
+def use_head(kind, monkeypatch):
+    """Make a small target take the head of a larger one."""
+    if kind == "streamed":
+        monkeypatch.setattr(cross_validation, "MOST_ROWS", 60)
+        monkeypatch.setattr("univ_ray.evaluation.target._MOST_BYTES_IN_MEMORY", 0)
+
+
+@pytest.mark.parametrize(
+    ("rows", "head"),
+    [(4, "kernels"), (8, "kernels"), (200, "kernels"), (200, "streamed")],
+)
+def test_every_label_is_learnt_from_and_predicted_out_of_fold(rows, head, tmp_path, monkeypatch):
+    use_head(head, monkeypatch)
     samples = ready_features(tmp_path, *gaussians(rows))
     assert "test" not in samples.splits()
     stage = evaluate(tmp_path, samples)
     result, (classifier, predictions) = stage.result, load(stage)
     assert result.cross_validated and result.labels == len(predictions) == rows
     assert result.is_one_shot == (rows == 4)
-    assert stage.cv.result.is_whole == (rows <= most_rows)
+    assert stage.cv.result.is_whole == (head == "kernels")
     right = 100 * predictions["correct"].to_numpy().mean()
     assert result.score == pytest.approx(right - result.details["optimism"])
 
@@ -103,7 +113,9 @@ def test_every_label_is_learnt_from_and_predicted_out_of_fold(
         assert result.diagnostics.curve[0][1] < result.diagnostics.curve[-1][1]
 
 
-def test_a_given_test_split_is_scored_and_never_learnt_from(tmp_path):
+@pytest.mark.parametrize("head", ["kernels", "streamed"])
+def test_a_given_test_split_is_scored_and_never_learnt_from(head, tmp_path, monkeypatch):
+    use_head(head, monkeypatch)
     labels, features = gaussians(160)
     splits = np.where(np.arange(160) < 100, "train", "test")
     wrong = np.where(splits == "test", (labels + 1) % 4, labels)
@@ -117,9 +129,9 @@ def test_a_given_test_split_is_scored_and_never_learnt_from(tmp_path):
     assert scrambled.result.score < 15 < 80 < honest.result.score
 
 
-@pytest.mark.parametrize("most_rows", [2000, 60])
-def test_several_labels_an_image_and_rows_that_were_trained_on(most_rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(stacked, "MOST_ROWS", most_rows)
+@pytest.mark.parametrize("head", ["kernels", "streamed"])
+def test_several_labels_an_image_and_rows_that_were_trained_on(head, tmp_path, monkeypatch):
+    use_head(head, monkeypatch)
     rng = np.random.default_rng(0)
     present = rng.random((160, 3)) < 0.4
     present[~present.any(1), 0] = True
@@ -131,6 +143,29 @@ def test_several_labels_an_image_and_rows_that_were_trained_on(most_rows, tmp_pa
     assert stage.result.scores["map"] > 90 and stage.result.labels == 160
     assert predictions["id"].to_pylist() == sorted(samples.table["id"].to_pylist()[60:])
     assert np.mean(classifier.chosen(features) == present) > 0.88
+
+
+def test_many_classes_are_all_scored_on_rows_that_no_network_is_tuned_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("univ_ray.data.shards._SHARD_BYTES", 500 * 8 * 4)
+    monkeypatch.setattr(cross_validation, "SAMPLE_ROWS", 8000)
+    monkeypatch.setattr(cross_validation, "SAMPLE_ROWS_A_CLASS", 12)
+    rng = np.random.default_rng(0)
+    labels = np.arange(24_000) % 250
+    features = 3 * rng.normal(size=(250, 8))[labels] + rng.normal(size=(24_000, 8))
+    samples = ready_features(tmp_path, labels, features)
+    tuned = leaks.mark_trained_on(samples, samples.splits() == "train", "A model")
+    data = run(Ingest(Location.of(tmp_path), "data", samples, None, 0))
+    read, pieces = Shards.read, set()
+    monkeypatch.setattr(Shards, "read", lambda s, piece: pieces.add(piece) or read(s, piece))
+    results = []
+    for each in (samples, tuned):
+        vectors = Vectors(Ingest(data.store, "data", each, None, 0))
+        results.append(run(CrossValidation("a", vectors, HeadSettings())).result)
+    assert results[0].ids == results[1].ids and results[0].score > 80
+    scored = samples.table.filter(pc.field("id").isin(results[0].ids))
+    assert set(scored["split"].to_pylist()) == {"val"}
+    assert np.bincount(single_labels(scored), minlength=250).min() >= 3
+    assert len(pieces) < 0.6 * len(data.shards.pieces)
 
 
 def test_another_protocol_takes_the_weights_and_a_test_split(tmp_path):
@@ -217,10 +252,15 @@ def test_an_earlier_folder_keeps_its_three_splits_and_learns_from_all(tmp_path, 
     assert stage.result.labels == len(load(stage)[1]) == len(samples)
 
 
-def test_layers_and_names_of_a_dual_encoder_end_in_one_classifier_of_the_saved_model(tmp_path):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_layers_and_names_of_a_dual_encoder_end_in_one_classifier_of_the_saved_model(
+    is_large, tmp_path, monkeypatch
+):
     from tests.models.test_text_tower import WORDS, save_dual_encoder
     from univ_ray.models.representation import Representation
 
+    if is_large:  # Its layers are then weighed on two samples, and its head is streamed.
+        monkeypatch.setattr(cross_validation, "MOST_ROWS", 20)
     torch.manual_seed(0)
     with torch.no_grad():
         _, name = save_dual_encoder("siglip", tmp_path / "model")

@@ -45,9 +45,9 @@ def test_a_tuned_top_gives_what_the_whole_tuned_network_gives(network, tmp_path)
         folder.mkdir()
     network.save(start)
     images = np.random.default_rng(0).integers(256, size=(5, 32, 32, 3), dtype=np.uint8)
-    before, _, activations = Extractor(start, "cpu", "fp32", EVERY_LAYER).with_layers(
-        images, split_point, False
-    )
+    frozen = Extractor(start, "cpu", "fp32", EVERY_LAYER)
+    before, _, activations, scales = frozen.fetch(frozen.with_layers(images, split_point, False))
+    assert (scales == 1).all()
     assert np.allclose(before, Extractor(start, "cpu", "fp32").of_pixels(images), atol=1e-5)
 
     weights = parameters_above(network, split_point)
@@ -61,6 +61,7 @@ def test_a_tuned_top_gives_what_the_whole_tuned_network_gives(network, tmp_path)
 
     extractor = Extractor(mixed, "cpu", "fp32")
     whole = extractor.of_pixels(images)
-    error = np.linalg.norm(extractor.of_activations(activations, split_point) - whole)
+    (from_cache,) = extractor.fetch(extractor.from_activations(activations, split_point))
+    error = np.linalg.norm(from_cache - whole)
     assert error < 0.01 * np.linalg.norm(whole - before) + 2e-3 * np.linalg.norm(whole)
     assert np.linalg.norm(whole - before) > 0.01 * np.linalg.norm(before)

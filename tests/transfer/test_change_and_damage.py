@@ -73,13 +73,13 @@ def test_new_images_alone_are_read_and_embedded_and_give_what_a_fresh_run_does(r
     for number in range(3):
         write(root / f"data/red/new {number}.png", picture(number))
     done = SimpleNamespace(read=[], embedded=[])
-    encode, embed = Codec.encode, Extractor.of_pixels
+    encode, embed = Codec.encode, Extractor.from_pixels
     with monkeypatch.context() as patch:
         patch.setattr(
             "univ_ray.models.features.run_remotely", lambda _, function, *given: function(*given)
         )
         patch.setattr(Codec, "encode", lambda c, file: done.read.append(1) or encode(c, file))
-        patch.setattr(Extractor, "of_pixels", lambda e, x: done.embedded.extend(x) or embed(e, x))
+        patch.setattr(Extractor, "from_pixels", lambda e, x: done.embedded.extend(x) or embed(e, x))
         assert transfer(root) == 0
     assert (len(done.read), len(done.embedded)) == (4, 3)
 

@@ -19,8 +19,9 @@ from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import check_paths, short_names
 from univ_ray.data.options import NONE
 from univ_ray.data.pixel_scale import PixelScale
+from univ_ray.data.reading import MANY_IMAGES
 from univ_ray.data.samples import Samples, with_column
-from univ_ray.data.scanner import Scanner
+from univ_ray.data.scanner import Scanner, say_if_slow
 from univ_ray.data.settings import DataSettings
 from univ_ray.data.split_records import SplitRecords
 from univ_ray.data.splits import (
@@ -77,8 +78,9 @@ class Catalogue:
     def _listing(self, path: str, images: bool, labelled: bool) -> Samples:
         no_groups = NONE if self.settings.group_pattern == NONE else None
         given = path, labelled, self.settings.group_column or no_groups
-        samples = read_samples(*given, self.scanner) if images else read_feature_files(*given)
         (name,) = short_names([path])
+        with say_if_slow(f"Listing the files of {name}."):
+            samples = read_samples(*given, self.scanner) if images else read_feature_files(*given)
         samples = self._corrections.applied(samples, name)
         samples = replace(samples, pixel_scale=self.settings.pixel_scale)
         self.sentences.append(samples.sentence(name))
@@ -136,17 +138,22 @@ class Catalogue:
             marks = pa.repeat(True, len(split))
             split = replace(split, table=with_column(split.table, leaks.CROSS_VALIDATED, marks))
         split = leaks.exclude_training_images(split, self.settings.model_names)
+        if images and len(split) > MANY_IMAGES:  # A million sketches take 400 MB.
+            split = leaks.with_hashes_for_sketches(split)
         return audit(split, is_target=role in _TARGET_ROLES and not self._cross_validates(listing))
 
     def read(self, listing: Samples, images: bool = True) -> Samples:
         """Scan a data set, and find its scale of pixel values, its copies and its groups."""
         given = self.settings.pixel_scale
-        samples = scan_files(replace(listing, pixel_scale=given), images, self.scanner)
+        counted = f"the {len(listing):,} images of {listing.root.name}"
+        with say_if_slow(f"Scanning {counted}. Later runs scan only those that have changed."):
+            samples = scan_files(replace(listing, pixel_scale=given), images, self.scanner)
         scale = choose_pixel_scale(samples, given)
         note = scale.describe() if scale else ""
         notes = (*samples.notes, note) if note else samples.notes
         samples = replace(samples, pixel_scale=scale, notes=notes, earlier=self._earlier)
-        samples = add_groups(samples, self.settings, self.scanner)
+        with say_if_slow(f"Looking for copies and groups among {counted}."):
+            samples = add_groups(samples, self.settings, self.scanner)
         self._has_groups |= pc.any(pc.not_equal(samples.table["group_name"], "")).as_py()
         return samples
 
@@ -167,11 +174,17 @@ class Catalogue:
 
     def _target(self, path: str, seed: int, images: bool) -> Samples:
         listing = self.listing(path, images)
-        role, splitter = "target", as_target
         # An earlier release's networks go by the three splits that it drew, so those stay.
-        if self._cross_validates(listing) and not self._earlier:
-            role, splitter = "cross-validated target", as_cross_validated
-        return self.split(listing, images, role, lambda samples, _: splitter(samples, seed), seed)
+        for_tuning = getattr(self.settings, "cross_validates", False) and not self._earlier
+        is_cross_validated = for_tuning and self._cross_validates(listing)
+
+        def splitter(samples: Samples, _: Sequence[Samples]) -> Samples:
+            if is_cross_validated:
+                return as_cross_validated(samples, seed)
+            return as_target(samples, seed, for_tuning)
+
+        role = "cross-validated target" if is_cross_validated else "target"
+        return self.split(listing, images, role, splitter, seed)
 
     def _cross_validates(self, listing: Samples) -> bool:
         is_unsplit = len(pc.unique(listing.table["split"])) == 1

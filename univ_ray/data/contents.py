@@ -62,8 +62,9 @@ def scan_files(samples: Samples, images: bool = True, scanner: Scanner = Scanner
         fresh = pa.concat_tables(
             _read_images(unread, scanner) if images else _read_features(unread)
         )
-        kept = known.filter(~pc.field("place").isin(fresh["place"]))
-        known = pa.concat_tables([kept, fresh])
+        if len(known):
+            known = known.filter(~pc.field("place").isin(fresh["place"]))
+        known = pa.concat_tables([known, fresh])
         with contextlib.suppress(OSError, InputError), replacing(file.uri) as unfinished:
             pq.write_table(known, unfinished, _ROW_GROUP, write_page_checksum=True)
     release_unused()

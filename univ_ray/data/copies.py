@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from univ_ray.data.contents import scan_files
 from univ_ray.data.copy_search import Images, find_copies
 from univ_ray.data.draws import strata_of
 from univ_ray.data.samples import Samples
@@ -55,12 +56,18 @@ def copies_of(
     samples: Samples, others: Sequence[Samples], scanner: Scanner | None = None
 ) -> np.ndarray:
     """Mask the rows of a scanned data set that are copies of an image in one of the `others`."""
-    images = Images([samples, *others])
+    scanner = scanner or Scanner()
+    # A large set has given up its sketches, which the scan's cache still holds.
+    sets = (
+        each if "sketch" in each.table.column_names else scan_files(each, True, scanner)
+        for each in (samples, *others)
+    )
+    images = Images(list(sets))
     is_other = np.arange(len(images.contents)) >= len(samples)
-    copies = find_copies(images, is_other, is_other, scanner or Scanner(), across=True)
+    copies = find_copies(images, is_other, is_other, scanner, across=True)
     strata = np.append(strata_of(samples) + 1, np.full(is_other.sum(), -1))
-    sets = _join(images.contents, copies, strata)
-    return np.isin(sets[~is_other], sets[is_other])
+    pictures = _join(images.contents, copies, strata)
+    return np.isin(pictures[~is_other], pictures[is_other])
 
 
 def _join(contents: np.ndarray, copies: np.ndarray, strata: np.ndarray) -> np.ndarray:

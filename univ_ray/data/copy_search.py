@@ -163,7 +163,14 @@ def _propose_altered(images: Images, is_queried: np.ndarray, scanner: Scanner) -
     step = _QUERIES_PER_TASK * (_LARGE_TASK if len(rows) > MANY_IMAGES else 1)
     tasks = np.split(queries, range(step, len(queries), step))
     root = images.sets[0].root
-    results = scanner.map(index.propose, tasks, root, is_large, lambda task: (task, sketches[task]))
+    results = scanner.map(
+        index.propose,
+        tasks,
+        root,
+        is_large,
+        lambda task: (task, sketches[task]),
+        "look for copies in",
+    )
     proposals = np.concatenate(list(results))
     proposals = proposals[np.argsort(-proposals["score"], kind="stable")]
     low, high = np.sort([proposals["first"], proposals["second"]], axis=0)
@@ -191,7 +198,7 @@ def _confirm(images: Images, proposals: np.ndarray, scanner: Scanner) -> Iterato
     # A named set may lie on the driver alone, and the scanner decides that by the root.
     roots = [samples.root for samples in images.sets]
     root = next(filter(is_named, roots), roots[0])
-    return scanner.map(_compare_pairs, tasks, root, is_large, with_files)
+    return scanner.map(_compare_pairs, tasks, root, is_large, with_files, "confirm the copies in")
 
 
 def _compare_pairs(task: tuple[np.ndarray, _Files]) -> np.ndarray:

@@ -38,16 +38,18 @@ def stratified_choice(
 
 
 def stable_choice(
-    table: pa.Table, strata: np.ndarray, split: str, share: float, seed: int
+    table: pa.Table, strata: np.ndarray, split: str, share: float | np.ndarray, seed: int
 ) -> np.ndarray:
     """Draw a mask over about `share` of a grouped table, by each group's own hash.
 
     No row moves when others come or go, and a group with a `remembered` split keeps it. At least
     one group is drawn from each stratum, unless all are remembered, and at least one is left.
+    `share` may differ from row to row.
     """
     hashes, groups = np.unique(table["group"].to_numpy(), return_inverse=True)
     chances = rehash(hashes, [seed, split]) / 2**64
-    chosen = chances < share
+    chosen = np.zeros(len(hashes), bool)
+    chosen[groups[chances[groups] < share]] = True
     free = np.ones(len(hashes), bool)
     if "remembered" in table.column_names:
         rows = np.flatnonzero(table["remembered"].is_valid())

@@ -1,5 +1,6 @@
 """Ingest: Ray Data turns a data set, once, into shuffled Parquet shards."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -22,12 +23,13 @@ from univ_ray.data.reading import (
     read_images,
     read_in_steps,
 )
+from univ_ray.data.receipts import Receipt, recover_receipts, remove_receipts
 from univ_ray.data.reuse import Earlier, interleave
 from univ_ray.data.samples import Samples, Skipped
 from univ_ray.data.shards import Codec, Piece, Shards, VectorCodec, shuffle_samples, write_shards
 from univ_ray.errors import InputError
 from univ_ray.keys import key_values
-from univ_ray.runtime.checksums import MARKER, checksum
+from univ_ray.runtime.checksums import MARKER, write_with_checksum
 from univ_ray.runtime.cluster import is_private
 from univ_ray.runtime.datasets import from_tables, map_tables, results_of
 from univ_ray.runtime.plan import Plan
@@ -36,6 +38,7 @@ from univ_ray.storage import Location
 
 _COPY = "named"
 _CONTENTS_FILE = "contents.safetensors"
+_NEEDED_COLUMNS = ["id", "split", "labels", "ignored", "file", "stamp", "part", "content"]
 # Up to these, copying and decoding here is done sooner than Ray Data has started.
 _FEW_IMAGES = 256
 _FEW_BYTES = 2**31
@@ -77,9 +80,13 @@ class DataStage(Stage[Written]):
 
 
 class Ingest(DataStage):
-    """The stage that stores images as shards. Without a `codec`, it stores ready features."""
+    """The stage that stores images as shards. Without a `codec`, it stores ready features.
+
+    After an interruption, it keeps the shards that were finished.
+    """
 
     kind = "ingest"
+    resumes = True
 
     def __init__(
         self, store: Location, name: str, samples: Samples, codec: Codec | None, seed: int
@@ -103,9 +110,10 @@ class Ingest(DataStage):
 
     def stored_table(self) -> pa.Table:
         """Return the samples in their stored order, with the `row` numbers of the shards."""
+        table = self.samples.table.select(_NEEDED_COLUMNS)
         if not self._adopted:
-            return shuffle_samples(self.samples, self.seed)
-        rows = self.samples.table.take(self._adopted.positions)
+            return shuffle_samples(replace(self.samples, table=table), self.seed)
+        rows = table.take(self._adopted.positions)
         return rows.append_column("row", self._adopted.rows["row"])
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
@@ -140,18 +148,22 @@ class Ingest(DataStage):
         root = self.samples.root
         if is_named(root) and not (plan.in_process or is_private()):  # Other nodes lack it.
             root.copy_to(root := self.folder / _COPY)
-        for written in self._write_shards(root, table, plan):
-            shards += written.shards
-            unreadable += written.unreadable
+        for receipt in self._write_shards(root, table, plan):
+            shards += receipt.shards
+            unreadable += receipt.unreadable
+            self.checksums |= receipt.checksums
             self.fraction = sum(shard.stop for shard in shards) / len(self.samples)
         if isinstance(self.codec, Codec):
             lost = pa.array([image.path for image in unreadable], pa.string())
-            contents = table.filter(~pc.field("id").isin(lost))["content"].to_numpy()
-            (self.folder / _CONTENTS_FILE).write_bytes(safetensors.numpy.save({"hashes": contents}))
+            contents = table["content"].filter(pc.invert(pc.is_in(table["id"], lost))).to_numpy()
+            self.checksums[_CONTENTS_FILE] = write_with_checksum(
+                self.folder / _CONTENTS_FILE, safetensors.numpy.save({"hashes": contents})
+            )
         return Written(sorted(shards), sorted(unreadable))
 
     def tidy(self) -> None:
         (self.folder / _COPY).remove_dir()
+        remove_receipts(self.folder)
 
     @cached_property
     def groups(self) -> np.ndarray | None:
@@ -180,40 +192,53 @@ class Ingest(DataStage):
         """Read each stored image's hash, in order, or None if they were not stored."""
         return _contents_in(self.folder, (self.folder / MARKER).read_json())
 
-    def _write_shards(self, root: Location, table: pa.Table, plan: Plan) -> Iterator[Written]:
-        """Write the rows in their shuffled order. Rows of Parquet or tar files need a sort."""
-        codec = self.codec
+    def _write_shards(self, root: Location, table: pa.Table, plan: Plan) -> Iterator[Receipt]:
+        """Write the rows in their shuffled order, except those that an earlier attempt wrote."""
+        codec, earlier = self.codec, None
+        if isinstance(codec, Codec):
+            earlier, positions = self._reusable(table)
+            table = table.append_column("position", pa.array(positions))
+        # The rows of Parquet or tar files are read in their own order, and then sorted.
+        needs_sort = isinstance(codec, VectorCodec) or (self.samples.packed and not earlier)
+        runs = [table] if needs_sort else _by_split(table)
+        parts = {_span(part): part for run in runs for part in pieces(run, codec.rows_per_shard)}
+        if kept := recover_receipts(self.folder, parts):
+            rows = sum(len(parts.pop((receipt.start, receipt.stop))) for receipt in kept)
+            self.notes.append(f"{rows:,} images are kept from an interrupted attempt")
+        yield from kept
+        if not parts:
+            return
         write = partial(_write, self.folder, codec.column, codec.rows_per_shard)
+        threads = plan.threads if plan.in_process else 1
+        remaining = pa.concat_tables(parts.values()) if kept else table
 
         def sort_and_write(
-            parts: Sequence[pa.Table], read: Callable[[pa.Table], Iterable[pa.Table]]
-        ) -> Iterator[Written]:
+            inputs: Sequence[pa.Table], read: Callable[[pa.Table], Iterable[pa.Table]]
+        ) -> Iterable[list[Receipt]]:
             if plan.in_process:
-                whole = pa.concat_tables(rows for part in parts for rows in read(part))
-                return iter([write(whole.sort_by("row"))])
+                whole = pa.concat_tables(rows for part in inputs for rows in read(part))
+                return [write(whole.sort_by("row"))]
             # Ray would sample its own cuts, and the order of SGD's batches follows from them.
-            cuts = list(range(0, len(table), codec.rows_per_shard))[1:] or [len(table)]
-            blocks = map_tables(from_tables(parts), lambda part: (yield from read(part)))
+            cuts = [start for start, _ in parts][1:] or [stop for _, stop in parts]
+            blocks = map_tables(from_tables(inputs), lambda part: (yield from read(part)))
             return results_of(blocks.sort("row", boundaries=cuts), write)
 
         if isinstance(codec, VectorCodec):
             read = partial(with_features, root=root, codec=codec)
-            return sort_and_write(by_row_group(self.samples, table), read)
-
-        earlier, positions = self._reusable(table)
-        table = table.append_column("position", pa.array(positions))
-        threads = plan.threads if plan.in_process else 1
-        decode = partial(_decode, root=root, codec=codec, earlier=earlier, threads=threads)
-        if self.samples.packed and not earlier:
+            written = sort_and_write(by_row_group(self.samples, remaining), read)
+        elif needs_sort:
             read = partial(_decode_pass, root=root, codec=codec, threads=threads)
-            return sort_and_write(passes(root, table, codec.rows_per_shard), read)
-        counts = pc.value_counts(table["split"]).field("counts").to_numpy()
-        by_split = map(table.slice, np.cumsum(counts) - counts, counts)
-        parts = [part for rows in by_split for part in pieces(rows, codec.rows_per_shard)]
-        few = np.sum(positions < 0) <= _FEW_IMAGES and len(table) * codec.row_bytes <= _FEW_BYTES
-        if few or plan.in_process:
-            return map(write, map(decode, parts))
-        return results_of(map_tables(from_tables(parts), decode), write)
+            written = sort_and_write(passes(root, remaining, codec.rows_per_shard), read)
+        else:
+            decode = partial(_decode, root=root, codec=codec, earlier=earlier, threads=threads)
+            new = np.sum(remaining["position"].to_numpy() < 0)
+            few = new <= _FEW_IMAGES and len(remaining) * codec.row_bytes <= _FEW_BYTES
+            if few or plan.in_process:
+                written = map(write, map(decode, parts.values()))
+            else:
+                written = results_of(map_tables(from_tables([*parts.values()]), decode), write)
+        for receipts in written:
+            yield from receipts
 
     def _reusable(self, table: pa.Table) -> tuple[Earlier | None, np.ndarray]:
         for earlier, positions in self.earlier(table["content"].to_numpy()):
@@ -233,9 +258,11 @@ class Ingest(DataStage):
 
 def _contents_in(folder: Location, marker: Mapping[str, Any]) -> np.ndarray | None:
     file = folder / _CONTENTS_FILE
-    if not file.exists() or checksum(file) != marker["files"].get(_CONTENTS_FILE):
+    if not file.exists():
         return None
-    return safetensors.numpy.load(file.read_bytes())["hashes"]
+    content = file.read_bytes()
+    is_intact = zlib.crc32(content) == marker["files"].get(_CONTENTS_FILE)
+    return safetensors.numpy.load(content)["hashes"] if is_intact else None
 
 
 def _decode(
@@ -266,10 +293,23 @@ def _with_images(rows: pa.Table, new: Read[bytes], old: pa.ChunkedArray | None) 
     return rows.append_column("reason", reasons)
 
 
-def _write(folder: Location, column: str, rows_per_shard: int, rows: pa.Table) -> Written:
-    shards = []
-    for start in range(0, len(rows), rows_per_shard):
-        piece = rows.slice(start, rows_per_shard).filter(pc.field("reason").is_null())
-        shards += write_shards(folder, piece, column)
-    failed = rows.filter(pc.field("reason").is_valid()).select(["id", "reason"])
-    return Written(shards, [Skipped(*row.values()) for row in failed.to_pylist()])
+def _by_split(table: pa.Table) -> list[pa.Table]:
+    """Cut a table that is sorted by split."""
+    counts = pc.value_counts(table["split"]).field("counts").to_numpy()
+    return list(map(table.slice, np.cumsum(counts) - counts, counts))
+
+
+def _span(rows: pa.Table) -> tuple[int, int]:
+    return rows["row"][0].as_py(), rows["row"][-1].as_py() + 1
+
+
+def _write(folder: Location, column: str, rows_per_shard: int, rows: pa.Table) -> list[Receipt]:
+    receipts = []
+    for part in pieces(rows, rows_per_shard):
+        shards = write_shards(folder, part.filter(pc.field("reason").is_null()), column)
+        failed = part.filter(pc.field("reason").is_valid()).select(["id", "reason"])
+        unreadable = [Skipped(*row.values()) for row in failed.to_pylist()]
+        by_file = {piece.file: checksum for piece, checksum in shards.items()}
+        receipts.append(Receipt(*_span(part), list(shards), by_file, unreadable))
+        receipts[-1].save(folder)
+    return receipts

@@ -102,7 +102,9 @@ class Samples:
         return f"{text} ({splits or 'no splits'}){left_out}."
 
     def splits(self) -> np.ndarray:
-        return self.table["split"].to_numpy().astype("U7")
+        # By their codes, since a Python string for each row would take ten times as long.
+        coded = self.table["split"].combine_chunks().dictionary_encode()
+        return np.array(coded.dictionary.to_pylist(), "U7")[coded.indices.to_numpy()]
 
     @cached_property
     def fingerprint(self) -> str:

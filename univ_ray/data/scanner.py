@@ -1,6 +1,8 @@
 """Reading a whole data set in parallel while a job plans, and where the results are cached."""
 
+import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +15,23 @@ from univ_ray.runtime.plan import Demand, ResourceSettings
 from univ_ray.runtime.preflight import check_cluster
 from univ_ray.runtime.session import on_a_cluster, session
 from univ_ray.storage import Location, digest, user_cache
-from univ_ray.terminal import Progress
+from univ_ray.terminal import Progress, say
 from univ_ray.threads import ahead
 
 T = TypeVar("T")
 _PER_CORE = 16  # items in one execution
+_QUIET_SECONDS = 5
+
+
+@contextlib.contextmanager
+def say_if_slow(text: str) -> Iterator[None]:
+    """Tell the user what is going on, if the block takes more than a few seconds."""
+    timer = threading.Timer(_QUIET_SECONDS, say, [text], {"stderr": True})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @dataclass(frozen=True)
@@ -40,10 +54,12 @@ class Scanner:
         root: Location,
         is_large: bool,
         load: Callable[[Any], Any] = lambda item: item,
+        title: str = "scan",
     ) -> Iterator[T]:
         """Call the function on parts of the set at `root`, in order, and show the progress.
 
         `load` turns an item into the function's argument, on the driver, shortly before its turn.
+        `title` names the work, before the set's name.
         """
         with Progress() as progress:
             if is_large and len(items) > 1 and not (is_named(root) and on_a_cluster()):
@@ -51,8 +67,9 @@ class Scanner:
             else:
                 threads = self.resources.cpus or os.cpu_count() or 1
                 results = ahead(function, map(load, items), threads)
+            progress.show(0, [(label := f"{title} {root.name}", 0)])
             for done, result in enumerate(results, start=1):
-                progress.show(done / len(items), [(f"scan {root.name}", done / len(items))])
+                progress.show(done / len(items), [(label, done / len(items))])
                 yield result
 
     def _on_workers(

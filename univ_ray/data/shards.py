@@ -18,8 +18,9 @@ from PIL import Image
 from univ_ray.data.draws import rehash
 from univ_ray.data.images import ArrayT, View, square_of
 from univ_ray.data.samples import Samples
+from univ_ray.runtime.checksums import write_with_checksum
 from univ_ray.storage import Location
-from univ_ray.threads import ahead
+from univ_ray.threads import IN_FLIGHT, ahead
 
 COLUMNS = ["row", "id", "split", "labels", "ignored"]
 _SHARD_BYTES = 32 * 2**20
@@ -237,9 +238,12 @@ class Shards:
 
     def listing(self) -> pa.Table:
         """Read the rows, without their images or features."""
-        files = (pq.ParquetFile((self.folder / piece.file).open()) for piece in self.pieces)
-        pairs = zip(files, self.pieces, strict=True)
-        return pa.concat_tables(file.read(COLUMNS)[p.start : p.stop] for file, p in pairs)
+
+        def read(piece: Piece) -> pa.Table:
+            file = pq.ParquetFile((self.folder / piece.file).open())
+            return file.read(COLUMNS, use_threads=False)[piece.start : piece.stop]
+
+        return pa.concat_tables(ahead(read, self.pieces, IN_FLIGHT if self.folder.scheme else 1))
 
     def read_all(self) -> tuple[pa.Table, np.ndarray]:
         tables, arrays = zip(*map(self.read, self.pieces), strict=True)
@@ -323,27 +327,31 @@ def shuffle_samples(samples: Samples, seed: int) -> pa.Table:
     """
     # By their hashes, so that rows keep their order when others come or go.
     order = np.argsort(rehash(samples.table["content"].to_numpy(), seed), kind="stable")
-    unneeded = {"sketch", "group_name"}.intersection(samples.table.column_names)
+    unneeded = {"sketch", "hashes", "group_name"}.intersection(samples.table.column_names)
     order = order[pc.sort_indices(samples.table["split"].take(order)).to_numpy()]
     table = samples.table.drop_columns(unneeded).take(order)
     return table.append_column("row", pa.array(np.arange(len(samples))))
 
 
-def write_shard(file: Location, rows: pa.Table) -> None:
+def write_shard(file: Location, rows: pa.Table) -> int:
+    """Write the rows as one Parquet file, and return its checksum."""
     is_dense = any(isinstance(kind, pa.FixedSizeListType) for kind in rows.schema.types)
     compression = "none" if is_dense else "zstd"  # Floats do not shrink.
     options = {"use_dictionary": ["split"], "write_statistics": False}
-    pq.write_table(rows, file.path, filesystem=file.fs, compression=compression, **options)
+    pq.write_table(rows, buffer := pa.BufferOutputStream(), compression=compression, **options)
+    return write_with_checksum(file, buffer.getvalue())
 
 
-def write_shards(folder: Location, rows: pa.Table, column: str) -> list[Piece]:
-    """Write a shard for each split. Names follow from the rows, so a retry is harmless."""
-    written = []
+def write_shards(folder: Location, rows: pa.Table, column: str) -> dict[Piece, int]:
+    """Write a shard for each split, and return their checksums.
+
+    Names follow from the rows, so a retry is harmless.
+    """
+    written = {}
     for split in pc.unique(rows["split"]).to_pylist():
         shard = rows.filter(pc.field("split") == split).select([*COLUMNS, column])
         name = f"{split}-{shard['row'][0].as_py():09}.parquet"
-        write_shard(folder / name, shard)
-        written.append(Piece(name, split, 0, len(shard)))
+        written[Piece(name, split, 0, len(shard))] = write_shard(folder / name, shard)
     return written
 
 

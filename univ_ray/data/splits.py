@@ -16,18 +16,25 @@ from univ_ray.errors import InputError, some
 TEST_SHARE = 0.3
 VALIDATION_SHARE = 0.2
 SOURCE_VALIDATION_SHARE = 0.1
-MOST_HELD_OUT = 20_000  # of a cross-validated target
+# A network is not tuned on val, so for `fit` that is a tenth of the images within these limits.
+LEAST_HELD_OUT, MOST_HELD_OUT = 2000, 20_000
+_HELD_OUT_A_CLASS = 10  # if that is more; twice as many where val also gives the score
+_DRAWN_BY = {"group", "content", "remembered"}  # the columns that `stable_choice` reads
 
 
-def as_target(samples: Samples, seed: int) -> Samples:
-    """Split into train, val and test. Where only train and val were given, val becomes test."""
+def as_target(samples: Samples, seed: int, for_tuning: bool = False) -> Samples:
+    """Split into train, val and test. Where only train and val were given, val becomes test.
+
+    With `for_tuning`, a drawn val split is no larger than choosing among networks needs.
+    """
     splits = _given_splits(samples)
     notes = []
     if "test" not in splits and "val" in splits:
         splits[splits == "val"] = "test"
         notes.append("It has no test split, so its validation split is the test split.")
     draws_test = "test" not in splits
-    notes += hold_out(samples, splits, {"test": TEST_SHARE, "val": VALIDATION_SHARE}, seed)
+    notes += hold_out(samples, splits, {"test": TEST_SHARE}, seed)
+    notes += hold_out(samples, splits, {"val": VALIDATION_SHARE}, seed, for_tuning)
     if draws_test and "test" in splits and "val" not in splits:
         # By chance the test split took all but one image of each tiny class, so it gives some back.
         test = np.flatnonzero(splits == "test")
@@ -46,8 +53,9 @@ def as_cross_validated(samples: Samples, seed: int) -> Samples:
     if "remembered" in table.column_names:
         as_drawn = pc.replace_substring(table["remembered"], "val", "test")
         table = with_column(table, "remembered", as_drawn)
-    share = min(TEST_SHARE, MOST_HELD_OUT / len(samples))
-    is_held_out = stable_choice(table, strata_of(samples), "test", share, seed)
+    strata = strata_of(samples)
+    shares = _limit_share(strata, TEST_SHARE, 2 * _HELD_OUT_A_CLASS)
+    is_held_out = stable_choice(table, strata, "test", shares, seed)
     note = "It has no test split, so it is cross-validated, and every label is learnt from."
     return _with_splits(samples, np.where(is_held_out, "val", "train"), [note], needs_val=False)
 
@@ -159,7 +167,11 @@ def _given_splits(samples: Samples) -> np.ndarray:
 
 
 def hold_out(
-    samples: Samples, splits: np.ndarray, shares: Mapping[str, float], seed: int
+    samples: Samples,
+    splits: np.ndarray,
+    shares: Mapping[str, float],
+    seed: int,
+    for_tuning: bool = False,
 ) -> list[str]:
     """Draw each missing split out of the training rows of `splits`, in place. Return notes."""
     notes = []
@@ -168,23 +180,33 @@ def hold_out(
             continue
         train = np.flatnonzero(splits == "train")
         strata = strata_of(samples)[train]
-        chosen = stable_choice(samples.table.take(train), strata, name, share, seed)
+        by_row = _limit_share(strata, share, _HELD_OUT_A_CLASS) if for_tuning else share
+        table = samples.table.select(set(samples.table.column_names) & _DRAWN_BY)
+        chosen = stable_choice(table.take(train), strata, name, by_row, seed)
         splits[train[chosen]] = name
-        notes.append(f"Its {name} split is drawn: about {share:.0%} of the training images.")
+        percent = 100 * np.mean(by_row)
+        notes.append(f"Its {name} split is drawn: about {percent:.2g}% of the training images.")
     return notes
+
+
+def _limit_share(strata: np.ndarray, share: float, per_class: int) -> np.ndarray:
+    """Return each row's chance to be held out: less than `share` in a large set's large classes."""
+    _, classes, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    count = np.clip(len(strata) / 10, LEAST_HELD_OUT, MOST_HELD_OUT)
+    return np.maximum(count / len(strata), per_class / sizes[classes]).clip(max=share)
 
 
 def _with_splits(
     samples: Samples, splits: np.ndarray, notes: list[str], needs_val: bool = True
 ) -> Samples:
     root = samples.root
-    table = samples.table
+    table, labels = samples.table, samples.table.select(["labels"])
     if len(samples.classes) < 2:
         raise InputError(
             f"{root}: two classes are needed, and it has {some(samples.classes) or 'none'}. "
             "Point at the folder that holds the class folders."
         )
-    trained = set(single_labels(table.filter(splits == "train")).tolist())
+    trained = set(single_labels(labels.filter(splits == "train")).tolist())
     untrained = [name for index, name in enumerate(samples.classes) if index not in trained]
     if untrained and samples.task == "single-label":
         raise InputError(
@@ -197,7 +219,7 @@ def _with_splits(
             "neither copies of each other nor in one group."
         )
     for split in sorted(set(splits.tolist())):
-        if not len(single_labels(table.filter(splits == split))):
+        if not len(single_labels(labels.filter(splits == split))):
             raise InputError(f"{root}: no {split} image has a label. Label or remove that split.")
     table = with_column(table, "split", pa.array(splits.tolist()))
     return replace(samples, table=table, notes=(*samples.notes, *notes))

@@ -8,7 +8,7 @@ import numpy as np
 from univ_ray.errors import InputError
 
 _MOST_FOLDS = 10
-_LEARNING_EXPONENT = 0.3  # The error falls about as the number of labels to the minus this.
+LEARNING_EXPONENT = 0.3  # The error falls about as the number of labels to the minus this.
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Folds:
     def shortfall(self) -> float:
         """The share of the error that may be due to learning without a fold."""
         if self.is_one_shot:
-            return _LEARNING_EXPONENT
-        return _LEARNING_EXPONENT * math.log(len(self.masks) / (len(self.masks) - 1))
+            return LEARNING_EXPONENT
+        return LEARNING_EXPONENT * math.log(len(self.masks) / (len(self.masks) - 1))
 
 
 def draw_folds(y_true: np.ndarray, groups: np.ndarray | None) -> Folds:
@@ -43,8 +43,7 @@ def draw_folds(y_true: np.ndarray, groups: np.ndarray | None) -> Folds:
         )
     count, is_one_shot = _MOST_FOLDS, False
     if y_true.ndim == 1:
-        classes_of_groups = np.unique(np.column_stack([y_true, numbers]), axis=0)[:, 0]
-        usual_size = np.median(np.unique(classes_of_groups, return_counts=True)[1])
+        usual_size = count_usual_groups(y_true, numbers)
         count, is_one_shot = int(np.clip(usual_size, 2, _MOST_FOLDS)), bool(usual_size == 1)
     masks = [] if is_one_shot else stratified_folds(y_true, count, groups, seed=0)
     if len(masks) < 2:
@@ -54,3 +53,11 @@ def draw_folds(y_true: np.ndarray, groups: np.ndarray | None) -> Folds:
         for mask in masks:
             is_learnable[mask] = np.isin(y_true[mask], y_true[~mask])
     return Folds(masks, is_learnable, is_one_shot)
+
+
+def count_usual_groups(strata: np.ndarray, groups: np.ndarray | None) -> float:
+    """Count the groups of the median class. Both must be numbered from zero."""
+    groups = np.arange(len(strata)) if groups is None else groups
+    step = int(groups.max()) + 1
+    classes_of_groups = np.unique(strata.astype(np.int64) * step + groups) // step
+    return float(np.median(np.unique(classes_of_groups, return_counts=True)[1]))

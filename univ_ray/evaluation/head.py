@@ -198,7 +198,7 @@ def _fit_members(
                     for number, logits in enumerate(name_logits)
                     for corrected in _correct_names(ridge, logits, multi_label)
                 ]
-    for offsets, prior in _class_offsets(positives, multi_label):
+    for offsets, prior in list_class_offsets(positives.sum(0), len(positives), multi_label):
         constant = DualClassifier(0 * positives, offsets, np.tile(offsets, (len(positives), 1)))
         members.append(_Member(constant, np.zeros(len(kernels)), prior))
     return members
@@ -225,11 +225,12 @@ def _correct_names(
     ]
 
 
-def _class_offsets(positives: np.ndarray, multi_label: bool) -> list[tuple[np.ndarray, float]]:
+def list_class_offsets(
+    sizes: np.ndarray, rows: int, multi_label: bool
+) -> list[tuple[np.ndarray, float]]:
     """List shifts of the classes' scores, each with its prior weight. Weights are positive."""
-    sizes = positives.sum(0)
     if multi_label:
-        log_odds = np.log((sizes + 0.5) / (len(positives) - sizes + 0.5))
+        log_odds = np.log((sizes + 0.5) / (rows - sizes + 0.5))
         ones = np.ones(len(sizes))
         return [(log_odds, 1.0), (ones, _OFFSET_PRIOR), (-ones, _OFFSET_PRIOR)]
     if sizes.max() < _UNEQUAL * sizes.min():

@@ -8,10 +8,17 @@ import numpy as np
 
 from univ_ray.data import leaks
 from univ_ray.evaluation.class_vectors import ClassVectors
+from univ_ray.evaluation.cross_validation import (
+    SAMPLE_ROWS,
+    SAMPLE_ROWS_A_CLASS,
+    StoredHead,
+    count_kernel_samples,
+    cross_validate,
+)
 from univ_ray.evaluation.head import MOST_ROWS
 from univ_ray.evaluation.outcome import Outcome
 from univ_ray.evaluation.settings import ProbeSettings
-from univ_ray.evaluation.stacked import StoredHead, cross_validate, evaluate_head
+from univ_ray.evaluation.stacked import evaluate_head
 from univ_ray.evaluation.stage import Evaluation, Probe
 from univ_ray.evaluation.vectors import CVResult, Vectors
 from univ_ray.models.derived import Scaled
@@ -23,6 +30,7 @@ from univ_ray.runtime.stages import Stage
 
 _EASY_LOSS = 0.05  # added to the baseline's loss, so that a solved target shows no large gain
 _SECONDS, _SECONDS_A_KERNEL = 0.3, 2.5  # on one core; the latter at `MOST_ROWS`
+_SECONDS_A_SAMPLED_ROW = 1e-4  # for each group of layers
 
 
 class CrossValidation(Stage[CVResult]):
@@ -62,8 +70,12 @@ class CrossValidation(Stage[CVResult]):
 
     def estimate_seconds(self, units: int, rate: float) -> float:
         kernels = 1 + sum(4 if stage.is_view else 1 for stage in self.vectors.features)
-        size = min(1, len(self.vectors.data.samples) / MOST_ROWS)
-        return _SECONDS + _SECONDS_A_KERNEL * kernels * size**2
+        rows, classes = len(self.vectors.data.samples), len(self.vectors.data.samples.classes)
+        if rows <= MOST_ROWS:
+            return _SECONDS + _SECONDS_A_KERNEL * kernels * (rows / MOST_ROWS) ** 2
+        sampled = min(rows, max(SAMPLE_ROWS, SAMPLE_ROWS_A_CLASS * classes))
+        weighing = _SECONDS_A_KERNEL * count_kernel_samples(classes) if kernels > 2 else 0
+        return _SECONDS + kernels * (weighing + _SECONDS_A_SAMPLED_ROW * sampled)
 
     def run(self, plan: Plan) -> CVResult:
         target, parts = self.vectors.stored_target(), self.vectors.parts

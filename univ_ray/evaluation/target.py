@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from univ_ray.data.resplit import Resplit
 from univ_ray.data.samples import Task, truth_of, with_column
-from univ_ray.data.shards import Shards
+from univ_ray.data.shards import Piece, Shards
 from univ_ray.evaluation.metrics import Grouping, Measured, Predictions
+from univ_ray.threads import ahead
+
+_READERS = 4
+_MOST_BYTES_IN_MEMORY = 2**30
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,10 @@ class Target:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         arrays = {name: v[rows] for name, v in values.items() if isinstance(v, np.ndarray)}
         return replace(self, **arrays)
+
+    def weigh_columns(self, factors: np.ndarray) -> Target:
+        """Multiply the features by their factors, and drop those whose factor is zero."""
+        return replace(self, features=_weigh_columns(self.features, factors))
 
     def positives(self, rows: np.ndarray) -> np.ndarray:
         """Return a matrix, rows x classes, with 1 where the row has the class."""
@@ -90,14 +100,33 @@ class StoredTarget:
         """The shards of the rows that a classifier may learn from."""
         return self.shards if self.cross_validated else self.shards.of("train", "val")
 
-    def read_rows(self, numbers: np.ndarray) -> Target:
-        """Read these of the rows that may be learnt from, with one shard in memory at a time."""
-        tables, arrays = [], []
-        for rows, features in map(self.shards.read, self.learnt_shards.pieces):
-            is_wanted = np.isin(rows["row"].to_numpy(), numbers)
-            tables.append(rows.filter(is_wanted))
-            arrays.append(features[is_wanted])
-        return self._as_target(pa.concat_tables(tables), np.concatenate(arrays))
+    @cached_property
+    def listing(self) -> Target:
+        """The rows that may be learnt from, in their stored order. They have no features yet."""
+        rows = self.learnt_shards.listing()
+        return self._as_target(rows, np.empty((len(rows), 0), np.float32))
+
+    def read_rows(self, wanted: np.ndarray, factors: np.ndarray | None = None) -> Target:
+        """Read the masked rows of the `listing`, from only the shards that hold some.
+
+        `factors` weigh the columns. Features of over 1 GiB are kept in a temporary file.
+        """
+        pieces = self.learnt_shards.pieces
+        masks = np.split(wanted, np.cumsum([piece.stop - piece.start for piece in pieces])[:-1])
+        needed = [(piece, mask) for piece, mask in zip(pieces, masks, strict=True) if mask.any()]
+
+        def read(part: tuple[Piece, np.ndarray]) -> np.ndarray:
+            piece, mask = part
+            features = self.shards.read(piece)[1][mask]
+            return features if factors is None else _weigh_columns(features, factors)
+
+        features, end = np.empty(0), 0
+        for block in ahead(read, needed, _READERS, _READERS):
+            if not end:
+                features = allocate_features(int(wanted.sum()), block.shape[1])
+            end += len(block)
+            features[end - len(block) : end] = block
+        return replace(self.listing.of(wanted), features=features)
 
     def read(self) -> Target:
         """Read all of it."""
@@ -140,3 +169,15 @@ class StoredTarget:
         )
         leaked = self.leaked[numbers]
         return target.of(~leaked) if leaked.any() else target
+
+
+def _weigh_columns(features: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    return features[:, factors > 0] * factors[factors > 0]
+
+
+def allocate_features(rows: int, width: int, dtype: type[np.floating] = np.float32) -> np.ndarray:
+    """Make an empty matrix: in memory or, above 1 GiB, in a temporary file."""
+    if rows * width * np.dtype(dtype).itemsize <= _MOST_BYTES_IN_MEMORY:
+        return np.empty((rows, width), dtype)
+    with tempfile.TemporaryFile() as file:  # The mapping outlives it.
+        return np.memmap(file, dtype, shape=(rows, width))

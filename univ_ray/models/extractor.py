@@ -45,7 +45,11 @@ def load_quickly(folder: Location, readout: ReadOut | None = None) -> Network:
 
 
 class Extractor:
-    """A model, made ready for inference on a device. A stage's folder gives raw features."""
+    """A model, made ready for inference on a device. A stage's folder gives raw features.
+
+    The methods that return tensors leave them on the device, and do not wait for it. Any thread
+    can then `fetch` them.
+    """
 
     def __init__(
         self,
@@ -69,8 +73,17 @@ class Extractor:
 
     def of_pixels(self, images: np.ndarray) -> np.ndarray:
         """Embed the centres of stored images, uint8 n x side x side x 3."""
+        return self.fetch(self.from_pixels(images))[0]
+
+    def from_pixels(self, images: np.ndarray) -> list[torch.Tensor]:
+        """Compute the features of stored images."""
         (view,) = self.model.views
-        return self.embed([central(images, view.size)])
+        centres = central(images, view.size)
+        if self._session:
+            return [torch.from_numpy(self._session.embed([centres]))]
+        return self.model.in_batches(
+            lambda pixels: [self.model([as_input(pixels)])], [centres], self.precision
+        )
 
     def of_files(self, root: Location, rows: pa.Table, threads: int = 1) -> Part:
         """Read and embed the images that these rows list."""
@@ -81,15 +94,18 @@ class Extractor:
 
     def with_layers(
         self, images: np.ndarray, split_point: SplitPoint | None, mirror: bool
-    ) -> list[np.ndarray]:
-        """Compute the features, the layers' pooled outputs and any split point's activations."""
+    ) -> list[torch.Tensor]:
+        """Compute the features, the layers' pooled outputs and any split point's activations.
+
+        The activations come as `capture_activations` gives them, followed by their scales.
+        """
         (network,) = self.model.networks
         centres = central(images, network.spec.view.size)
         if self._session:
             joined, widths = self.embed([centres[:, :, ::-1] if mirror else centres]), self._widths
             units, lengths = np.split(joined, [sum(widths)], axis=1)
             restored = units * np.repeat(lengths / _LENGTH_SCALE, widths, axis=1)
-            return [restored[:, : widths[0]], restored]
+            return [torch.from_numpy(restored[:, : widths[0]]), torch.from_numpy(restored)]
         captured = [split_point.layer] if split_point else []
 
         def compute(pixels: torch.Tensor) -> list[torch.Tensor]:
@@ -98,21 +114,37 @@ class Extractor:
                 layers = network.raw_parts(inputs)
             return [layers[0], torch.cat(layers, 1), *activations]
 
-        outputs = self.model.in_batches(compute, [centres], self.precision)
-        return [self._check_finite(output) for output in outputs]
+        return self.model.in_batches(compute, [centres], self.precision)
 
-    def of_activations(self, activations: np.ndarray, split_point: SplitPoint) -> np.ndarray:
+    def from_activations(
+        self, activations: np.ndarray, split_point: SplitPoint
+    ) -> list[torch.Tensor]:
         """Compute the features from cached activations, running only the top blocks."""
         top = TopBlocks(self.model.networks[0], split_point)
-        (features,) = self.model.in_batches(
+        return self.model.in_batches(
             lambda batch: [top(batch).float()], [activations], self.precision
         )
-        return self._check_finite(features)
+
+    def fetch(self, outputs: Sequence[torch.Tensor]) -> list[np.ndarray]:
+        """Wait for the device, copy the outputs from it, and check them."""
+        copies = [output.cpu() for output in outputs]
+        # Not NumPy's test, which takes a millisecond for one image's activations in fp16.
+        if not all(copy.isfinite().all() for copy in copies):
+            backbones = some(network.spec.backbone for network in self.model.networks)
+            cause = "Its weights are damaged, or its training diverged."
+            if self.precision == "fp16":
+                cause = "Its values may be too large for that. Set precision=auto."
+            raise StageError(
+                f"the features of {backbones} are not finite in {self.precision}. {cause}"
+            )
+        return [copy.numpy() for copy in copies]
 
     def embed(self, images: Sequence[np.ndarray]) -> np.ndarray:
         if self._session:
-            return self._check_finite(self._session.embed(images))
-        return self._check_finite(self.model.embed(images, self.precision))
+            features = self._session.embed(images)
+        else:
+            features = self.model.embed(images, self.precision)
+        return self.fetch([torch.from_numpy(features)])[0]
 
     def measure_milliseconds(self) -> float:
         """Time one image on one thread, in CPU time, so that other programs do not count."""
@@ -132,15 +164,6 @@ class Extractor:
     @cached_property
     def _widths(self) -> tuple[int, ...]:
         return self.model.networks[0].part_widths()
-
-    def _check_finite(self, features: np.ndarray) -> np.ndarray:
-        if not np.isfinite(features).all():
-            backbones = some(network.spec.backbone for network in self.model.networks)
-            raise StageError(
-                f"the features of {backbones} are not finite in {self.precision}. Its weights are "
-                "damaged, or its training diverged."
-            )
-        return features
 
 
 def local_extractor(model: str, reading: Reading) -> Extractor:

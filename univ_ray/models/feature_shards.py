@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from univ_ray.data.reuse import Earlier, interleave
 from univ_ray.data.shards import (
@@ -27,10 +29,41 @@ from univ_ray.storage import Location
 from univ_ray.threads import ahead
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from univ_ray.models.extractor import Extractor
 
 LAYERS_COLUMN = "layers"
 ACTIVATIONS_COLUMN = "maps"
+_WRITERS = 3  # threads that copy, check, encode and write what the device has computed
+
+
+class ActivationCodec(ArrayCodec):
+    """Activations in fp16. An image's are followed by their scale in fp32, unless that is one.
+
+    If any image has a scale, `dtype` must be float32.
+    """
+
+    @staticmethod
+    def encode_scaled(halves: np.ndarray, scales: np.ndarray) -> pa.Array:
+        pairs = zip(halves, scales, strict=True)
+        cells = [half.tobytes() + (b"" if scale == 1 else scale.tobytes()) for half, scale in pairs]
+        return pa.array(cells, pa.large_binary())
+
+    @staticmethod
+    def has_scales(column: pa.ChunkedArray, shape: tuple[int, ...]) -> bool:
+        return pc.max(pc.binary_length(column)).as_py() > 2 * math.prod(shape)
+
+    def decode(self, column: pa.ChunkedArray) -> np.ndarray:
+        if self.dtype == "float16":
+            return super().decode(column)
+        count = math.prod(self.shape)
+        activations = np.empty((len(column), count), np.float32)
+        for row, cell in zip(activations, (cell.as_buffer() for cell in column), strict=True):
+            row[:] = np.frombuffer(cell, np.float16, count)
+            if cell.size > 2 * count:
+                row *= np.frombuffer(cell, np.float32, 1, 2 * count)
+        return activations.reshape(len(column), *self.shape)
 
 
 @dataclass(frozen=True)
@@ -55,15 +88,30 @@ class Computation:
             columns.append(ACTIVATIONS_COLUMN)
         return columns
 
-    def __call__(self, extractor: Extractor, inputs: np.ndarray) -> list[pa.Array]:
+    def start(self, extractor: Extractor, inputs: np.ndarray) -> list[Tensor]:
+        """Give the device its work, without waiting for it."""
         if self.start_at:
-            features, others = extractor.of_activations(inputs, self.start_at), []
-        elif self.layers:
-            features, *others = extractor.with_layers(inputs, self.activations_at, self.mirror)
-        else:
-            features, others = extractor.of_pixels(inputs), []
-        codec = vector_codec(features.shape[1], extractor.model.is_sparse)
-        return [codec.encode(features), *map(ArrayCodec.encode, others)]
+            return extractor.from_activations(inputs, self.start_at)
+        if self.layers:
+            return extractor.with_layers(inputs, self.activations_at, self.mirror)
+        return extractor.from_pixels(inputs)
+
+    def finish(self, extractor: Extractor, outputs: Sequence[Tensor]) -> list[pa.Array]:
+        """Turn what `start` gave into the `columns`."""
+        features, *others = extractor.fetch(outputs)
+        columns = [vector_codec(features.shape[1], extractor.model.is_sparse).encode(features)]
+        if self.layers:
+            columns.append(ArrayCodec.encode(others[0]))
+        if self.activations_at:
+            columns.append(ActivationCodec.encode_scaled(*others[1:]))
+        return columns
+
+
+class WrittenShards(NamedTuple):
+    checksums: dict[str, int]  # by file
+    has_scales: bool  # whether some image's activations were too large for fp16
+    precision: str | None  # in which the network ran, if it did
+    seconds: float  # without loading the network
 
 
 class ExtractorSetup(NamedTuple):
@@ -97,11 +145,11 @@ def extract_shards(
     out: Location,
     threads: int,
     parts: Sequence[tuple[Piece, np.ndarray]],
-) -> tuple[str | None, float]:
-    """Write the features of some shards. Return the precision used, if any, and the seconds.
+) -> WrittenShards:
+    """Write the features of some shards. This thread only drives the device.
 
     `parts` pairs each shard with its rows' positions in `earlier`, from where they are copied.
-    Only the rows at position -1 are computed. The seconds leave out loading the network.
+    Only the rows at position -1 are computed.
     """
     extractor = None
     if any((positions < 0).any() for _, positions in parts):
@@ -116,19 +164,31 @@ def extract_shards(
         is_encoded = inputs.dtype == object and len(inputs)
         return rows, from_jpegs(inputs, threads) if is_encoded else inputs
 
-    def compute_tables() -> Iterator[tuple[Location, pa.Table]]:
+    def start_each() -> Iterator[tuple[Piece, np.ndarray, pa.Table, list[Tensor]]]:
         for (piece, positions), (rows, new) in zip(parts, ahead(read, parts, 2, 2), strict=True):
-            names = compute.columns
-            columns = [earlier.cells(name, positions) if earlier else None for name in names]
-            if extractor and len(new):
-                pairs = zip(columns, compute(extractor, new), strict=True)
-                columns = [interleave(positions, *pair) for pair in pairs]
-            for name, column in zip(names, columns, strict=True):
-                rows = rows.append_column(name, column)
-            yield out / piece.file, rows
+            outputs = compute.start(extractor, new) if extractor and len(new) else []
+            yield piece, positions, rows, outputs
 
-    list(ahead(lambda shard: write_shard(*shard), compute_tables(), 1, 2))
-    return extractor.precision if extractor else None, time.monotonic() - started
+    def write(shard: tuple[Piece, np.ndarray, pa.Table, list[Tensor]]) -> tuple[int, bool]:
+        piece, positions, rows, outputs = shard
+        columns = [earlier.cells(name, positions) if earlier else None for name in compute.columns]
+        if extractor and outputs:
+            pairs = zip(columns, compute.finish(extractor, outputs), strict=True)
+            columns = [interleave(positions, *pair) for pair in pairs]
+        for name, column in zip(compute.columns, columns, strict=True):
+            rows = rows.append_column(name, column)
+        has_scales = False
+        if point := compute.activations_at:
+            has_scales = ActivationCodec.has_scales(rows[ACTIVATIONS_COLUMN], point.shape)
+        return write_shard(out / piece.file, rows), has_scales
+
+    checksums, have_scales = zip(*ahead(write, start_each(), _WRITERS, _WRITERS), strict=True)
+    return WrittenShards(
+        {piece.file: checksum for (piece, _), checksum in zip(parts, checksums, strict=True)},
+        any(have_scales),
+        extractor.precision if extractor else None,
+        time.monotonic() - started,
+    )
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from univ_ray.data.reading import Part, in_storage_order
 from univ_ray.data.reuse import Earlier
 from univ_ray.data.samples import Samples
 from univ_ray.data.shards import (
-    ArrayCodec,
     FusedShards,
     ScaledShards,
     Shards,
@@ -27,6 +26,7 @@ from univ_ray.models import int8
 from univ_ray.models.derived import Graph, MultiLayer, Scaled, SplitPointSearch
 from univ_ray.models.feature_shards import (
     ACTIVATIONS_COLUMN,
+    ActivationCodec,
     Computation,
     ExtractorSetup,
     MultiLayerShards,
@@ -56,6 +56,7 @@ _SMALL_NETWORK_MULTIPLY_ADDS = 11.6e6  # for one 32-pixel image, the unit of `St
 class Extracted:
     precision: str = "auto"  # what `auto` came to, where that was recorded
     busy_seconds: float = 0  # for which a GPU or a core computed, summed over them
+    has_scales: bool = False  # whether some image's activations were too large for fp16
 
 
 class FeatureStage(Stage):
@@ -197,7 +198,8 @@ class Features(FeatureStage):
     @property
     def activations(self) -> Shards:
         """The cached activations at the split point."""
-        codec = ArrayCodec(ACTIVATIONS_COLUMN, self.split_point.shape, "float16")
+        dtype = "float32" if self.result.has_scales else "float16"
+        codec = ActivationCodec(ACTIVATIONS_COLUMN, self.split_point.shape, dtype)
         return replace(self.shards, codec=codec)
 
     @property
@@ -256,14 +258,16 @@ class Features(FeatureStage):
             outcomes = map_in_actors(tasks, extract, plan)
         else:
             outcomes = (run_remotely(plan, extract, task) for task in tasks)
-        busy_seconds = 0.0
-        for number, (used, seconds) in enumerate(outcomes, start=1):
-            busy_seconds += seconds * (1 if plan.gpu else plan.threads)
+        busy_seconds, has_scales = 0.0, False
+        for number, written in enumerate(outcomes, start=1):
+            self.checksums |= written.checksums
+            has_scales |= written.has_scales
+            busy_seconds += written.seconds * (1 if plan.gpu else plan.threads)
             self.fraction = ends[: number * step][-1] / shards.rows
-            precision = used or precision
+            precision = written.precision or precision
             if number < len(tasks):
                 plan.check_time()
-        return Extracted(precision, busy_seconds)
+        return Extracted(precision, busy_seconds, has_scales)
 
     def _prepare_int8(self, plan: Plan, earlier: Earlier | None) -> str:
         """Put an int8 graph into the folder, if it is accurate enough. Return the precision."""

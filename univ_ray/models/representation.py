@@ -94,7 +94,7 @@ class Representation(nn.Module):
         (features,) = self.in_batches(
             lambda *views: [self([as_input(view) for view in views])], images, precision
         )
-        return features
+        return features.cpu().numpy()
 
     @torch.inference_mode()
     def in_batches(
@@ -102,8 +102,8 @@ class Representation(nn.Module):
         compute: Callable[..., Sequence[torch.Tensor]],
         inputs: Sequence[np.ndarray],
         precision: str,
-    ) -> list[np.ndarray]:
-        """Run `compute` on batches of the inputs, and concatenate each of its outputs."""
+    ) -> list[torch.Tensor]:
+        """Run `compute` on batches of the inputs, and join each of its outputs on the device."""
         device = next(self.buffers()).device
         step = max(1, _BATCH_PIXELS[device.type] // max(view.size for view in self.views) ** 2)
         outputs = []
@@ -117,7 +117,7 @@ class Representation(nn.Module):
             except torch.OutOfMemoryError:  # No setting holds this batch size, so it adapts.
                 if not (step := min(step, len(inputs[0]) - start) // 2):
                     raise
-        return [torch.cat(batches).cpu().numpy() for batches in zip(*outputs, strict=True)]
+        return [torch.cat(batches) for batches in zip(*outputs, strict=True)]
 
 
 def open_model(

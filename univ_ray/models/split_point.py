@@ -15,6 +15,7 @@ from univ_ray.models.network import Network
 from univ_ray.models.spec import SplitPoint
 
 _MAX_LAYERS_TRIED = 40
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class TopBlocks(nn.Module):
@@ -81,11 +82,18 @@ def parameters_above(network: Network, split_point: SplitPoint) -> list[nn.Param
 
 @contextlib.contextmanager
 def capture_activations(network: Network, layers: Sequence[str]) -> Iterator[list[Tensor]]:
-    """Yield a list to which the layers' outputs are added, in fp16, whenever the network runs."""
+    """Yield a list to which each layer's output and its scales are added as the network runs.
+
+    An image's output is divided by its scale, and kept in fp16. The scale is one, unless that would
+    overflow: some networks reach values above 65,504, which bf16 and fp32 hold.
+    """
     activations: list[Tensor] = []
 
     def keep(_: nn.Module, __: Any, output: Any) -> None:
-        activations.append(_main_output(output).to(torch.float16, copy=True))
+        output = _main_output(output)
+        peaks = output.abs().amax(tuple(range(1, output.ndim)), keepdim=True).float()
+        scales = (peaks / _LARGEST_HALF).clamp(min=1).log2().ceil().exp2()
+        activations.extend([(output / scales).half(), scales.flatten()])
 
     with contextlib.ExitStack() as hooks:
         for layer in layers:

@@ -109,7 +109,9 @@ class Subset(DataStage):
     def run(self, plan: Plan) -> Written:
         kept = np.array(self.problem.result.group_of) != LEFT_OUT
         copy = partial(_copy_kept, self.data.folder, kept, self.folder)
-        return Written(list(filter(None, map_items(self.data.shards.pieces, copy))))
+        written = dict(filter(None, map_items(self.data.shards.pieces, copy)))
+        self.checksums = {piece.file: checksum for piece, checksum in written.items()}
+        return Written(list(written))
 
 
 def _subclass_of_rows(shards: Shards, rows: int, classes: int, each: int) -> np.ndarray:
@@ -127,10 +129,11 @@ def _select(shards: Shards, sizes: np.ndarray, settings: FtdgSettings, seed: int
     return select_classes(examples, sizes, settings, seed)
 
 
-def _copy_kept(folder: Location, kept: np.ndarray, out: Location, piece: Piece) -> Piece | None:
+def _copy_kept(
+    folder: Location, kept: np.ndarray, out: Location, piece: Piece
+) -> tuple[Piece, int] | None:
     table = pq.ParquetFile((folder / piece.file).open()).read()
     table = table.filter(kept[single_labels(table)])
     if not len(table):
         return None
-    write_shard(out / piece.file, table)
-    return piece._replace(stop=len(table))
+    return piece._replace(stop=len(table)), write_shard(out / piece.file, table)

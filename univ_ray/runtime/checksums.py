@@ -11,12 +11,26 @@ _CHUNK = 2**23
 _THREADS = 8
 
 
-def checksums(folder: Location) -> dict[str, int]:
-    """Compute the CRC-32 of each file in the folder itself, its marker aside."""
-    files = [folder / info.base_name for info in folder.entries() if info.is_file]
-    files = [file for file in files if file.name != MARKER]
+def checksums(folder: Location, known: Mapping[str, int] | None = None) -> dict[str, int]:
+    """Give the CRC-32 of each file in the folder itself, its marker aside.
+
+    Files whose checksums are `known` are not read.
+    """
+    known = known or {}
+
+    def look_up(name: str) -> int:
+        return known[name] if name in known else checksum(folder / name)
+
+    files = (info.base_name for info in folder.entries() if info.is_file)
+    names = [name for name in files if name != MARKER]
     with ThreadPoolExecutor(_THREADS) as pool:
-        return dict(zip((file.name for file in files), pool.map(checksum, files), strict=True))
+        return dict(zip(names, pool.map(look_up, names), strict=True))
+
+
+def write_with_checksum(file: Location, content: bytes) -> int:
+    """Write a file and return its checksum, so that nobody need read it back for that."""
+    file.write_bytes(content)
+    return zlib.crc32(content)
 
 
 def checksum(file: Location) -> int:

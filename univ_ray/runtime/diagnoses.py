@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from univ_ray.errors import InputError
 from univ_ray.storage import Location
 from univ_ray.versions import MISSING, versions
 
@@ -90,6 +91,12 @@ def gpu() -> Diagnosis:
         remedy = f"{gpu_remedy(cause, build, driver)} {_ON_CPUS}"
         return Diagnosis.failed("GPU", f"torch cannot use the GPU ({about}): {cause}", remedy)
     return Diagnosis("GPU", about)
+
+
+def require_gpu() -> None:
+    """Refuse this process's GPU if torch cannot compute on it, as with a driver that is too old."""
+    if (outcome := gpu()).state == "FAILED":
+        raise InputError(str(outcome))
 
 
 def unused_gpu() -> Diagnosis:

@@ -13,8 +13,10 @@ def discard_damaged(stages: Sequence[Stage], checked: set[str]) -> Iterator[str]
     """Discard the damaged stages, so that they run again, and yield a note on each.
 
     `stages` must be in dependency order. The keys in `checked` are skipped, and the
-    others are added to it.
+    others are added to it. So are those of the stages that have yet to run: their checksums will be
+    as fresh as this job.
     """
+    checked.update(stage.key for stage in stages if not stage.done)
     while True:
         # A bulky stage is slow to check, so it is checked only if a pending stage will read it.
         read = {need.key for stage in stages if not stage.done for need in stage.needs}

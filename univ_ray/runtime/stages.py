@@ -63,6 +63,8 @@ class Stage(Generic[R]):
         self.folder = store / self.kind / self.key
         self.fraction = 0.0
         self.notes: list[str] = []  # for the user, while it runs
+        # What the writers of its files reported to `run`. `commit` reads only the other files.
+        self.checksums: dict[str, int] = {}
         self._marker: dict[str, Any] | None = None
 
     @property
@@ -134,6 +136,7 @@ class Stage(Generic[R]):
         if not self.resumes:
             self.folder.remove_dir()
         self.folder.mkdir()
+        self.checksums = {}
         started = time.monotonic()
         result = self.run(plan)
         self.commit(result, time.monotonic() - started)
@@ -141,7 +144,8 @@ class Stage(Generic[R]):
     def commit(self, result: object, seconds: float) -> None:
         """Write the marker, which makes the stage done."""
         fields = _result_type(type(self).run).dump_python(result)
-        outcome = {"seconds": seconds, "result": fields, "files": checksums(self.folder)}
+        files = checksums(self.folder, self.checksums)
+        outcome = {"seconds": seconds, "result": fields, "files": files}
         (self.folder / MARKER).write_json(self._identity | outcome)
         self.tidy()
         if self.bulky:

@@ -49,7 +49,7 @@ class BoxFeatures(FeatureStage):
     def run(self, plan: Plan) -> None:
         images = self.data.shards, self.data.samples.root, self.data.samples.table, self.boxes
         how = self.network.folder, self.regions, self.precision, plan.device
-        run_remotely(plan, _write_box_features, *images, *how, self.folder)
+        self.checksums = run_remotely(plan, _write_box_features, *images, *how, self.folder)
 
 
 def _write_box_features(
@@ -62,7 +62,7 @@ def _write_box_features(
     precision: str,
     device: str,
     out: Location,
-) -> None:
+) -> dict[str, int]:
     from univ_ray.models.extractor import Extractor
 
     extractor = Extractor(network, device, precision)
@@ -70,6 +70,7 @@ def _write_box_features(
     view = view.uncropped()  # All of a box, whatever its shape.
     assert isinstance(shards.codec, Codec)
     read = partial(decode, scale=shards.codec.view.pixel_scale)
+    checksums = {}
     for piece in shards.pieces:
         rows, _ = shards.read(piece)
         originals = table.take(pc.index_in(rows["id"], table["id"]))
@@ -84,4 +85,5 @@ def _write_box_features(
                 crops.append(image.crop(tuple(inside)))
             features[row, : len(crops)] = extractor.of_pixels(np.stack(list(map(view.cut, crops))))
         flat = VectorCodec.encode(features.reshape(len(rows), -1))
-        write_shard(out / piece.file, rows.append_column("features", flat))
+        checksums[piece.file] = write_shard(out / piece.file, rows.append_column("features", flat))
+    return checksums

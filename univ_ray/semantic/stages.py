@@ -148,7 +148,10 @@ class Signatures(FeatureStage):
 
     def run(self, plan: Plan) -> Stored:
         given = self.features.shards, [part.folder for part in self.bank], self.spec
-        return run_remotely(plan, write_signatures, *given, self.codec, plan.device, self.folder)
+        stored, self.checksums = run_remotely(
+            plan, write_signatures, *given, self.codec, plan.device, self.folder
+        )
+        return stored
 
 
 def write_signatures(
@@ -158,7 +161,8 @@ def write_signatures(
     codec: VectorCodec,
     device: str,
     out: Location,
-) -> Stored:
+) -> tuple[Stored, dict[str, int]]:
+    """Write the signatures of each shard. Return their size, and the files' checksums."""
     import torch
 
     from univ_ray.models.devices import upload
@@ -169,6 +173,7 @@ def write_signatures(
     signature = Signature(spec, width).requires_grad_(False)
     signature.to(device).load_state_dict(weights)
     kept = size = 0
+    checksums = {}
     for piece in features.pieces:
         rows, vectors = features.read(piece)
         shape = (-1, vectors.shape[1] // width, width) if spec.pooling else (-1, width)
@@ -178,9 +183,10 @@ def write_signatures(
             values = signature(batch).cpu().numpy()
             encoded.append(codec.encode(values))
             kept += int(np.count_nonzero(values))
-        write_shard(out / piece.file, rows.append_column("features", pa.concat_arrays(encoded)))
+        rows = rows.append_column("features", pa.concat_arrays(encoded))
+        checksums[piece.file] = write_shard(out / piece.file, rows)
         size += _stored_bytes(out / piece.file)
-    return Stored(kept / features.rows, size / features.rows)
+    return Stored(kept / features.rows, size / features.rows), checksums
 
 
 def _stored_bytes(file: Location) -> int:

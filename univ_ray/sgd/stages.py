@@ -53,7 +53,7 @@ class Compress(Stage[Codes]):
         content = safetensors.numpy.save({"centroids": centroids})
         (self.folder / _CENTROIDS_FILE).write_bytes(content)
         write = partial(_write_codes, replace(shards, pieces=()), self.folder)
-        list(map_items(shards.pieces, write))
+        self.checksums = dict(map_items(shards.pieces, write))
         return Codes(len(centroids))
 
     @property
@@ -144,9 +144,10 @@ def _learn_centroids(shards: Shards, run: int) -> np.ndarray:
     return ProductQuantizer.fit(sample, run).centroids
 
 
-def _write_codes(shards: Shards, out: Location, piece: Piece) -> None:
+def _write_codes(shards: Shards, out: Location, piece: Piece) -> tuple[str, int]:
     from univ_ray.linear.quantizer import ProductQuantizer
 
     rows, features = shards.read(piece)
     codes = ProductQuantizer(read_centroids(out), features.shape[1]).encode(features)
-    write_shard(out / piece.file, rows.append_column("features", VectorCodec.encode(codes)))
+    rows = rows.append_column("features", VectorCodec.encode(codes))
+    return piece.file, write_shard(out / piece.file, rows)
