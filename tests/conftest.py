@@ -23,6 +23,7 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
 _INTEGRATION = (
     *("api/", "audit_labels/", "cli/", "fit/", "names/", "report/", "sgd/", "stored/", "tracking/"),
     *("transfer/", "tuning/", "data/test_buckets", "evaluation/test_head_stages"),
+    *("export/test_library", "export/test_predict", "export/test_serving"),
     *("models/test_checkpoints", "models/test_pretrained", "models/test_representation"),
     *("models/test_text_tower", "muldip/test_recipes", "outputs/test_commands", "outputs/test_ind"),
     *("runtime/test_locks", "semantic/test_job", "zeroshot/test_job", "test_device", "test_pinned"),
@@ -65,6 +66,21 @@ def here(tmp_path, monkeypatch):
     class_folders(tmp_path / "data", ["red", "green", "blue"], 6)
     write(tmp_path / "one.csv", "red,all\ngreen,all\nblue,all\n")
     return tmp_path
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a command, checks its exit status, and gives what it printed."""
+    from univ_ray.cli import main
+
+    def run_command(*words, status=0):
+        capsys.readouterr()
+        returned = main(list(map(str, words)))
+        printed = capsys.readouterr()
+        assert returned == status, printed.err
+        return printed
+
+    return run_command
 
 
 @pytest.fixture

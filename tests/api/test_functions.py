@@ -123,7 +123,7 @@ def classifier_of_features(folder, calibration):
 
 def test_a_served_probability_is_that_of_the_predicted_label(tmp_path):
     classifier = classifier_of_features(tmp_path, Calibration(1.0, np.log([0.9, 0.1]).tolist()))
-    labels, of_labels, probabilities = classifier.outputs([[0, 1]], unknown=False)
+    labels, of_labels, probabilities = classifier.answer(np.array([[0, 1]]), unknown=False)
     assert labels == ["rare"]
     assert of_labels[0] == probabilities[0, 1] == pytest.approx(np.e / (9 + np.e))
 

@@ -11,6 +11,7 @@ import tifffile
 import torch
 from PIL import Image
 
+from tests.export.conftest import save_classifier
 from tests.helpers import encoded, picture
 from univ_ray.data.images import View
 from univ_ray.data.pixel_scale import PixelScale
@@ -25,7 +26,8 @@ from univ_ray.models.network import Network
 from univ_ray.models.onnx_builder import OPSET, declare
 from univ_ray.models.onnx_input import add_preprocessing
 from univ_ray.models.representation import Representation
-from univ_ray.models.spec import NetworkSpec, ReadOut, default_view
+from univ_ray.models.spec import ModelSpec, NetworkSpec, ReadOut, default_view
+from univ_ray.storage import Location
 
 RNG = np.random.default_rng(0)
 SIZES = [(1, 1), (7, 9), (16, 16), (16, 45), (61, 16), (120, 83), (33, 200)]
@@ -185,3 +187,14 @@ def test_pooling_over_unequal_cells_is_traced(monkeypatch):
     image = picture("any")
     (features,) = open_session(export_graph(model)).run(None, {"image": np.asarray(image)})
     np.testing.assert_allclose(features, model.embed([spec.view.cut(image)[None]]), atol=1e-3)
+
+
+def test_the_input_has_the_type_of_its_own_targets_images(network, run, tmp_path):
+    deep = PixelScale((4095,) * 3)
+    for scale, dtype in ((None, "uint8"), (deep, "uint16")):
+        folder = Location.of(save_classifier(tmp_path / dtype, network, scale=scale))
+        # As if another target of its job had 16-bit files.
+        ModelSpec.read(folder).model_copy(update={"pixel_scale": deep}).write(folder)
+        for target in ([], ["--target", "colours"]):
+            printed = run("export", "--model", folder, *target, "--out", tmp_path / "m.onnx")
+            assert f"image: height x width x 3, {dtype}" in printed.out

@@ -59,18 +59,3 @@ def model(request, colour_model):
 @pytest.fixture
 def clip(colour_model):
     return colour_model("clip")
-
-
-@pytest.fixture
-def run(capsys):
-    """Runs a command, checks its exit status, and gives what it printed."""
-    from univ_ray.cli import main
-
-    def run_command(*words, status=0):
-        capsys.readouterr()
-        returned = main(list(map(str, words)))
-        printed = capsys.readouterr()
-        assert returned == status, printed.err
-        return printed
-
-    return run_command

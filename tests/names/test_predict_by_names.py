@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 import transformers as hf
 from PIL import Image
@@ -51,6 +52,16 @@ def test_a_folder_is_labelled_and_the_saved_model_needs_no_text_tower(model, run
     again = run("predict", "--model", tmp_path / "saved", photos)
     assert probabilities_in(again) == pytest.approx(probabilities_in(first), abs=1e-5)
     assert "not calibrated. It was made from class names" in again.err
+
+
+def test_bands_are_chosen_and_the_rows_go_to_a_file(clip, run, tmp_path):
+    bands = 16 * np.asarray(picture("scan", "red"), np.uint16)[:, :, [2, 2, 2, 1, 0]]
+    tifffile.imwrite(tmp_path / "a.tif", bands, photometric="minisblack", planarconfig="contig")
+    given = ["predict", "--model", clip, "--classes", ",".join(CLASSES), tmp_path / "a.tif"]
+    assert "bands=" in run(*given, status=2).err
+    for setting, label in (("bands=[5,4,3]", "red"), ("bands=[3,4,5]", "blue")):
+        run(*given, setting, "--out", tmp_path / "p.csv")
+        assert read_csv(tmp_path / "p.csv")[0]["label"] == label
 
 
 def test_it_sees_the_whole_image(clip, tmp_path):
@@ -159,4 +170,4 @@ def test_it_is_served_by_mlflow(saved, run, tmp_path):
     answers = served.predict(pd.DataFrame({"image": list(map(encoded, IMAGES))}))
     assert list(answers["label"]) == CLASSES
     expected = classifier.predict_proba(IMAGES)
-    np.testing.assert_allclose(list(answers["probabilities"]), expected, atol=1e-5)
+    np.testing.assert_allclose(list(answers["probabilities"]), expected, atol=0.03)  # bf16

@@ -41,6 +41,11 @@ def test_a_probe_gives_the_same_labels(release, capsys):
     assert main(["predict", "--model", MODELS[0], "--unknown", "data/green"]) == 2 * is_first
 
 
+def test_a_classifier_of_photos_is_exported_for_8_bit_images(run):
+    printed = run("export", "--model", MODELS[0], "--target", "data", "--out", "m.onnx")
+    assert "image: height x width x 3, uint8" in printed.out
+
+
 def test_every_stage_is_reused_and_can_be_read(release, ray_session):
     before = scores(Path("out"))
     comparison = job_named("muldip").plan(MuldipSettings(**SETTINGS))

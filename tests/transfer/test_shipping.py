@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
@@ -134,6 +135,7 @@ def logged(job, target):
 
 def test_mlflow_gives_several_labels(job):
     location, method = logged(job, "channels")
+    assert "torch" not in Path(mlflow.pyfunc.get_model_dependencies(location)).read_text()
     files, rows = job.expected("channels", method)
     frame = pd.DataFrame({"image": [file.read_bytes() for file in files]})
     assert joined(mlflow.pyfunc.load_model(location).predict(frame).label) == list(rows.predicted)
@@ -151,6 +153,12 @@ def test_mlflow_serves_labels_over_http(job):
         address = f"http://127.0.0.1:{port}/invocations"
         request = urllib.request.Request(address, body, {"Content-Type": "application/json"})
         answers = json.load(urllib.request.urlopen(request))["predictions"]
+        records[1]["image"] = base64.b64encode(b"text").decode()
+        with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+            urllib.request.urlopen(request, json.dumps({"dataframe_records": records}).encode())
+        message = json.load(refusal.value)["message"]
+    assert message.startswith("image 1: cannot be read (not an image")
+    assert answers[0]["classes"] == sorted(COLOURS)
     assert [one["label"] for one in answers] == list(rows.predicted)
     assert np.allclose([one["probability"] for one in answers], rows.probability, atol=1e-3)
 

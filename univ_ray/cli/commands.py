@@ -73,7 +73,9 @@ _EVERYDAY = {
             Flag("--target", "NAME", "whose classes to use, if it has several probes"),
             top_k("classes for each image", 5),
             Flag("--unknown", "", "decline images that are unlike all training images"),
+            Flag("--out", "FILE", "write .parquet or .csv, and resume if it was interrupted"),
             Flag("paths", "PATH", "images, or Parquet files of features", nargs="+"),
+            settings("bands, pixel_max, resources.*"),
         ],
     ),
     "export": Command(
@@ -83,13 +85,18 @@ _EVERYDAY = {
         [
             _MODEL,
             Flag("--target", "NAME", "whose classifier to put on the features"),
-            Flag("--out", "FILE.onnx", "the file to write; for mlflow, a folder", required=True),
+            Flag(
+                "--out",
+                "FILE.onnx",
+                "a file; for other formats, a folder",
+                required=True,
+            ),
             Flag(
                 "--format",
                 "FORMAT",
-                "onnx (default), or mlflow for a classifier to serve",
+                "onnx (default); for a classifier also timm, transformers, or mlflow to serve it",
                 dest="file_format",
-                choices=["onnx", "mlflow"],
+                choices=["onnx", "timm", "transformers", "mlflow"],
                 default="onnx",
             ),
             Flag(

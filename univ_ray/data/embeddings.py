@@ -20,11 +20,15 @@ _PREFIX = "univ_ray."
 _SCALE: TypeAdapter[PixelScale | None] = TypeAdapter(PixelScale | None)
 
 
+def tabulate_features(codec: VectorCodec, ids: list[str], features: np.ndarray) -> pa.Table:
+    return pa.table({"id": pa.array(ids, pa.string()), "features": codec.encode(features)})
+
+
 @contextlib.contextmanager
 def writing(
     file: Path, codec: VectorCodec, about: Mapping[str, str], pixel_scale: PixelScale | None = None
-) -> Iterator[Callable[[list[str], np.ndarray], None]]:
-    """Yield a function that appends ids and their features. `about` goes into the metadata."""
+) -> Iterator[Callable[[pa.Table], None]]:
+    """Yield a function that appends `tabulate_features`. `about` goes into the metadata."""
     about = {**about, "format": str(EMBEDDINGS_FORMAT), "width": str(codec.width)}
     if pixel_scale:
         about["pixel_scale"] = _SCALE.dump_json(pixel_scale).decode()
@@ -33,9 +37,7 @@ def writing(
     schema = pa.schema({"id": pa.string(), "features": kind}, metadata)
     # zstd leaves next to nothing of a signature's zeros, also where they are written out.
     with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False) as writer:
-        yield lambda ids, features: writer.write_table(
-            pa.table([ids, codec.encode(features)], schema)
-        )
+        yield lambda rows: writer.write_table(rows.cast(schema))
 
 
 class Embeddings:

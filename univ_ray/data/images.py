@@ -192,6 +192,8 @@ def _decoding(content: bytes) -> Iterator[None]:
         raise UnreadableImage("not an image in a supported format") from None
     except Image.DecompressionBombError:
         raise UnreadableImage(f"more than the limit of {MAX_PIXELS:,} pixels") from None
+    except ModuleNotFoundError as error:  # A served model has few packages.
+        raise UnreadableImage(f"this kind of file needs: pip install {error.name}") from None
     except tiff.BandError as error:
         raise UnreadableImage(str(error)) from None
     except Exception as error:  # The decoders raise many types on damaged files.

@@ -113,6 +113,22 @@ def read_views(
     return kept, [np.stack(view) for view in zip(*images, strict=True)], skipped
 
 
+def read_views_ahead(
+    root: Location, rows: pa.Table, views: list[View], step: int, threads: int = 1
+) -> Iterator[tuple[pa.Table, list[np.ndarray], list[Skipped]]]:
+    """Yield `read_views` of each `step` rows of one of the `passes`.
+
+    The next ones are read while the caller works.
+    """
+    steps = read_in_steps(root, rows, lambda b: [v.read(b) for v in views], step, threads)
+
+    def read_next(_: int) -> tuple[pa.Table, list[np.ndarray], list[Skipped]]:
+        _piece, (kept, images, skipped) = next(steps)
+        return kept, [np.stack(view) for view in zip(*images, strict=True)], skipped
+
+    return ahead(read_next, range(0, len(rows), step), threads=1, depth=1)
+
+
 def check_unreadable(where: object, skipped: list[Skipped], total: int, limit: float) -> None:
     if len(skipped) > limit * total or len(skipped) == total:
         raise InputError(

@@ -77,7 +77,9 @@ def read_sheets(file: Location) -> dict[str, list[Row]]:
     sheets = {}
     for name, lines in parse_workbook(_read_bytes(file), file).items():
         rows = [
-            Row(n, list(map(_unescape, cells))) for n, cells in enumerate(lines, 1) if any(cells)
+            Row(n, list(map(unescape_cell, cells)))
+            for n, cells in enumerate(lines, 1)
+            if any(cells)
         ]
         if rows:
             sheets[name] = _without_empty_columns(rows)
@@ -186,7 +188,7 @@ def _escape(value: object) -> object:
     return value
 
 
-def _unescape(cell: str) -> str:
+def unescape_cell(cell: str) -> str:
     """Remove the apostrophe that `to_csv` puts before text that looks like a formula."""
     cell = cell.strip()
     return cell[1:] if cell.startswith("'") and _is_like_formula(cell) else cell
@@ -236,7 +238,7 @@ def _split(text: str, separator: str) -> Iterator[Row]:
     for cells in reader:
         if any("\n" in cell.strip() and cell.count(separator) > 1 for cell in cells):
             raise csv.Error(f"a quote before line {reader.line_num} swallows whole rows")
-        cells = [_unescape(cell) for cell in cells]
+        cells = [unescape_cell(cell) for cell in cells]
         if any(cells):
             yield Row(reader.line_num, cells)
 

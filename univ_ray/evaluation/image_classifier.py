@@ -61,7 +61,7 @@ class ImageClassifier:
         target = choose_target(self.folder, spec.probes, target)
         probe = Classifier.load(probe_file(self.folder, spec.probes.index(target)))
         labels = _read_labels(self.folder / LABELS_FILE, target, probe.classes)
-        reading = spec.readings.get(target, Reading())
+        reading = spec.reading_of(target)
         self._set_up(str(self.folder), target, probe, labels, reading, device)
         self.reads_images = bool(spec.networks)
         if not probe.calibration:
@@ -143,15 +143,14 @@ class ImageClassifier:
         weights = None if sample_weight is None else np.asarray(sample_weight)
         return float(np.average(is_right, weights=weights))
 
-    def outputs(
-        self, images: Iterable[Any], unknown: bool
+    def answer(
+        self, features: np.ndarray, unknown: bool
     ) -> tuple[list[Any], np.ndarray, np.ndarray]:
         """Return what a served model answers: labels, their probabilities, and all probabilities.
 
         Labels are text here, and columns are in the order of `probe.classes`. For a multi-label
         image, the second result is the probability of its likeliest class.
         """
-        features = np.concatenate(list(self._extract(images)))
         probabilities = self.probe.probabilities(features)
         predicted = self.probe.margins(features).argmax(1)
         of_labels = probabilities[np.arange(len(features)), predicted]

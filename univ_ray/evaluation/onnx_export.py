@@ -83,8 +83,7 @@ def _add_classifier(
     graph.output.append(declare("labels", object, shape if calibration.thresholds else [rows]))
     if unknown:
         assert probe.detector
-        is_unknown = _add_detector(builder, probe.detector)
-        graph.output.append(declare(is_unknown, bool, [rows]))
+        is_unknown = add_unknown_output(graph, probe.detector, rows)
         if calibration.thresholds:  # The columns are the classes', so none can say "unknown".
             is_unknown = node("Unsqueeze", is_unknown, builder.integers([1]))
         instead = "" if calibration.thresholds else UNKNOWN
@@ -93,8 +92,11 @@ def _add_classifier(
     builder.append_to(graph)
 
 
-def _add_detector(builder: GraphBuilder, detector: OutOfDistributionDetector) -> str:
-    """Add the nodes of `detector.is_unknown`. Its examples stay in eight bits in the file."""
+def add_unknown_output(
+    graph: onnx.GraphProto, detector: OutOfDistributionDetector, rows: int | str
+) -> str:
+    """Add `detector.is_unknown` as an output. Its examples stay in eight bits in the file."""
+    builder = GraphBuilder("detector")
     node, constant, integers = builder.node, builder.constant, builder.integers
     used = np.flatnonzero(detector.signs)
     width = detector.examples.shape[1]
@@ -106,4 +108,7 @@ def _add_detector(builder: GraphBuilder, detector: OutOfDistributionDetector) ->
     examples = builder.cast(constant(detector.examples.T, np.int8), np.float32)
     directions = node("LpNormalization", hashed, axis=1), node("LpNormalization", examples, axis=0)
     nearest = node("ReduceMax", node("MatMul", *directions), integers([1]), keepdims=0)
-    return node("Less", nearest, constant(detector.threshold), output="unknown")
+    is_unknown = node("Less", nearest, constant(detector.threshold), output="unknown")
+    builder.append_to(graph)
+    graph.output.append(declare(is_unknown, bool, [rows]))
+    return is_unknown

@@ -1,25 +1,23 @@
 """The features of any images, as a Parquet file."""
 
-import contextlib
 import hashlib
+from functools import partial
 
-from univ_ray.data.embeddings import EMBEDDINGS_FORMAT, writing
+from univ_ray.data.embeddings import EMBEDDINGS_FORMAT, tabulate_features, writing
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate
 from univ_ray.data.reading import check_unreadable
 from univ_ray.data.shards import vector_codec
 from univ_ray.errors import count_of
+from univ_ray.jobs.finished_rows import FinishedRows
+from univ_ray.jobs.inference import Inference, planning
 from univ_ray.jobs.outputs import Inputs, OutputFile
 from univ_ray.jobs.settings import RunSettings
 from univ_ray.migrate import dated_identity
 from univ_ray.models.checkpoints import is_model_folder
 from univ_ray.models.descriptors.options import parse_descriptor
-from univ_ray.models.features import IMAGES_PER_TASK, stream_features
 from univ_ray.models.names import NamedNetwork, identify, is_saved_model, members
 from univ_ray.models.spec import split_size
-from univ_ray.runtime.plan import SMALL_COST, Demand
-from univ_ray.runtime.preflight import check_cluster
-from univ_ray.runtime.session import plan_in_process, session
 from univ_ray.storage import Location, digest
 from univ_ray.terminal import Progress
 
@@ -39,21 +37,15 @@ def write_features(
 
     representation = open_model(model, samples, settings.pixel_scale)
     codec = vector_codec(representation.width, as_index and representation.is_sparse)
-    demand = Demand(-(-len(samples) // IMAGES_PER_TASK))
-    cost = len(samples) * sum((net.spec.view.size / 32) ** 2 for net in representation.networks)
-    local_plan = plan_in_process(settings.resources, gpu=True) if cost <= SMALL_COST else None
-    written = 0
-    skipped = []
+    about = origin(model, path)
+    key = [about, repr(representation.pixel_scale), settings.precision, as_index]
     with (
-        output.writing() as partial,
-        contextlib.nullcontext(local_plan)
-        if local_plan
-        else session(settings.resources, demand) as plan,
-        writing(partial, codec, origin(model, path), representation.pixel_scale) as write,
+        FinishedRows(output.file, key).keeping() as finished,
+        output.writing() as file,
         Progress() as progress,
+        planning(representation, [samples], settings.resources, progress) as plan,
+        writing(file, codec, about, representation.pixel_scale) as write,
     ):
-        if not local_plan:
-            check_cluster(None, [samples.root], plan, progress.note)
         if representation.pixel_scale and (scaling := representation.pixel_scale.describe()):
             progress.note(f"{path}: {scaling}")
         if any(options and not options.on for options in map(parse_descriptor, members(model))):
@@ -68,17 +60,14 @@ def write_features(
             quantized = in_int8(representation, samples)
             progress.note(quantized.verdict)
             graph = quantized.graph if quantized.accepted else None
-        for ids, features, unreadable in stream_features(
-            representation, samples, settings.precision, plan, graph
-        ):
-            write(ids, features)
-            written += len(ids)
-            skipped += unreadable
-            for name, reason in unreadable:
-                progress.note(f"skipped {name}: {reason}")
-            progress.show((written + len(skipped)) / len(samples), [])
-        check_unreadable(path, skipped, len(samples), settings.max_unreadable)
-    images = count_of(written, "image")
+        to_rows = partial(tabulate_features, codec)
+        inference = Inference(
+            representation, to_rows, settings.precision, plan, progress, graph, finished
+        )
+        for rows in inference.run([samples]):
+            write(rows)
+        check_unreadable(path, inference.skipped, len(samples), settings.max_unreadable)
+    images = count_of(inference.done, "image")
     progress.note(f"{output.file}: {images}, {representation.width:,} features each")
 
 

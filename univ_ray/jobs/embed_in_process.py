@@ -16,14 +16,12 @@ from univ_ray.data.in_memory import store_images
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.named import locate
 from univ_ray.data.pixel_scale import PixelScale
-from univ_ray.data.reading import in_storage_order
 from univ_ray.data.samples import Samples
 from univ_ray.errors import InputError
+from univ_ray.jobs.local_features import extract_features
 from univ_ray.models.extractor import Extractor
 from univ_ray.models.representation import choose_device, open_model
 from univ_ray.storage import Location
-
-_IMAGES_AT_ONCE = 256
 
 
 def embed_images(
@@ -65,8 +63,7 @@ def _extract(extractor: Extractor, samples: Samples, places: Sequence[str]) -> n
     for row, place in enumerate(places):
         rows_at[place].append(row)
     features = np.empty((len(places), extractor.model.width), np.float32)
-    for batch in in_storage_order(samples.table, _IMAGES_AT_ONCE):
-        ids, computed, skipped = extractor.of_files(samples.root, batch, torch.get_num_threads())
+    for ids, computed, skipped in extract_features(extractor, samples, torch.get_num_threads()):
         if skipped:
             place, reason = (samples.root / skipped[0].path).path, skipped[0].reason
             name = "" if samples.packed else f"{place}, "

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from univ_ray.data.feature_files import by_row_group, feature_width, with_features
-from univ_ray.data.reading import Part, check_unreadable, in_storage_order
+from univ_ray.data.reading import Part, check_unreadable, passes, read_views_ahead
 from univ_ray.data.samples import Samples, Skipped
 from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError
@@ -31,10 +31,15 @@ def image_features(
     return partial(extract_features, local_extractor(model, reading or Reading()))
 
 
-def extract_features(extractor: Extractor, samples: Samples) -> Iterator[Part]:
-    """Yield the images' features, a batch at a time."""
-    for rows in in_storage_order(samples.table, _IMAGES_AT_ONCE):
-        yield extractor.of_files(samples.root, rows)
+def extract_features(extractor: Extractor, samples: Samples, threads: int = 1) -> Iterator[Part]:
+    """Yield the images' features, a batch at a time. `threads` decode the next batch meanwhile."""
+    root, model = samples.root, extractor.model
+    for rows in passes(root, samples.table.sort_by("file"), len(samples)):
+        for kept, images, skipped in read_views_ahead(
+            root, rows, model.views, _IMAGES_AT_ONCE, threads
+        ):
+            features = extractor.embed(images) if images else np.empty((0, model.width), np.float32)
+            yield kept["id"].to_pylist(), features, skipped
 
 
 def ready_features(width: int, samples: Samples) -> Iterator[Part]:

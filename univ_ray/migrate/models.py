@@ -22,6 +22,10 @@ def upgrade_model(description: dict[str, Any]) -> dict[str, Any]:
 
     readings = description.get("readings", {})
     converted = {name: with_scale(readings.get(name, {})) for name in description.get("probes", [])}
+    for name, reading in converted.items():
+        # Its images had 8 bits. The model's scale still serves any deeper file.
+        if not readings.get(name, {}).get("pixel_max"):
+            reading["pixel_scale"] = None
     networks = list(map(_upgrade_network, description.get("networks", [])))
     return with_scale(description) | {"readings": converted, "networks": networks}
 

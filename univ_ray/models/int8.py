@@ -61,7 +61,7 @@ class Session:
 
     def embed(self, views: Sequence[np.ndarray]) -> np.ndarray:
         step = max(1, _BATCH_PIXELS // max(images.shape[1] for images in views) ** 2)
-        feeds = map(_as_input, self.feeds(views, step))
+        feeds = map(as_feed, self.feeds(views, step))
         return np.concatenate([self._session.run(["features"], feed)[0] for feed in feeds])
 
 
@@ -76,7 +76,7 @@ def quantize_graph(graph: bytes, views: Sequence[np.ndarray], threads: int = 0) 
 
     exact = Session(graph, threads)
     first = len(views[0]) // 3
-    feeds = map(_as_input, exact.feeds([images[: first or 1] for images in views], 8))
+    feeds = map(as_feed, exact.feeds([images[: first or 1] for images in views], 8))
 
     class Reader(quantization.CalibrationDataReader):
         def get_next(self) -> Any:
@@ -112,7 +112,8 @@ def quantize_graph(graph: bytes, views: Sequence[np.ndarray], threads: int = 0) 
     )
 
 
-def _as_input(feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def as_feed(feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Turn each input's uint8 n x size x size x 3 into floats, as the networks take them."""
     return {name: images.transpose(0, 3, 1, 2) / np.float32(255) for name, images in feed.items()}
 
 

@@ -10,6 +10,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -35,11 +36,19 @@ def name_inputs(views: Sequence[View]) -> dict[str, View]:
     return {f"images_{i}" if len(views) > 1 else "images": view for i, view in enumerate(views)}
 
 
-def export_networks(model: Representation) -> onnx.ModelProto:
-    """Export a model that is on the CPU. A graph that disagrees with torch is a `StageError`."""
-    # Tracing is several times faster than torch.export, but lacks some operators.
-    with contextlib.suppress(StageError):
-        return _export_and_check(model, _export_by_tracing)
+def export_networks(
+    model: Representation, quick: bool = False, keep_weights: bool = False
+) -> onnx.ModelProto:
+    """Export a model that is on the CPU. A graph that disagrees with torch is a `StageError`.
+
+    Tracing is several times faster than torch.export, but lacks some operators. If `quick`, only
+    tracing is tried. With `keep_weights`, it leaves the folding of constants to the runtime.
+    """
+    try:
+        return _export_and_check(model, partial(_export_by_tracing, fold=not keep_weights))
+    except StageError:
+        if quick:
+            raise
     return _export_and_check(model, _export_by_torch_export)
 
 
@@ -113,7 +122,7 @@ def _export_and_check(model: Representation, export: Exporter) -> onnx.ModelProt
 
 
 def _export_by_tracing(
-    model: Representation, images: list[torch.Tensor], names: list[str], file: Path
+    model: Representation, images: list[torch.Tensor], names: list[str], file: Path, fold: bool
 ) -> None:
     with _without_stdout():  # If it fails, its C++ code prints the whole graph.
         torch.onnx.export(
@@ -124,6 +133,7 @@ def _export_by_tracing(
             output_names=["features"],
             opset_version=OPSET,
             dynamic_axes={name: {0: "batch"} for name in [*names, "features"]},
+            do_constant_folding=fold,
             dynamo=False,
         )
 

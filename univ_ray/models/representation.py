@@ -76,6 +76,10 @@ class Representation(nn.Module):
         networks = [Network.load(folder, index) for index in range(len(spec.networks))]
         return cls(networks, spec.normalize, spec.pixel_scale)
 
+    def with_scale(self, pixel_scale: PixelScale | None) -> Representation:
+        """Return the same networks, for scientific images of another scale."""
+        return Representation(self.networks, self.normalize, pixel_scale)
+
     def for_inference(self, device: torch.device) -> Representation:
         """Return a faster copy on the device, for inference only: it cannot be saved or trained."""
         faster = [fold_batch_norm(network, network.spec.view.size) for network in self.networks]

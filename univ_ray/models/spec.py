@@ -162,6 +162,9 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
             )
         return spec
 
+    def reading_of(self, target: str) -> Reading:
+        return self.readings.get(target, Reading(pixel_scale=self.pixel_scale))
+
     def write(self, folder: Location) -> None:
         (folder / "model.json").write_json(self.model_dump(mode="json") | {"format": MODEL_FORMAT})
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from univ_ray.data.captions import read_captions
 from univ_ray.data.class_names import PROMPTS, NamedClass, name_classes
-from univ_ray.data.embeddings import Embeddings, writing
+from univ_ray.data.embeddings import Embeddings, tabulate_features, writing
 from univ_ray.data.feature_files import read_feature_files
 from univ_ray.data.layouts import read_samples
 from univ_ray.data.layouts.parquet import holds_images
@@ -102,7 +102,7 @@ def build_index(model: str, collection: str, index: OutputFile, settings: RunSet
     about = origin(model, collection) | {"images": ""}
     with index.writing() as partial, writing(partial, codec, about) as write:
         for ids, features in read_each(lambda samples: ready_features(inputs, samples), listed):
-            write(ids, space.of_images(features))
+            write(tabulate_features(codec, ids, space.of_images(features)))
 
 
 def find_images(

@@ -1,6 +1,5 @@
-"""Exporting a model as ONNX, or its classifier as an MLflow model."""
+"""Exporting a model as ONNX, or its classifier as a folder for another library."""
 
-from pathlib import Path
 from typing import Literal
 
 import onnx
@@ -8,8 +7,9 @@ import onnx
 from univ_ray.data.layouts import read_samples
 from univ_ray.errors import InputError, StageError
 from univ_ray.evaluation.from_names import TARGET
+from univ_ray.evaluation.image_classifier import ImageClassifier
 from univ_ray.evaluation.onnx_export import build_graph
-from univ_ray.jobs.outputs import Inputs, Output, OutputFile
+from univ_ray.jobs.outputs import Inputs, OutputFile
 from univ_ray.models.names import is_saved_model, members
 from univ_ray.models.onnx import TOLERANCE, in_int8, name_inputs, read_int8_graph, save_graph
 from univ_ray.models.onnx_input import InputForm, check_views
@@ -46,7 +46,9 @@ def export(
         raise InputError(
             "--images, --input, --unknown and precision=int8 are for ONNX. Leave them out."
         )
-    _export_mlflow(model, out, target)
+    from univ_ray.tools.export_folder import export_folder
+
+    export_folder(model, out, target, file_format)
 
 
 def _find_implied_target(model: str, needs_classifier: bool) -> str | None:
@@ -59,20 +61,6 @@ def _find_implied_target(model: str, needs_classifier: bool) -> str | None:
     targets = ModelSpec.read(Location.of(folder)).probes
     is_fit = folder != model
     return targets[0] if targets == [TARGET] or (is_fit and len(targets) == 1) else None
-
-
-def _export_mlflow(model: str, out: str, target: str | None) -> None:
-    """Write a classifier as a folder that `mlflow models serve` takes."""
-    from univ_ray.tracking import mlflow_model
-
-    classifier = open_classifier(model, target)
-    ModelSpec.of_networks(classifier.folder)  # It refuses a model of ready features.
-    output = Output(Location.of(out), Inputs(others=[model]))
-    earlier = list(output.record.files)
-    output.check(["MLmodel", *earlier])
-    with output.writing(supersedes=earlier) as scratch:
-        mlflow_model.save_whole(classifier, Path(scratch.path))
-    say(f"{out}: serve it with `mlflow models serve -m {out} --env-manager local`")
 
 
 def _export_onnx(
@@ -96,7 +84,7 @@ def _export_onnx(
     classifier = open_classifier(model, target) if target else None
     if classifier and unknown:
         classifier.check_can_decline()
-    representation = classifier.open_model() if classifier else open_model(model)
+    representation = _open_for_graph(model, classifier)
     if input_form != "resized":
         check_views(representation.views)
 
@@ -115,6 +103,19 @@ def _export_onnx(
         save_graph(graph, partial)
     _print_interface(graph.graph, representation, input_form)
     say(f"{out}: {verdict}")
+
+
+def _open_for_graph(name: str, classifier: ImageClassifier | None) -> Representation:
+    """Open a model with the scale of its own images, which decides the type of the graph's input.
+
+    A model may also keep a scale for deeper files than those, which a graph does not take.
+    """
+    model = open_model(name)
+    if classifier:
+        return model.with_scale(classifier.reading.pixel_scale)
+    saved = (ModelSpec.read(Location.of(part)) for part in members(name) if is_saved_model(part))
+    scales = [reading.pixel_scale for spec in saved for reading in spec.readings.values()]
+    return model.with_scale(None) if scales and not any(scales) else model
 
 
 def _read_int8_graph(model: str) -> bytes | None:

@@ -1,67 +1,100 @@
 """Labelling new images, with a saved classifier or with one made from class names."""
 
+from __future__ import annotations
+
+import contextlib
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
 from univ_ray.data.class_names import read_classes
 from univ_ray.data.contents import choose_pixel_scale
+from univ_ray.data.embeddings import tabulate_features
 from univ_ray.data.feature_files import read_feature_files
 from univ_ray.data.layouts import read_samples
-from univ_ray.data.tables import to_csv
+from univ_ray.data.pixel_scale import PixelScale
+from univ_ray.data.reading import check_unreadable
+from univ_ray.data.samples import Samples
+from univ_ray.data.settings import PixelSettings
+from univ_ray.data.shards import VectorCodec
 from univ_ray.errors import InputError
-from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.from_names import ClassifierFromNames
 from univ_ray.evaluation.image_classifier import ImageClassifier
-from univ_ray.evaluation.out_of_distribution import UNKNOWN
-from univ_ray.jobs.local_features import extract_features, read_each, ready_features
-from univ_ray.jobs.outputs import Inputs, Output
+from univ_ray.jobs.embed import weights_digest
+from univ_ray.jobs.finished_rows import FinishedRows
+from univ_ray.jobs.inference import IMAGES_AT_ONCE, Inference, ToRows, is_small, planning
+from univ_ray.jobs.local_features import read_each, ready_features
+from univ_ray.jobs.outputs import Inputs, Output, OutputFile
 from univ_ray.models.saving import MODEL_FILE
-from univ_ray.models.text_tower import DEFAULT_MODEL, show_progress
+from univ_ray.models.text_tower import DEFAULT_MODEL
+from univ_ray.runtime.checksums import checksum
+from univ_ray.runtime.plan import Plan, ResourceSettings
 from univ_ray.storage import Location
-from univ_ray.terminal import say
+from univ_ray.terminal import Progress, say
+from univ_ray.tools.prediction_rows import check_suffix, rank_classes, writing_predictions
 
-_ROWS_AT_ONCE = 256
+if TYPE_CHECKING:
+    from univ_ray.models.representation import Representation
+
+
+class PredictSettings(PixelSettings):
+    """A saved classifier keeps the scale and the bands of its data set, unless these are given."""
+
+    resources: ResourceSettings = ResourceSettings()
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What `predict` was asked for, whichever classifier answers."""
+
+    paths: Sequence[str]
+    settings: PredictSettings
+    top_k: int
+    output: OutputFile | None
 
 
 def predict(
     model: str | None,
     paths: Sequence[str],
+    settings: PredictSettings,
     target: str | None = None,
     top_k: int = 5,
     unknown: bool = False,
     classes: str | None = None,
     save: str | None = None,
     no_correction: bool = False,
+    out: str | None = None,
 ) -> None:
-    """Print CSV: for each image, its `top_k` classes, the best first."""
-    if classes is not None:
-        if target or unknown:
-            raise InputError(
-                "--target and --unknown need a classifier that was fitted on images. Leave them "
-                "out with --classes."
-            )
-        _predict_by_names(model or DEFAULT_MODEL, classes, paths, top_k, save, not no_correction)
-        return
-    if not model:
+    """Print as CSV, or write to `out`, each image's `top_k` classes, the best first."""
+    if classes is None and not model:
         raise InputError("Give --model DIR for a saved classifier, or --classes NAME,NAME,...")
-    if save or no_correction:
+    if classes is None and (save or no_correction):
         raise InputError("--save and --no-correction are for a classifier from --classes.")
+    if classes is not None and (target or unknown):
+        raise InputError(
+            "--target and --unknown need a classifier that was fitted on images. Leave them "
+            "out with --classes."
+        )
+    model = model or DEFAULT_MODEL
+    output = OutputFile(check_suffix(out), Inputs(paths, [model, classes])) if out else None
+    request = _Request(paths, settings, top_k, output)
+    if classes is not None:
+        _predict_by_names(request, model, classes, save, corrects=not no_correction)
+        return
     classifier = open_classifier(model, target)
-    width = classifier.probe.weights.shape[1]
     if unknown:
         classifier.check_can_decline()
     if classifier.reads_images:
-        listed = [read_samples(path, labelled=False) for path in paths]
-        batches = read_each(partial(extract_features, classifier.extractor), listed)
+        _predict_images(request, classifier, unknown)
     else:
-        listed = [read_feature_files(path, labelled=False) for path in paths]
-        batches = read_each(partial(ready_features, width), listed)
-    _print_predictions(classifier, batches, top_k, unknown)
+        _predict_ready_features(request, classifier, unknown)
 
 
 def open_classifier(model: str, target: str | None) -> ImageClassifier:
@@ -73,13 +106,51 @@ def open_classifier(model: str, target: str | None) -> ImageClassifier:
     return classifier
 
 
+def _predict_images(request: _Request, classifier: ImageClassifier, unknown: bool) -> None:
+    listed = [read_samples(path, labelled=False) for path in request.paths]
+    if given := request.settings.pixel_scale:
+        scale = _override(classifier.reading.pixel_scale, given, listed)
+        classifier.reading = classifier.reading.model_copy(update={"pixel_scale": scale})
+    to_rows = partial(rank_classes, classifier.probe, request.top_k, unknown)
+    finished = None
+    if request.output:
+        files = [file for file in classifier.folder.children() if MODEL_FILE.fullmatch(file.name)]
+        key = [list(map(checksum, files)), classifier.target, request.top_k, unknown]
+        finished = _open_finished_rows(request.output, classifier, listed, key)
+    with (
+        finished.keeping() if finished else contextlib.nullcontext(),
+        writing_predictions(request.output, classifier.multi_label) as write,
+    ):
+        _run_model(classifier, listed, request.settings.resources, to_rows, finished, write)
+
+
+def _override(saved: PixelScale | None, given: PixelScale, listed: list[Samples]) -> PixelScale:
+    """Put the settings over a model's scale. Without either's white, it is chosen for the data."""
+    scale = replace(saved, bands=given.bands or saved.bands) if saved else given
+    if given.white:
+        return replace(given, bands=scale.bands)
+    return _choose_scale(listed, scale) or scale
+
+
+def _choose_scale(listed: list[Samples], given: PixelScale | None) -> PixelScale | None:
+    return next(filter(None, (choose_pixel_scale(samples, given) for samples in listed)), None)
+
+
+def _predict_ready_features(request: _Request, classifier: ImageClassifier, unknown: bool) -> None:
+    listed = [read_feature_files(path, labelled=False) for path in request.paths]
+    batches = read_each(partial(ready_features, classifier.probe.weights.shape[1]), listed)
+    with writing_predictions(request.output, classifier.multi_label) as write:
+        for ids, features in batches:
+            write(rank_classes(classifier.probe, request.top_k, unknown, ids, features))
+
+
 def _predict_by_names(
-    model: str, classes: str, paths: Sequence[str], top_k: int, save: str | None, corrects: bool
+    request: _Request, model: str, classes: str, save: str | None, corrects: bool
 ) -> None:
     named = read_classes(classes)
-    listed = [read_samples(path, labelled=False) for path in paths]
-    output = _check_output(save, Inputs(paths, [model])) if save else None
-    pixel_scale = next(filter(None, map(choose_pixel_scale, listed)), None)
+    listed = [read_samples(path, labelled=False) for path in request.paths]
+    saved = _check_output(save, Inputs(request.paths, [model])) if save else None
+    pixel_scale = _choose_scale(listed, request.settings.pixel_scale)
     classifier = ClassifierFromNames(model, named, pixel_scale=pixel_scale)
     say(
         "These classes come from names alone. Without labels there is no score, and the "
@@ -87,19 +158,28 @@ def _predict_by_names(
         stderr=True,
     )
     if pixel_scale and (scaling := pixel_scale.describe()):
-        say(f"{paths[0]}: {scaling}", stderr=True)
+        say(f"{request.paths[0]}: {scaling}", stderr=True)
+    finished = None
+    if request.output:
+        key = ["features for names", weights_digest(model, "")]
+        finished = _open_finished_rows(request.output, classifier, listed, key)
 
     # The correction needs images from all over the folders before the first prediction. Their
     # features wait in a file, so that memory does not grow with their number.
     ids: list[str] = []
-    shape = sum(map(len, listed)), classifier.probe.weights.shape[1]
-    with tempfile.TemporaryFile() as file:
-        features = np.memmap(file, np.float32, "w+", shape=shape)
-        with show_progress("reading the images") as on_progress:
-            for names, batch in read_each(partial(extract_features, classifier.extractor), listed):
-                features[len(ids) : len(ids) + len(names)] = batch
-                ids += names
-                on_progress(len(ids) / len(features))
+    codec = VectorCodec(classifier.probe.weights.shape[1])
+    with (
+        finished.keeping() if finished else contextlib.nullcontext(),
+        tempfile.TemporaryFile() as file,
+    ):
+        features = np.memmap(file, np.float32, "w+", shape=(sum(map(len, listed)), codec.width))
+
+        def store(rows: pa.Table) -> None:
+            features[len(ids) : len(ids) + len(rows)] = codec.decode(rows["features"])
+            ids.extend(rows["id"].to_pylist())
+
+        to_rows = partial(tabulate_features, codec)
+        _run_model(classifier, listed, request.settings.resources, to_rows, finished, store)
         readable = np.asarray(features[: len(ids)])
         if corrects and classifier.correct_bias_by_features(readable):
             say(
@@ -107,13 +187,52 @@ def _predict_by_names(
                 "was corrected. --no-correction turns that off.",
                 stderr=True,
             )
-        if output:
-            with output.writing(supersedes=_list_model_files(output)) as scratch:
+        if saved:
+            with saved.writing(supersedes=_list_model_files(saved)) as scratch:
                 classifier.save(scratch.uri)
-            say(f"{output.folder}: saved. Use it as --model.", stderr=True)
-        starts = range(0, len(ids), _ROWS_AT_ONCE)
-        batches = ((ids[i : i + _ROWS_AT_ONCE], readable[i : i + _ROWS_AT_ONCE]) for i in starts)
-        _print_predictions(classifier, batches, top_k)
+            say(f"{saved.folder}: saved. Use it as --model.", stderr=True)
+        rank = partial(rank_classes, classifier.probe, request.top_k, False)
+        with writing_predictions(request.output, multi_label=False) as write:
+            for start in range(0, len(ids), IMAGES_AT_ONCE):
+                batch = slice(start, start + IMAGES_AT_ONCE)
+                write(rank(ids[batch], readable[batch]))
+
+
+def _open_finished_rows(
+    output: OutputFile, classifier: ImageClassifier, listed: list[Samples], key: list[object]
+) -> FinishedRows:
+    roots = [samples.root.uri for samples in listed]
+    return FinishedRows(output.file, [*key, roots, classifier.reading.model_dump(mode="json")])
+
+
+def _run_model(
+    classifier: ImageClassifier,
+    listed: list[Samples],
+    resources: ResourceSettings,
+    to_rows: ToRows,
+    finished: FinishedRows | None,
+    take: Callable[[pa.Table], None],
+) -> None:
+    """Hand the images' rows to `take`. It fails only if no image is readable."""
+    model = classifier.open_model()
+    with Progress() as progress, _planning(model, listed, resources, progress) as plan:
+        precision = classifier.reading.precision
+        inference = Inference(model, to_rows, precision, plan, progress, finished=finished)
+        for rows in inference.run(listed):
+            take(rows)
+    check_unreadable(listed[0].root, inference.skipped, sum(map(len, listed)), limit=1)
+
+
+def _planning(
+    model: Representation, listed: list[Samples], resources: ResourceSettings, progress: Progress
+) -> contextlib.AbstractContextManager[Plan]:
+    """Plan as `embed` does, but keep a few images here: a cluster may not reach their files."""
+    if resources != ResourceSettings() or not is_small(model, listed):
+        return planning(model, listed, resources, progress)
+    import torch
+
+    threads, gpu = torch.get_num_threads(), torch.cuda.is_available()
+    return contextlib.nullcontext(Plan(1, 1, threads, gpu, in_process=True))
 
 
 def _check_output(folder: str, inputs: Inputs) -> Output:
@@ -127,31 +246,3 @@ def _check_output(folder: str, inputs: Inputs) -> Output:
 
 def _list_model_files(output: Output) -> list[str]:
     return [name for name in output.record.files if MODEL_FILE.fullmatch(name)]
-
-
-def _print_predictions(
-    classifier: ImageClassifier,
-    batches: Iterable[tuple[list[str], np.ndarray]],
-    top_k: int,
-    unknown: bool = False,
-) -> None:
-    header = ["id", "rank", "label", "probability"]
-    if classifier.multi_label:
-        header.append("present")
-    sys.stdout.write(to_csv([header]))
-    for ids, features in batches:
-        declined = classifier.declined(features) if unknown else np.zeros(len(ids), bool)
-        rows = _list_rows(classifier.probe, ids, features, declined, top_k)
-        sys.stdout.write(to_csv(row[: len(header)] for row in rows))
-
-
-def _list_rows(
-    probe: Classifier, ids: Sequence[str], features: np.ndarray, declined: np.ndarray, top_k: int
-) -> Iterator[tuple[object, ...]]:
-    outputs = probe.margins(features), probe.probabilities(features), probe.chosen(features)
-    for name, is_unknown, margins, chances, chosen in zip(ids, declined, *outputs, strict=True):
-        if is_unknown:
-            yield name, 1, UNKNOWN, "", ""
-            continue
-        for rank, index in enumerate(np.argsort(-margins, kind="stable")[:top_k], start=1):
-            yield name, rank, probe.classes[index], float(chances[index]), int(chosen[index])

@@ -10,7 +10,7 @@ from univ_ray.models.spec import ModelSpec, probe_file, weights_file
 from univ_ray.runtime.checksums import checksum
 from univ_ray.storage import Location
 from univ_ray.threads import ahead
-from univ_ray.tracking import mlflow_model
+from univ_ray.tracking import mlflow_model, mlflow_saving
 from univ_ray.tracking.shared_files import list_shared_files
 from univ_ray.tracking.store import Store
 
@@ -27,6 +27,7 @@ class ModelLogger:
         self._store = store
         self._client = store.client
         self._uploaded: dict[tuple[int, int], str] = {}  # URIs of weights, by size and checksum
+        self._exporter: mlflow_saving.GraphExporter | None = None  # of the last classifier's model
 
     def log(
         self,
@@ -50,13 +51,16 @@ class ModelLogger:
             files[probe_file(model).name] = probe
             spec = spec.model_copy(update={"probes": [gives]})
             outputs = Classifier.load(probe)
+            if not self._exporter or self._exporter.folder != model:
+                self._exporter = mlflow_saving.GraphExporter(model, quick=True)
+            graph = self._exporter.export(outputs, gives)
         else:
-            outputs = gives
+            outputs, graph = gives, None
 
         logged = self._find_or_create(run_id, name, parameters, tags)
         with tempfile.TemporaryDirectory() as scratch:
             wrapped = Path(scratch, "model")
-            mlflow_model.save(spec, outputs, wrapped)
+            mlflow_saving.save(spec, outputs, wrapped, graph)
             if destination := self._store.artifact_folder(logged.artifact_location):
                 Location.of(wrapped).copy_to(destination)
                 for file_name, file in files.items():

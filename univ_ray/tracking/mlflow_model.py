@@ -1,86 +1,59 @@
-"""A saved model as an MLflow model. MLflow loads it through this module, so nothing is pickled."""
+"""Loading our MLflow models. Stored models name this module, so its path must stay.
+
+Nothing is pickled. A classifier with a graph imports only onnxruntime, Pillow and NumPy.
+"""
 
 from __future__ import annotations
 
 import base64
-import io
-import tempfile
-from importlib import metadata
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 
-from univ_ray.evaluation.classifier import Classifier
-from univ_ray.evaluation.image_classifier import ImageClassifier
-from univ_ray.models.spec import ModelSpec
-from univ_ray.storage import Location
+from univ_ray.data.images import UnreadableImage, View
+from univ_ray.data.pixel_scale import PixelScale
+from univ_ray.models.int8 import as_feed, open_session
 from univ_ray.tracking.shared_files import gather_files
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_NEEDED = (
-    *("torch", "torchvision", "timm", "safetensors", "pillow", "pyarrow", "pydantic", "pyyaml"),
-    *("scipy", "rich", "filelock", "mlflow"),
-)
 MODEL_FOLDER = "data/saved"
+GRAPH_FILE = "classifier.onnx"
+_IMAGES_AT_ONCE = 16
+_UNKNOWN = "unknown"  # as in `evaluation`, which needs more than a server has
+
+# Labels as text, their probabilities, and all probabilities
+Answers = tuple[list[Any], np.ndarray, np.ndarray]
 
 
-def save(spec: ModelSpec, outputs: int | Classifier, path: Path) -> None:
-    """Write all but the files of weights, which belong in `MODEL_FOLDER`.
-
-    It gives so many features; or, with the classifier of the spec's one target, its labels.
-    """
-    import mlflow.pyfunc
-    import pandas as pd
-    from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
-    from mlflow.types.schema import Array
-
-    inputs = Schema([ColSpec("binary", "image")])
-    if isinstance(outputs, int):
-        signature = ModelSignature(inputs, Schema([TensorSpec(np.dtype("float32"), (-1, outputs))]))
-    else:
-        label = ColSpec(Array("string") if outputs.multi_label else "string", "label")
-        chances = [ColSpec("float", "probability"), ColSpec(Array("float"), "probabilities")]
-        options = ParamSchema([ParamSpec("unknown", "boolean", False)])
-        signature = ModelSignature(inputs, Schema([label, *chances]), options)
-    needed = (*_NEEDED, *["transformers"] * ('"transformers/' in spec.model_dump_json()))
-    example = io.BytesIO()
-    Image.new("RGB", (8, 8), "grey").save(example, "PNG")
-    (described := path.with_name(Path(MODEL_FOLDER).name)).mkdir()
-    spec.write(Location.of(described))
-    mlflow.pyfunc.save_model(
-        str(path),
-        input_example=pd.DataFrame({"image": [example.getvalue()]}),
-        loader_module=__name__,
-        data_path=str(described),
-        code_paths=[str(Path(__file__).parents[1])],
-        # Listed, because inferring them loads the model in a new process.
-        pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in needed],
-        signature=signature,
-        metadata=None if isinstance(outputs, int) else {"classes": outputs.classes},
-        model_config={"classify": not isinstance(outputs, int)},
-    )
-
-
-def save_whole(classifier: ImageClassifier, path: Path) -> None:
-    """Write a classifier with its weights into an empty folder, for use outside any run."""
-    with tempfile.TemporaryDirectory() as scratch:
-        wrapped = Path(scratch, "model")
-        saved = Location.of(scratch) / "classifier"
-        classifier.save(saved.path)
-        save(ModelSpec.read(saved), classifier.probe, wrapped)
-        Location.of(wrapped).copy_to(Location.of(path))
-        for file in saved.children():
-            file.share_with(Location.of(path) / MODEL_FOLDER / file.name)
-
-
-def _files(model_input: pd.DataFrame) -> list[bytes]:
+def _read_views(model_input: pd.DataFrame, views: Sequence[View]) -> list[np.ndarray]:
     """Read an `image` column of encoded files, which are in base64 over HTTP."""
-    return [base64.b64decode(c) if isinstance(c, str) else c for c in model_input["image"]]
+    if not len(model_input):
+        raise _refusal("The request holds no image.")
+    pixels = []
+    for number, cell in enumerate(model_input["image"]):
+        try:
+            content = base64.b64decode(cell) if isinstance(cell, str) else cell
+            if not isinstance(content, bytes | bytearray):
+                raise UnreadableImage("it is missing")
+            pixels.append([view.read(bytes(content)) for view in views])
+        except ValueError as error:
+            raise _refusal(
+                f"image {number}: cannot be read ({error}). Send the content of an image file, "
+                "in base64 over HTTP."
+            ) from None
+    return [np.stack(view) for view in zip(*pixels, strict=True)]
+
+
+def _refusal(message: str) -> Exception:
+    """Build the error that MLflow's server answers with status 400, and without a traceback."""
+    from mlflow.exceptions import MlflowException
+
+    return MlflowException.invalid_parameter_value(message)
 
 
 class _ImageModel:
@@ -92,14 +65,19 @@ class _ImageModel:
     def predict(
         self, model_input: pd.DataFrame, params: dict[str, Any] | None = None
     ) -> np.ndarray:
-        files = _files(model_input)
-        views = [np.stack([view.read(file) for file in files]) for view in self.model.views]
-        return self.model.embed(views)
+        return self.model.embed(_read_views(model_input, self.model.views))
 
 
 class _ClassifierModel:
-    def __init__(self, folder: str) -> None:
-        self.classifier = ImageClassifier(folder)
+    """Answers requests by `classify`, which takes each view's pixels and whether to decline."""
+
+    def __init__(
+        self,
+        views: Sequence[View],
+        classes: list[str],
+        classify: Callable[[list[np.ndarray], bool], Answers],
+    ) -> None:
+        self.views, self.classes, self.classify = views, classes, classify
 
     def predict(
         self, model_input: pd.DataFrame, params: dict[str, Any] | None = None
@@ -107,17 +85,65 @@ class _ClassifierModel:
         import pandas as pd
 
         unknown = bool((params or {}).get("unknown"))
-        labels, of_labels, probabilities = self.classifier.outputs(_files(model_input), unknown)
+        pixels = _read_views(model_input, self.views)
+        labels, of_labels, probabilities = self.classify(pixels, unknown)
         columns = {
             "label": labels,
             "probability": of_labels,
             "probabilities": probabilities.tolist(),
+            "classes": [self.classes] * len(labels),
         }
         return pd.DataFrame(columns)
+
+
+class _Graph:
+    """A classifier in ONNX Runtime, as `mlflow_saving.GraphExporter` writes it."""
+
+    def __init__(self, file: Path) -> None:
+        self._session = open_session(file)
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        self.classes = json.loads(metadata["univ_ray.classes"])
+        self.views = {}
+        for name, fields in json.loads(metadata["univ_ray.inputs"]).items():
+            scale = fields.pop("scale", None)
+            self.views[name] = View(**fields).with_scale(scale and PixelScale(**scale))
+
+    def classify(self, pixels: list[np.ndarray], unknown: bool) -> Answers:
+        if unknown and "unknown" not in self._outputs:
+            raise _refusal("This model keeps no training images, so it cannot decline any.")
+        batches = []
+        for start in range(0, len(pixels[0]), _IMAGES_AT_ONCE):
+            views = (view[start : start + _IMAGES_AT_ONCE] for view in pixels)
+            feed = as_feed(dict(zip(self.views, views, strict=True)))
+            batches.append(self._session.run(None, feed))
+        joined = map(np.concatenate, zip(*batches, strict=True))
+        outputs = dict(zip(self._outputs, joined, strict=True))
+        labels, probabilities = outputs["labels"].tolist(), outputs["probabilities"]
+        if is_multi_label := outputs["labels"].ndim == 2:
+            labels, of_labels = [list(filter(None, row)) for row in labels], probabilities.max(1)
+        else:
+            of_labels = probabilities[range(len(labels)), list(map(self.classes.index, labels))]
+        for row in np.flatnonzero(outputs["unknown"]) if unknown else ():
+            labels[row] = [_UNKNOWN] if is_multi_label else _UNKNOWN
+        return labels, of_labels, probabilities
 
 
 def _load_pyfunc(
     path: str, model_config: dict[str, Any] | None = None
 ) -> _ImageModel | _ClassifierModel:
     path = gather_files(path)
-    return (_ClassifierModel if (model_config or {}).get("classify") else _ImageModel)(path)
+    if not (model_config or {}).get("classify"):
+        return _ImageModel(path)
+    if (file := Path(path, GRAPH_FILE)).exists():
+        graph = _Graph(file)
+        return _ClassifierModel(list(graph.views.values()), graph.classes, graph.classify)
+    from univ_ray.evaluation.image_classifier import ImageClassifier
+
+    classifier = ImageClassifier(path)
+    extractor = classifier.extractor
+    return _ClassifierModel(
+        extractor.model.views,
+        classifier.probe.classes,
+        lambda pixels, unknown: classifier.answer(extractor.embed(pixels), unknown),
+    )
