@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.browser import launch_browser
 from tests.helpers import class_folders, write
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -38,6 +39,13 @@ def ray_session():
 
     with session(ResourceSettings(cpus=2, gpu=False)):
         yield
+
+
+@pytest.fixture
+def browser():
+    """Chromium, for one test: while it is open, its driver's event loop occupies this thread."""
+    with launch_browser() as chromium:
+        yield chromium
 
 
 def _folder_named_by(variable):

@@ -1,18 +1,27 @@
 """The `review` command: it writes a data set's likely faults to findings.csv and report.html."""
 
-from collections import Counter
+import itertools
+import json
+import shlex
 from dataclasses import replace
 
 import pandas as pd
 import pyarrow as pa
 
-from univ_ray.audit_labels.stage import Finding, Review
+from univ_ray.audit_labels.page import (
+    COLUMNS,
+    TITLES,
+    count_expected_errors,
+    describe_expectation,
+    describe_findings,
+    write_review_page,
+)
+from univ_ray.audit_labels.stage import Review
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.data.feature_files import holds_features
 from univ_ray.data.named import short_names
 from univ_ray.data.samples import Samples, with_column
 from univ_ray.data.tables import to_csv
-from univ_ray.data.thumbnails import thumbnails
 from univ_ray.errors import InputError
 from univ_ray.jobs.comparison import Model, vectors
 from univ_ray.jobs.execution import execute
@@ -20,15 +29,12 @@ from univ_ray.jobs.models import import_model
 from univ_ray.jobs.output_folder import check_output, open_output, output_folder
 from univ_ray.jobs.run import recording
 from univ_ray.jobs.settings import JobSettings
-from univ_ray.report.page import write_page
 from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.settings import Listed, PathText
+from univ_ray.storage import Location
 from univ_ray.terminal import say
 
 _DEFAULT_MODEL = "facebook/dinov2-small@140"
-_TITLES = {"label": "doubtful labels", "duplicate": "near duplicates", "outlier": "outliers"}
-_COLUMNS = (*Finding._fields, "data", "accept")
-_SHOWN = 200  # of each kind
 
 
 class ReviewSettings(JobSettings):
@@ -59,33 +65,48 @@ def review(path: str, settings: ReviewSettings, model: str | None = None) -> pd.
         execute(in_dependency_order([stage]), settings, tracker)
         findings = stage.result
         rows = [(*finding, name, "") for finding in findings]
-        counts = Counter(finding.kind for finding in findings)
-        summary = ", ".join(
-            f"{counts[kind]:,} {title.removesuffix('s') if counts[kind] == 1 else title}"
-            for kind, title in _TITLES.items()
-        )
-        headline = f"{name}: {summary}, in {stage.vectors.data.rows():,} images"
-        shown = {kind: [f for f in findings if f.kind == kind][:_SHOWN] for kind in _TITLES}
-        ids = {finding.id for of_kind in shown.values() for finding in of_kind}
-        ids |= {finding.suggested for finding in shown["duplicate"]}
+        headline = describe_findings(name, findings, stage.vectors.data.rows())
+        corrections_file = _name_corrections_file(out, settings.corrections)
+        command = _suggest_command(path, has_images, [*settings.corrections, corrections_file.uri])
         with open_output(settings).writing() as scratch:
-            (scratch / "findings.csv").write_bytes(to_csv([_COLUMNS, *rows]).encode())
-            write_page(
-                "audit_labels/report.html",
+            (scratch / "findings.csv").write_bytes(to_csv([COLUMNS, *rows]).encode())
+            write_review_page(
                 scratch / "report.html",
-                job="review",
+                name,
+                samples,
+                findings,
                 headline=headline,
-                model=model if has_images else "the given features",
-                titles=_TITLES,
-                shown=shown,
-                counts=counts,
-                thumbnails=thumbnails(samples, ids) if has_images else {},
+                model=model if has_images else None,
+                corrections_file=corrections_file,
+                command=command,
             )
-    say(f"{headline}.", "bold")
+        summary = f"{headline}. {describe_expectation(findings)}".strip()
+        metrics = {f"{kind}_findings": sum(f.kind == kind for f in findings) for kind in TITLES}
+        errors = {"images": len(samples), "expected_label_errors": count_expected_errors(findings)}
+        tracker.log_summary(summary, metrics | errors, [out / "report.html", out / "findings.csv"])
+    say(summary, "bold")
     say(f"Report    {out / 'report.html'}")
     say(f"Findings  {out / 'findings.csv'}")
-    say("Write yes under `accept` where you agree, and give a job the file as corrections=FILE.")
-    return pd.DataFrame(rows, columns=_COLUMNS)
+    say(f"MLflow    {tracker.how_to_open}")
+    if findings:
+        say(f"Decide on each finding in the report, and save its download as {corrections_file}.")
+        say(f"Next      {command}")
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def _name_corrections_file(out: Location, given: list[str]) -> Location:
+    """Choose where the user is told to save the page's download: not over earlier corrections."""
+    taken = set(map(Location.of, given))
+    names = (f"corrections-{n}.csv" if n > 1 else "corrections.csv" for n in itertools.count(1))
+    return next(out / name for name in names if out / name not in taken)
+
+
+def _suggest_command(path: str, has_images: bool, corrections: list[str]) -> str:
+    """Return the command that fits a classifier to the corrected data."""
+    job = ["fit", path] if has_images else ["linear", "--target", path]
+    is_plain = len(corrections) == 1 and shlex.quote(corrections[0]) == corrections[0]
+    files = corrections[0] if is_plain else json.dumps(corrections, ensure_ascii=False)
+    return shlex.join(["univ-ray", *job, f"corrections={files}"])
 
 
 def _read(path: str, has_images: bool, settings: ReviewSettings) -> Samples:

@@ -51,12 +51,14 @@ class Corrections:
         if not self._rows:
             return samples
         ids = samples.table["id"].to_pylist()
-        row_of = {id_: row for row, id_ in enumerate(ids)}
+        rows_of = _index_ids(ids)
         new_labels: dict[int, list[int]] = {}
         excluded: set[int] = set()
         for correction in self._rows:
             where, id_ = correction.where, correction.id
-            if id_ not in row_of or correction.data not in ("", name):
+            if id_ not in rows_of:
+                id_ = id_.replace("\\", "/")  # as Windows writes a path
+            if id_ not in rows_of or correction.data not in ("", name):
                 continue
             if correction.applied_to not in (None, name):
                 raise InputError(
@@ -64,11 +66,17 @@ class Corrections:
                     "Add a column `data` that names one."
                 )
             correction.applied_to = name
+            row, *others = rows_of[id_]
+            if others:
+                raise InputError(
+                    f"{where}: {id_!r} may be {ids[row]!r} or {ids[others[0]]!r}, which differ "
+                    "only in spaces. Rename one of the files."
+                )
             if correction.label is None:
-                excluded.add(row_of[id_])
+                excluded.add(row)
                 continue
             labels = _class_indices(correction, samples)
-            if new_labels.setdefault(row_of[id_], labels) != labels:
+            if new_labels.setdefault(row, labels) != labels:
                 raise InputError(f"{where}: {id_!r} has two corrections. Keep one.")
         if not (new_labels or excluded):
             return samples
@@ -95,6 +103,14 @@ class Corrections:
             )
 
 
+def _index_ids(ids: Sequence[str]) -> dict[str, list[int]]:
+    """List the rows of each id, trimmed as a table's cells are."""
+    rows: dict[str, list[int]] = {}
+    for row, id_ in enumerate(ids):
+        rows.setdefault(id_.strip(), []).append(row)
+    return rows
+
+
 def _read(file: Location) -> list[_Correction]:
     rows = read_rows(file)
     headers = [set(map(column_name, row.cells)) for row in rows[:10]]
@@ -109,8 +125,9 @@ def _read(file: Location) -> list[_Correction]:
         if not lines:
             raise InputError(
                 f"{file}: none of its suggestions is accepted. Look at each one in the review's "
-                "report.html, and write yes in the column `accept` where you agree (add that "
-                "column if it is missing). To apply none, leave out corrections=."
+                "report.html and download your corrections there, or write yes in the column "
+                "`accept` where you agree (add that column if it is missing). To apply none, "
+                "leave out corrections=."
             )
     is_header_alone = len(rows) == 1 and len(rows[0].cells) > 1 and "id" in headers[0]
     if not (lines or is_header_alone):
@@ -136,7 +153,7 @@ def _parse(where: str, cells: dict[str, str]) -> _Correction:
         raise InputError(
             f"{where}: it has no label, and excludes nothing. Fill it in or remove it."
         )
-    return _Correction(where, cells["id"].replace("\\", "/"), label, cells.get("data", ""))
+    return _Correction(where, cells["id"], label, cells.get("data", ""))
 
 
 def _class_indices(correction: _Correction, samples: Samples) -> list[int]:

@@ -10,15 +10,13 @@ from univ_ray.data.images import decode
 from univ_ray.data.reading import read_images
 from univ_ray.data.samples import Samples
 
-_SIDE = 112
 
-
-def thumbnails(samples: Samples, ids: Collection[str]) -> dict[str, bytes]:
-    """Shrink the readable ones among these images, uncropped."""
+def thumbnails(samples: Samples, ids: Collection[str], side: int = 112) -> dict[str, bytes]:
+    """Shrink the readable ones among these images, uncropped, to at most `side` pixels."""
 
     def shrink(content: bytes) -> bytes:
-        image = decode(content, _SIDE, samples.pixel_scale)
-        image.thumbnail((_SIDE, _SIDE))
+        image = decode(content, side, samples.pixel_scale)
+        image.thumbnail((side, side))
         image.save(buffer := io.BytesIO(), "JPEG", quality=70, optimize=True)
         return buffer.getvalue()
 

@@ -25,6 +25,11 @@ class ClassScore(NamedTuple):
     images: int
     score: float  # its accuracy or, if multi-label, its average precision; in percent
 
+    @property
+    def right(self) -> int:
+        """How many of its images were classified correctly, if each image has one label."""
+        return round(self.score * self.images / 100)
+
 
 class Confusion(NamedTuple):
     label: str

@@ -17,6 +17,7 @@ from univ_ray.jobs.comparison import Comparison, Method
 from univ_ray.report.findings import DataSummary, Diagnosis, MethodSummary, NetworkSummary, Results
 from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.runtime.training import TrainingStage
+from univ_ray.storage import digest
 from univ_ray.training.stage import Train
 
 
@@ -115,6 +116,7 @@ def of_method(method: Method) -> MethodSummary:
         classes={
             name: _diagnostics(s).mistakes.classes for name, s in method.evaluations().items()
         },
+        model_key=digest([stage.key for stage in method.stages()]),
     )
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from univ_ray.errors import InputError
 from univ_ray.jobs.comparison import Method, stage_store
+from univ_ray.jobs.earlier_runs import EARLIER_FOLDER, RUN_FILE
 from univ_ray.jobs.outputs import Inputs, Output, Record, lies_within
 from univ_ray.jobs.saved_models import check_classifiers, damaged_weights, model_files
 from univ_ray.jobs.settings import JobSettings
@@ -18,7 +19,7 @@ from univ_ray.storage import Location
 # checked again when it is written.
 JOB_FILES = (
     *("report.html", "scores.csv", "intervals.csv", "seeds.csv", "universality.csv"),
-    *("classes.csv", "skipped.csv", "predictions.parquet", "splits.parquet"),
+    *("classes.csv", "skipped.csv", "predictions.parquet", "splits.parquet", RUN_FILE),
 )
 _FILES_BY_JOB = {
     "analyze": (*JOB_FILES, "filters.csv", "discriminability.csv"),
@@ -28,7 +29,7 @@ _FILES_BY_JOB = {
     "semantic": (*JOB_FILES, "matches.csv", "storage.csv", "retrieval.csv"),
     "tune": (*JOB_FILES, "trials.csv", "best.yaml"),
 }
-_SUBFOLDERS = ("models", "mlartifacts", "journal", "trials")
+_SUBFOLDERS = ("models", "mlartifacts", "journal", "trials", EARLIER_FOLDER)
 _DATA_SETTINGS = {"source", "sources", "extra", "targets", "unlabelled", "data"}
 
 

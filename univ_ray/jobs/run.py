@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, get_type_hints
 
@@ -10,7 +10,10 @@ from univ_ray import terminal
 from univ_ray.config import flatten
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.jobs import facts
+from univ_ray.jobs.changes import compare_runs
+from univ_ray.jobs.chosen_model import choose_model
 from univ_ray.jobs.comparison import Comparison, Method, stage_store
+from univ_ray.jobs.earlier_runs import keep_earlier_results, record_run
 from univ_ray.jobs.execution import execute, preview
 from univ_ray.jobs.output_folder import JOB_FILES, check_output, open_output, output_folder
 from univ_ray.jobs.predictions import write_predictions
@@ -188,6 +191,8 @@ class Published:
             print_one_target(findings, self.out)
         else:
             print_findings(findings)
+        for verdict in findings.changes.verdicts if findings.changes else ():
+            terminal.say(f"Since the run before, {verdict}")
         terminal.say(f"Report  {self.out / 'report.html'}")
         if recommendation:
             terminal.say(f"Model   {self.models[recommendation.method]}")
@@ -205,10 +210,17 @@ def publish(job: str, comparison: Comparison) -> Published:
     output = open_output(comparison.settings)
     methods = comparison.methods
     findings = facts.of_comparison(job, comparison, parameters(comparison.settings))
+    by_name = {method.name: method for method in methods}
+    best = {diagnosis.target: by_name[diagnosis.method] for diagnosis in findings.diagnoses}
+    run = record_run(best, findings.settings)
+    if run_before := keep_earlier_results(output, run.images):
+        findings = replace(findings, changes=compare_runs(run_before, run, best))
     earlier = [*JOB_FILES, SUMMARY_FILE]
     earlier += [name for method in methods for name in model_files(output, method.name)]
     with output.writing(supersedes=earlier) as scratch:
         models = {m.name: write_model(output, m, comparison.sources, scratch) for m in methods}
+        findings = replace(findings, chosen=choose_model(comparison, scratch, output.folder))
+        run.write(scratch)
         files = [*write_tables(findings, scratch), *write_predictions(comparison, scratch)]
         files.append(write_report(findings, scratch / "report.html"))
         if findings.recommendation:

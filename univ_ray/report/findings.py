@@ -1,5 +1,6 @@
 """What a comparison found, as plain values for the report, the terminal and MLflow."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -21,7 +22,8 @@ AGGREGATE_TITLES = {
     "borda": "Borda",
     "vdc": "VDC",
 }
-_LEADERS = 5  # that the opening table shows
+_LEADERS = 5  # that the table of gains shows
+_MAY_BE_NOISE = ", which may be noise"
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class MethodSummary:
     training_seconds: float  # the mean over the seeds
     results: list[dict[str, Scored]]  # by seed and target
     classes: Mapping[str, Sequence[ClassScore]] = field(default_factory=dict)  # by target
+    model_key: str = ""  # equal for methods that are one model under several names
 
     def means(self, target: str, part: str) -> dict[str, float]:
         """Average a target's `scores` or `details` over the seeds."""
@@ -85,6 +88,8 @@ class Picture:
     caption: str
     content: bytes
     kind: Literal["svg", "png"] = "svg"
+    is_wide: bool = False  # too wide to be read on a phone without scrolling
+    narrow: bytes = b""  # the same plot, laid out for a phone
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,36 @@ class Recommendation:
 
 
 @dataclass(frozen=True)
+class ChosenModel:
+    """The saved classifier that the report opens with."""
+
+    method: str
+    folder: str
+    megabytes: float
+    model_argument: str  # what `--model` takes for it
+    target_argument: str | None  # what `--target` takes, where that is needed
+
+    def predict_command(self) -> str:
+        return self._command("predict", "NEW_IMAGES")
+
+    def export_command(self) -> str:
+        return self._command("export", "--out", "model.onnx")
+
+    def _command(self, name: str, *rest: str) -> str:
+        target = ["--target", self.target_argument] if self.target_argument else []
+        return shlex.join(["univ-ray", name, "--model", self.model_argument, *target, *rest])
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How a run differs from the one before it, which had other images or labels."""
+
+    verdicts: Sequence[str]  # one for each target that has changed
+    details: Sequence[str]
+    tables: Sequence[Table]
+
+
+@dataclass(frozen=True)
 class Results:
     job: str
     protocol: str
@@ -133,24 +168,57 @@ class Results:
     remarks: Sequence[str] = ()
     diagnoses: Sequence[Diagnosis] = ()
     recommendation: Recommendation | None = None
+    chosen: ChosenModel | None = None
+    changes: Changes | None = None
 
     @property
     def table(self) -> ScoreTable:
         return self.evidence.table
 
+    def method(self, name: str) -> MethodSummary:
+        return self.methods[self.table.methods.index(name)]
+
+    def aliases(self, name: str) -> list[str]:
+        """List the other methods that are the same model, with the same classifiers."""
+        key = self.method(name).model_key
+        return [m.name for m in self.methods if key and m.model_key == key and m.name != name]
+
+    @property
+    def distinct(self) -> list[MethodSummary]:
+        """The methods, with each model once: as the recommended one or the baseline, if it is."""
+        preferred = [self.recommendation.method] if self.recommendation else []
+        order = [*preferred, self.baseline.name, *self.table.methods]
+        names = {min([name, *self.aliases(name)], key=order.index) for name in self.table.methods}
+        return [method for method in self.methods if method.name in names]
+
+    def margin(self, method: str, target: str) -> float:
+        """Return half the width of a score's 95% interval."""
+        cell = self.table.methods.index(method), self.table.targets.index(target)
+        return float(self.evidence.score_margins[cell])
+
+    def interval(self, method: str, target: str) -> tuple[float, float, float]:
+        """Return a score, and the low and high end of its 95% interval."""
+        score = self._scores(method)[self.table.targets.index(target)]
+        margin = self.margin(method, target)
+        return score, max(0.0, score - margin), min(100.0, score + margin)
+
+    def metric_title(self, target: str) -> str:
+        metric = self.metrics[target]
+        return "mAP" if metric == "map" else metric.replace("_", " ")
+
     @property
     def ranked(self) -> list[MethodSummary]:
         aggregates = self.table.universality()
-        return sorted(self.methods, key=lambda method: -aggregates[method.name]["mnrg"])
+        return sorted(self.distinct, key=lambda method: -aggregates[method.name]["mnrg"])
 
     @property
-    def _baseline(self) -> MethodSummary:
-        name = self.pretrained_baseline or self.table.reference
-        return next(method for method in self.methods if method.name == name)
+    def baseline(self) -> MethodSummary:
+        return self.method(self.pretrained_baseline or self.table.reference)
 
     def _leaders(self) -> list[MethodSummary]:
-        """List the other methods, the best mean first."""
-        others = (method for method in self.methods if method is not self._baseline)
+        """List the models other than the baseline, the best mean first."""
+        same = [self.baseline.name, *self.aliases(self.baseline.name)]
+        others = (method for method in self.distinct if method.name not in same)
         return sorted(others, key=lambda method: -fmean(self._scores(method.name)))
 
     def _scores(self, method: str) -> list[float]:
@@ -158,7 +226,7 @@ class Results:
 
     def gains(self) -> Table | None:
         """Tabulate the points that the best methods gain over the baseline, and at what cost."""
-        base, leaders = self._baseline, self._leaders()[:_LEADERS]
+        base, leaders = self.baseline, self._leaders()[:_LEADERS]
         others = [method for method in self.methods if any(method is leader for leader in leaders)]
         if not others:
             return None
@@ -181,16 +249,19 @@ class Results:
 
     @property
     def headline(self) -> str:
-        base = self._baseline.name
+        base = self.baseline.name
         where = " on the mean target" if len(self.table.targets) > 1 else ""
         if self.recommendation:
             name = self.recommendation.method
             score, margin = self.evidence.mean_score(name)
             text = f"{name} is recommended: it scores {score:.1f} ± {margin:.1f}%{where}"
             lead, margin = self.evidence.points_over(name, base)[-1]
+            if base in self.aliases(name):
+                return f"{text}, and is the frozen {base} itself"
             if not (lead or margin):
                 return f"{text}, as does the frozen {base}"
-            return f"{text}, {lead:+.1f} ± {margin:.1f} points over the frozen {base}"
+            doubt = _MAY_BE_NOISE if abs(lead) <= margin else ""
+            return f"{text}, {lead:+.1f} ± {margin:.1f} points over the frozen {base}{doubt}"
         if not (leaders := self._leaders()):
             score, margin = self.evidence.mean_score(base)
             return f"{base} scores {score:.1f} ± {margin:.1f}%{where}"
@@ -198,7 +269,7 @@ class Results:
         base = f"the frozen {base}" if self.pretrained_baseline else base
         if lead <= 0:
             return f"No method scores higher than {base}{where}"
-        doubt = ", which may be noise" if lead <= margin else ""
+        doubt = _MAY_BE_NOISE if lead <= margin else ""
         return f"{leaders[0].name} gains {lead:.1f} ± {margin:.1f} points over {base}{where}{doubt}"
 
     def verdicts(self) -> list[str]:
@@ -209,7 +280,7 @@ class Results:
         def gap(name: str, other: str) -> str:
             return "{:+.1f} ± {:.1f}".format(*self.evidence.gap(name, other))
 
-        for control in self.methods:
+        for control in self.distinct:
             if (name := control.control_of) in names and not self.evidence.tied(name, control.name):
                 verb = "beats" if names.index(name) < names.index(control.name) else "loses to"
                 difference = gap(name, control.name)
@@ -245,11 +316,12 @@ class Results:
         lines = []
         for diagnosis in self.diagnoses:
             if self.metrics[diagnosis.target] == PER_CLASS:
-                name, images, recall = diagnosis.diagnostics.mistakes.classes[0]
+                worst = diagnosis.diagnostics.mistakes.classes[0]
                 unit = "images" if self._result(diagnosis.target).cross_validated else "test images"
                 lines.append(
-                    f"{diagnosis.target}: the worst recall of {diagnosis.method} is {recall:.0f}%, "
-                    f"on {name} ({round(recall * images / 100)} of {images:,} {unit})."
+                    f"{diagnosis.target}: the worst recall of {diagnosis.method} is "
+                    f"{worst.score:.0f}%, on {worst.name} "
+                    f"({worst.right:,} of {worst.images:,} {unit})."
                 )
         return lines
 

@@ -1,5 +1,6 @@
 """A comparison's tables, as CSV files and in the terminal."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from univ_ray.data.tables import to_csv
@@ -38,12 +39,8 @@ def write_tables(findings: Results, out: Location) -> list[Location]:
 def _intervals(findings: Results) -> Rows:
     table = findings.table
     yield "method", "target", "metric", "score", "low", "high"
-    for row, method in enumerate(table.methods):
-        for column, target in enumerate(table.targets):
-            score = float(table.values[row, column])
-            margin = float(findings.evidence.score_margins[row, column])
-            ends = max(0.0, score - margin), min(100.0, score + margin)
-            yield method, target, findings.metrics[target], score, *ends
+    for method, target in itertools.product(table.methods, table.targets):
+        yield method, target, findings.metrics[target], *findings.interval(method, target)
 
 
 def _classes(findings: Results) -> Rows:
@@ -89,7 +86,7 @@ def print_findings(findings: Results) -> None:
         say(note)
     if gains := findings.gains():
         print_table(gains.header, gains.rows)
-        say(f"{findings.headline}.", "bold")
+    say(f"{findings.headline}.", "bold")
     for remark in (*findings.worst_recalls(), *findings.remarks):
         say(remark)
     for warning in findings.warnings:
