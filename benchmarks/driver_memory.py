@@ -30,7 +30,6 @@ from univ_ray.data.reading import passes
 from univ_ray.data.samples import File, Samples
 from univ_ray.data.shards import Codec
 from univ_ray.data.sketches import SKETCH
-from univ_ray.models.stages import training_tables
 from univ_ray.portfolio.data import FitData
 from univ_ray.portfolio.settings import FitSettings
 from univ_ray.runtime.memory import release_unused
@@ -91,7 +90,7 @@ def main(share: float, scratch: Path) -> None:
         stream.write_table(table)
     del table, sent, stream
     report("ingest")
-    trained = training_tables([ingest])
+    trained = [target.table.filter(target.splits() == "train")]
     ingest.by_row(leaks.trained_on(leaks.with_trained_on(target.table, trained)))
     report("cross-validating a tuned network")
     leaks.training_images_file(trained, [])

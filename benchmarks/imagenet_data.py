@@ -16,11 +16,12 @@ def lay_out(root: Path, share: float) -> None:
     """Write that share of ImageNet's images."""
     count = min(CLASSES, round(share * CLASSES * TRAINING / _LEAST_TRAINING))
     classes = [f"n{number:08}" for number in range(count)]
-    sizes = [round(share * size * CLASSES / count) for size in (TRAINING, VALIDATION)]
+    training, validation = (round(share * n * CLASSES / count) for n in (TRAINING, VALIDATION))
     (root / "val").mkdir(parents=True)
     with ProcessPoolExecutor() as pool:
-        list(pool.map(partial(_write_class, root, count, *sizes), classes, range(count)))
-    labels = "\n".join(classes * sizes[1])
+        write = partial(_write_class, root, count, training, validation)
+        list(pool.map(write, classes, range(count)))
+    labels = "\n".join(classes * validation)
     (root / "imagenet_2012_validation_synset_labels.txt").write_text(labels, "utf-8")
 
 

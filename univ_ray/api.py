@@ -57,6 +57,9 @@ def fit(
     minutes: float | None = None,
     out: StrPath | None = None,
     models: StrPath | Sequence[StrPath] | None = None,
+    max_ms: float | None = None,
+    max_mb: float | None = None,
+    unlabelled: StrPath | None = None,
     **settings: Any,
 ) -> FitResult:
     """Find the best classifier that a time budget allows, as `univ-ray fit` does.
@@ -73,6 +76,9 @@ def fit(
         minutes: The budget, over all runs in `out`. The default is 10.
         out: The folder for results, by default `runs/fit`. A rerun reuses the work that is there.
         models: Pretrained or saved models to start from. By default they suit the budget.
+        max_ms: The most milliseconds that the exported model may take for an image, on one thread.
+        max_mb: The most megabytes of the exported model.
+        unlabelled: The path of more images, from which a model within those limits learns.
         **settings: Any other setting of the command, with a dictionary for each section, as in
             `resources={"gpu": False}`.
 
@@ -93,6 +99,7 @@ def fit(
     if "targets" in settings:
         raise InputError("Give the data as fit's first argument, not as targets=.")
     job = job_named("fit")
+    settings |= {"max_ms": max_ms, "max_mb": max_mb, "unlabelled": unlabelled}
     values = gather(flags={"minutes": minutes, "out": out, "models": models, **settings})
     # A mistyped setting is refused before the data is written.
     folder = Location.of(validate_settings(job.settings, values | {"targets": "data"}).out)

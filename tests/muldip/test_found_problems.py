@@ -4,9 +4,10 @@ import pytest
 from tests.pretrained import ENCODER, needs
 from univ_ray.errors import InputError
 from univ_ray.models.text import embed_texts
-from univ_ray.muldip import finer, groupings
+from univ_ray.muldip import finer
 from univ_ray.muldip.selection import most_diverse, select_classes
 from univ_ray.muldip.settings import FtdgSettings
+from univ_ray.training import groupings
 from univ_ray.training.clustering import by_clustering
 
 

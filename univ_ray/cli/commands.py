@@ -31,6 +31,7 @@ _FIT_MODELS = "networks to start from; the first is tuned (default: the best for
 _TEXT_MODEL = "a CLIP- or SigLIP-style one (default: SigLIP 2 base, a download of 1.4 GB)"
 _NAMES = "names between commas, or a file with a name and any descriptions on each line"
 _SEVERAL = {"nargs": "+", "action": "extend"}
+_LIMIT = {"type": positive(float)}
 _PAIRS = {"nargs": 2, "action": "append"}
 _SOURCE = Flag("--source", "PATH", "labelled images to train on")
 _TARGETS = Flag("--target", "PATH", "data to score on", dest="targets", **_SEVERAL)
@@ -57,6 +58,11 @@ _EVERYDAY = {
             _TARGETS,
             Flag("--model", "NAME_OR_DIR", _FIT_MODELS, dest="models", **_SEVERAL),
             Flag("--minutes", "N", "the budget, over all runs (default: 10)", type=positive(float)),
+            Flag(
+                "--max-ms", "N", "the most milliseconds for an image, on one CPU thread", **_LIMIT
+            ),
+            Flag("--max-mb", "N", "the most megabytes of the exported model", **_LIMIT),
+            Flag("--unlabelled", "PATH", "more images, from which a model within the limit learns"),
             *_JOB,
         ],
     ),

@@ -5,16 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import safetensors.numpy
+from scipy.special import expit, softmax
 
 from univ_ray.data.draws import class_sample
+from univ_ray.data.shards import Shards
 from univ_ray.errors import InputError
 from univ_ray.evaluation.classifier import Classifier
 from univ_ray.evaluation.estimate import OutOfFold
-from univ_ray.evaluation.folds import count_usual_groups
-from univ_ray.evaluation.head import MOST_ROWS, fit_head, weigh_rows
+from univ_ray.evaluation.folds import count_usual_groups, draw_folds
+from univ_ray.evaluation.head import MOST_ROWS, Head, fit_head, weigh_rows
 from univ_ray.evaluation.layer_groups import LayerGroups
 from univ_ray.evaluation.stacking import log_losses
 from univ_ray.evaluation.target import StoredTarget, Target
+from univ_ray.evaluation.teaching import FOLDS, Answers, Lesson
 from univ_ray.evaluation.validation import (
     assign_strata,
     draw_validation,
@@ -74,6 +77,7 @@ def cross_validate(
     metric: str,
     for_solver: bool,
     folder: Location,
+    taught: tuple[Shards, Location] | None = None,
 ) -> CVResult:
     """Fit the head on a target's training rows, or on a sample, and store it in the `folder`.
 
@@ -84,21 +88,17 @@ def cross_validate(
         metric: What the head aims at.
         for_solver: Whether another protocol takes the weighted features, which must then be few.
         folder: The stage's own.
+        taught: The features of unlabelled images, and the file of a teacher's answers on them.
     """
     layers = LayerGroups(list(parts.values()))
-    names = {}
-    for index, file in name_files.items():
-        vectors = safetensors.numpy.load(file.read_bytes())["weights"]
-        if vectors.shape[1] == layers.parts[index][0]:  # Else a training has replaced the output.
-            start = layers.starts[layers.outputs[index]]
-            names[index] = np.zeros((len(vectors), layers.starts[-1]), np.float32)
-            names[index][:, start : start + vectors.shape[1]] = vectors
+    names = _read_names(name_files, layers)
     listing = stored.listing
     labels = len(listing.truth)
     if labels > MOST_ROWS and count_usual_groups(assign_strata(listing.truth), listing.groups) > 1:
         trial = _try_on_every_class(stored, layers, names, metric)
     else:
-        trial = _try_with_kernels(stored, layers, names, metric, for_solver)
+        lesson = Lesson(taught[0].read_all()[1], Answers.load(taught[1])) if taught else None
+        trial = _try_with_kernels(stored, layers, names, metric, for_solver, lesson)
 
     by_column = _by_column(trial.factors, layers)
     if trial.classifier:
@@ -126,12 +126,48 @@ def cross_validate(
     )
 
 
+def answer_unlabelled(
+    stored: StoredTarget,
+    parts: Mapping[str, Sequence[int]],
+    name_files: Mapping[int, Location],
+    metric: str,
+    unlabelled: Shards,
+    file: Location,
+) -> None:
+    """Write a teacher's `Answers`. The first arguments are those of `cross_validate`."""
+    layers = LayerGroups(list(parts.values()))
+    names = list(_read_names(name_files, layers).values())
+    target = sort_by_id(stored.read_rows(np.ones(len(stored.listing.truth), bool)))
+    fold_of_row = np.argmax(draw_folds(target.truth, target.groups).masks, axis=0) % FOLDS
+    features, probabilities = unlabelled.read_all()[1], []
+    for fold in range(fold_of_row.max() + 2):  # No row is in the last one.
+        rows = target.of(fold_of_row != fold)
+        if rows.groups is not None and len(np.unique(rows.groups)) < 2:
+            rows = replace(rows, groups=None)  # They serve only to weigh the head's members.
+        logits = fit_head(rows, layers, names, metric, cross_fit=False).classifier.margins(features)
+        probabilities.append(expit(logits) if target.truth.ndim == 2 else softmax(logits, axis=1))
+    Answers(fold_of_row, np.stack(probabilities)).save(file)
+
+
+def _read_names(files: Mapping[int, Location], layers: LayerGroups) -> dict[int, np.ndarray]:
+    """Read each network's class vectors, as a matrix for all the features."""
+    names = {}
+    for index, file in files.items():
+        vectors = safetensors.numpy.load(file.read_bytes())["weights"]
+        if vectors.shape[1] == layers.parts[index][0]:  # Else a training has replaced the output.
+            start = layers.starts[layers.outputs[index]]
+            names[index] = np.zeros((len(vectors), layers.starts[-1]), np.float32)
+            names[index][:, start : start + vectors.shape[1]] = vectors
+    return names
+
+
 def _try_with_kernels(
     stored: StoredTarget,
     layers: LayerGroups,
     names: Mapping[int, np.ndarray],
     metric: str,
     for_solver: bool,
+    lesson: Lesson | None,
 ) -> _Trial:
     """Fit the kernel head on every row or, where most classes have one image, on a sample."""
     y_true = stored.listing.truth
@@ -139,7 +175,7 @@ def _try_with_kernels(
     sampled = class_sample(strata, np.arange(len(strata)), MOST_ROWS)
     target = sort_by_id(stored.read_rows(sampled))
     check_scorable(target.trained_on)
-    head = fit_head(target, layers, list(names.values()), metric)
+    head = fit_head(target, layers, list(names.values()), metric, lesson=lesson)
     is_whole = sampled.all() and not for_solver
     shares = layers.part_shares(head.group_shares)
     if not is_whole:
@@ -178,7 +214,8 @@ def _try_on_every_class(
 
     group_shares, spreads, optimism = np.ones(1), None, 0.0
     if len(layers.groups) > 1:
-        heads, all_spreads = [], []
+        heads: list[Head] = []
+        all_spreads = []
         for rows in _sample_for_kernels(listing, validation.scored):
             block = stored.read_rows(rows)
             heads.append(fit_head(block, layers, [*names.values()], metric, cross_fit=not heads))

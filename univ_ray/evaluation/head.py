@@ -16,6 +16,7 @@ from univ_ray.evaluation.metrics import PER_CLASS, Predictions
 from univ_ray.evaluation.ridge import CrossValidatedRidge, DualClassifier
 from univ_ray.evaluation.stacking import combine, fit_stacking_weights
 from univ_ray.evaluation.target import Target
+from univ_ray.evaluation.teaching import Lesson, fit_on_answers
 
 MOST_ROWS = 2000  # The time grows with their cube.
 _PENALTIES = (0.07, 0.5, 4.0)  # for a kernel whose diagonal is one on average
@@ -47,6 +48,7 @@ class _Member:
     mixture: np.ndarray  # its kernel, as a weight for each group of layers
     prior: float  # for a member that uses names, its share of their prior weight
     names: int | None = None  # the index of the name classifier whose logits it adds
+    matrix: np.ndarray | None = None  # its weights, if it learnt from other rows too
 
     @property
     def is_probe(self) -> bool:
@@ -59,6 +61,7 @@ def fit_head(
     names: Sequence[np.ndarray],
     metric: str,
     cross_fit: bool = True,
+    lesson: Lesson | None = None,
 ) -> Head:
     """Fit on all of the target's rows, of which there should be at most `MOST_ROWS`.
 
@@ -69,6 +72,7 @@ def fit_head(
         metric: If it is per class, every class weighs the same.
         cross_fit: Whether to fit the members' weights again without each fold. Without that, the
             out-of-fold logits flatter the head.
+        lesson: Unlabelled images to learn from too. The target must then be sorted by id.
     """
     multi_label = target.truth.ndim == 2
     # A class can lack rows, in a sample or if all were unreadable. It is then never predicted.
@@ -88,6 +92,15 @@ def fit_head(
         name_logits = [logits - logits.mean(1, keepdims=True) for logits in name_logits]
         names = [matrix - matrix.mean(0) for matrix in names]
     members = _fit_members(features, layers, positives, name_logits, row_weights, folds, y_true)
+    if lesson:
+        lesson = replace(lesson.of_classes(present), features=(lesson.features - mean) / scales)
+        # The more unlabelled images there are, the less the probes of the labels alone count.
+        kept = len(features) / (len(features) + 2 * len(lesson.features))
+        members = [replace(m, prior=kept * m.prior) if m.is_probe else m for m in members]
+        for taught in fit_on_answers(features, positives, row_weights, lesson, layers, multi_label):
+            dual = DualClassifier(0 * positives, taught.offsets, taught.out_of_fold)
+            prior = PROBE_PRIOR * (1 - kept) * taught.share
+            members.append(_Member(dual, taught.mixture, prior, matrix=taught.matrix))
 
     scored = np.ones(len(y_true), bool) if target.trained_on is None else ~target.trained_on
     scores = np.stack([member.dual.out_of_fold[scored] for member in members], dtype=np.float32)
@@ -249,4 +262,6 @@ def _sum_members(
         for in_kernel, span in zip(mixtures.T, layers.columns, strict=True)
     ]
     offsets = np.stack([member.dual.offsets + member.dual.duals.sum(0) for member in members])
-    return np.concatenate(blocks, 1), weights @ offsets
+    pairs = zip(weights, members, strict=True)
+    taught = sum(weight * member.matrix for weight, member in pairs if member.matrix is not None)
+    return np.concatenate(blocks, 1) + taught, weights @ offsets

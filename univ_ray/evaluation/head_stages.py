@@ -1,4 +1,4 @@
-"""The stacked head's two stages: cross-validating a candidate, and evaluating the chosen one."""
+"""The stacked head's stages: cross-validating a candidate, teaching, and the evaluation."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,6 +12,7 @@ from univ_ray.evaluation.cross_validation import (
     SAMPLE_ROWS,
     SAMPLE_ROWS_A_CLASS,
     StoredHead,
+    answer_unlabelled,
     count_kernel_samples,
     cross_validate,
 )
@@ -20,13 +21,15 @@ from univ_ray.evaluation.outcome import Outcome
 from univ_ray.evaluation.settings import ProbeSettings
 from univ_ray.evaluation.stacked import evaluate_head
 from univ_ray.evaluation.stage import Evaluation, Probe
+from univ_ray.evaluation.teaching import FOLDS
 from univ_ray.evaluation.vectors import CVResult, Vectors
 from univ_ray.models.derived import Scaled
-from univ_ray.models.features import Features
+from univ_ray.models.features import Features, fuse_shards
 from univ_ray.models.stages import training_tables
 from univ_ray.runtime.plan import Plan
 from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
+from univ_ray.storage import Location
 
 _EASY_LOSS = 0.05  # added to the baseline's loss, so that a solved target shows no large gain
 _SECONDS, _SECONDS_A_KERNEL = 0.3, 2.5  # on one core; the latter at `MOST_ROWS`
@@ -37,15 +40,22 @@ class CrossValidation(Stage[CVResult]):
     """Weighs a target's layers, networks and class names, and scores the result out of fold.
 
     It reads no test image. With `use_names`, each network that has a text tower adds the names.
+    A student is `taught` by a teacher's answers, with its own features of the same images.
     """
 
     kind = "cv"
 
     def __init__(
-        self, label: str, vectors: Vectors, settings: ProbeSettings, use_names: bool = True
+        self,
+        label: str,
+        vectors: Vectors,
+        settings: ProbeSettings,
+        use_names: bool = True,
+        taught: tuple["TeacherAnswers", Features] | None = None,
     ) -> None:
         samples = vectors.data.samples
         self.vectors = vectors
+        self.taught = taught
         self.settings = settings = settings.for_target(samples)
         self.names: dict[int, ClassVectors] = {}
         if use_names and settings.is_stacked:
@@ -58,7 +68,7 @@ class CrossValidation(Stage[CVResult]):
             "metric": settings.metric,
             "stacked": settings.is_stacked,
         }
-        needs = [*vectors.needs, *self.names.values()]
+        needs = [*vectors.needs, *self.names.values(), *(taught or ())]
         cost = len(samples) * len(vectors.needs)
         super().__init__(
             vectors.data.store, f"{label} on {vectors.data.label}", inputs, needs, cost
@@ -72,16 +82,46 @@ class CrossValidation(Stage[CVResult]):
         kernels = 1 + sum(4 if stage.is_view else 1 for stage in self.vectors.features)
         rows, classes = len(self.vectors.data.samples), len(self.vectors.data.samples.classes)
         if rows <= MOST_ROWS:
+            rows += len(self.taught[1].data.samples) if self.taught else 0
             return _SECONDS + _SECONDS_A_KERNEL * kernels * (rows / MOST_ROWS) ** 2
         sampled = min(rows, max(SAMPLE_ROWS, SAMPLE_ROWS_A_CLASS * classes))
         weighing = _SECONDS_A_KERNEL * count_kernel_samples(classes) if kernels > 2 else 0
         return _SECONDS + kernels * (weighing + _SECONDS_A_SAMPLED_ROW * sampled)
 
+    @property
+    def name_files(self) -> dict[int, Location]:
+        return {index: stage.file for index, stage in self.names.items()}
+
     def run(self, plan: Plan) -> CVResult:
-        target, parts = self.vectors.stored_target(), self.vectors.parts
-        name_files = {index: stage.file for index, stage in self.names.items()}
+        teachers, taught = [], None
+        if self.taught:  # No row on which the teacher's networks were trained is scored.
+            answers, features = self.taught
+            teachers, taught = answers.teacher.vectors.networks, (features.shards, answers.file)
+        data = self.vectors.stored_target(teachers), self.vectors.parts, self.name_files
         options = self.settings.metric, not self.settings.is_stacked
-        return run_remotely(plan, cross_validate, target, parts, name_files, *options, self.folder)
+        return run_remotely(plan, cross_validate, *data, *options, self.folder, taught)
+
+
+class TeacherAnswers(Stage[None]):
+    """A candidate's probabilities for unlabelled images, given its `features` of them."""
+
+    kind = "answers"
+
+    def __init__(self, teacher: CrossValidation, features: Sequence[Features]) -> None:
+        self.teacher = teacher
+        self.features = features
+        label = f"the teacher of {teacher.vectors.data.label}"
+        super().__init__(teacher.store, label, {}, [teacher, *features], FOLDS * teacher.cost)
+        self.file = self.folder / "answers.safetensors"
+
+    def estimate_seconds(self, units: int, rate: float) -> float:
+        return FOLDS * self.teacher.estimate_seconds(units, rate)
+
+    def run(self, plan: Plan) -> None:
+        teacher, vectors = self.teacher, self.teacher.vectors
+        data = vectors.stored_target(), vectors.parts, teacher.name_files, teacher.settings.metric
+        unlabelled = fuse_shards(self.features, normalize=False)
+        run_remotely(plan, answer_unlabelled, *data, unlabelled, self.file)
 
 
 class HeadEvaluation(Evaluation):

@@ -209,7 +209,8 @@ class StreamedHead:
         covariance = self.moments.centred_scatter / self.moments.size
         covariance.diagonal().add_(_DAMPING * covariance.diagonal().mean() + 1e-12)
         whitening = torch.linalg.inv(torch.linalg.cholesky(covariance)).T.float()
-        whitened = allocate_features(*self.target.features.shape, np.float16)
+        rows, width = self.target.features.shape
+        whitened = allocate_features(rows, width, np.float16)
         for numbers in _in_blocks(np.arange(len(whitened))):
             centred = self._upload(self.target.features[numbers]) - self.mean
             whitened[numbers] = (centred @ whitening).half().cpu().numpy()

@@ -42,7 +42,8 @@ def compare_runs(earlier: Location, run: RunRecord, best: Mapping[str, Method]) 
         predictions = pq.read_table((earlier / PREDICTIONS_FILE).open())
     except (OSError, pa.ArrowException, InputError) as error:  # They must not cost the new results.
         return Changes([f"The run before cannot be compared with this one: {error}"], [kept], [])
-    verdicts, details, tables = [], [], []
+    verdicts, details = [], []
+    tables: list[Table] = []
     for target in (target for target in run.methods if target in before.methods):
         old, new = (_select(record.images, target=target) for record in (before, run))
         pairs = match_images(old, new)

@@ -48,6 +48,7 @@ class Method:
     control_of: str | None = None
     attachments: Sequence[Location] = ()  # files that are saved with the model
     saves_probes: bool = True
+    more_stages: Sequence[Stage] = ()  # that make attachments
 
     def evaluations(self) -> dict[str, Evaluation]:
         """Return the first seed's evaluations that predict classes, by target."""
@@ -59,7 +60,7 @@ class Method:
 
     def stages(self) -> list[Stage]:
         scorers = (scorer for row in self.scorers for scorer in row.values())
-        return [*scorers, *self.models[0].networks]
+        return [*scorers, *self.models[0].networks, *self.more_stages]
 
 
 @dataclass(frozen=True)

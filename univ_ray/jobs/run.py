@@ -188,7 +188,7 @@ class Published:
         """Print it, and record it in MLflow."""
         findings, recommendation = self.findings, self.findings.recommendation
         if recommendation and len(findings.table.targets) == 1:
-            print_one_target(findings, self.out)
+            print_one_target(findings)
         else:
             print_findings(findings)
         for verdict in findings.changes.verdicts if findings.changes else ():

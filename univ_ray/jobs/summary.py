@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from univ_ray.jobs.saved_models import count_megabytes, model_folder
+from univ_ray.jobs.saved_models import model_folder
 from univ_ray.models.recommended import SUMMARY_FILE
 from univ_ray.report.findings import Results
 from univ_ray.storage import Location
@@ -11,7 +11,7 @@ from univ_ray.terminal import print_table, say
 
 
 def write_summary(findings: Results, out: Location) -> Location:
-    """Write summary.json into a folder that already holds the models."""
+    """Write summary.json."""
     assert findings.recommendation
     table, name = findings.table, findings.recommendation.method
     row = table.methods.index(name)
@@ -30,15 +30,15 @@ def write_summary(findings: Results, out: Location) -> Location:
         }
     summary = {
         "model": model_folder(name),
-        "ms": round(findings.recommendation.milliseconds[name], 2),
-        "mb": round(count_megabytes(out, name), 3),
+        "ms": round(findings.recommendation.costs[name].ms, 2),
+        "mb": round(findings.recommendation.costs[name].mb, 3),
         "targets": targets,
     }
     (out / SUMMARY_FILE).write_json(summary)
     return out / SUMMARY_FILE
 
 
-def print_one_target(findings: Results, out: Location) -> None:
+def print_one_target(findings: Results) -> None:
     """Print each method's score and costs on the only target, and the verdict."""
     assert findings.recommendation
     table, recommendation = findings.table, findings.recommendation
@@ -50,9 +50,9 @@ def print_one_target(findings: Results, out: Location) -> None:
         if is_recommended or about[name] not in shown:
             shown.add(about[name])
             score = f"{table.values[row, 0]:.1f} ±{findings.evidence.score_margins[row, 0]:.1f}"
-            costs = recommendation.milliseconds[name], count_megabytes(out, name)
+            cost = recommendation.costs[name]
             title = f"{name} (recommended)" if is_recommended else name
-            rows.append([title, score, *(f"{cost:,.0f}" for cost in costs)])
+            rows.append([title, score, f"{cost.ms:,.1f}", f"{cost.mb:,.1f}"])
     print_table([target, findings.metrics[target].replace("_", " "), "ms an image", "MB"], rows)
     say(f"{findings.headline}.", "bold")
     for line in (findings.interval_note, *findings.worst_recalls(), *findings.remarks[:1]):

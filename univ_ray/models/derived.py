@@ -26,7 +26,7 @@ from univ_ray.runtime.remote import run_remotely
 from univ_ray.runtime.stages import Stage
 from univ_ray.storage import Location
 
-_EXPORT_SECONDS = 30
+_EXPORT_SECONDS = 10
 
 
 class MultiLayer(NetworkStage):

@@ -1,6 +1,7 @@
 """Putting modules and images on a device, in its fastest layout and precision."""
 
 import functools
+import platform
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -93,6 +94,12 @@ def cpu_flags() -> frozenset[str]:
     file = Path("/proc/cpuinfo")
     flags = re.search(r"^flags\s*:(.*)", file.read_text(), re.MULTILINE) if file.exists() else None
     return frozenset(flags[1].split() if flags else ())
+
+
+def name_cpu() -> str:
+    file = Path("/proc/cpuinfo")
+    name = re.search(r"^model name\s*: (.*)", file.read_text(), re.M) if file.exists() else None
+    return name[1] if name else platform.processor() or platform.machine()
 
 
 def autocast(device: torch.device, precision: str = "auto") -> torch.autocast:

@@ -1,6 +1,5 @@
 """Feature extraction in one process: the set-up that every stage and command shares."""
 
-import time
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -145,21 +144,6 @@ class Extractor:
         else:
             features = self.model.embed(images, self.precision)
         return self.fetch([torch.from_numpy(features)])[0]
-
-    def measure_milliseconds(self) -> float:
-        """Time one image on one thread, in CPU time, so that other programs do not count."""
-        shapes = ((1, view.size, view.size, 3) for view in self.model.views)
-        image = [np.full(shape, 128, np.uint8) for shape in shapes]
-        threads, seconds = torch.get_num_threads(), []
-        torch.set_num_threads(1)
-        try:
-            for _ in range(3):
-                started = time.thread_time()
-                self.embed(image)
-                seconds.append(time.thread_time() - started)
-        finally:
-            torch.set_num_threads(threads)
-        return 1000 * min(seconds)
 
     @cached_property
     def _widths(self) -> tuple[int, ...]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from univ_ray.data.images import central
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.reading import Part, in_storage_order
 from univ_ray.data.reuse import Earlier
@@ -22,7 +21,6 @@ from univ_ray.data.shards import (
     VectorCodec,
     vector_codec,
 )
-from univ_ray.models import int8
 from univ_ray.models.derived import Graph, MultiLayer, Scaled, SplitPointSearch
 from univ_ray.models.feature_shards import (
     ACTIVATIONS_COLUMN,
@@ -33,7 +31,8 @@ from univ_ray.models.feature_shards import (
     extract_shards,
     load_extractor,
 )
-from univ_ray.models.spec import EVERY_LAYER, SplitPoint
+from univ_ray.models.quantization import quantize
+from univ_ray.models.spec import INT8_FILE, SplitPoint
 from univ_ray.models.stages import Import, NetworkStage
 from univ_ray.runtime.checksums import MARKER
 from univ_ray.runtime.datasets import Shared, map_in_actors
@@ -47,7 +46,6 @@ if TYPE_CHECKING:
 
 IMAGES_PER_TASK = 256
 _SHARDS_PER_TASK = 32
-_INT8_FILE = "int8.onnx"
 _LOAD_SECONDS_A_WEIGHT = 2e-8
 _SMALL_NETWORK_MULTIPLY_ADDS = 11.6e6  # for one 32-pixel image, the unit of `Stage.cost`
 
@@ -238,7 +236,7 @@ class Features(FeatureStage):
         earlier, positions, precision = self._find_reusable()
         if precision == "int8":
             precision = self._prepare_int8(plan, earlier)
-        graph = self.folder / _INT8_FILE if precision == "int8" else None
+        graph = self.folder / INT8_FILE if precision == "int8" else None
         network = self.network
         setup = ExtractorSetup(network.folder, network.digest, plan.device, precision, graph)
         reader = replace(
@@ -271,20 +269,18 @@ class Features(FeatureStage):
 
     def _prepare_int8(self, plan: Plan, earlier: Earlier | None) -> str:
         """Put an int8 graph into the folder, if it is accurate enough. Return the precision."""
-        file = self.folder / _INT8_FILE
+        file = self.folder / INT8_FILE
         if earlier:
-            (earlier.folder / _INT8_FILE).share_with(file)
+            (earlier.folder / INT8_FILE).share_with(file)
             return "int8"
         if plan.gpu or not self.graph:
             self.notes.append("int8 serves only a whole network on a CPU, and not its fine-tuning")
             return "auto"
-        validation = self.data.shards.of("val").span(0, int8.IMAGES)
-        training = self.data.shards.of("train").span(0, int8.IMAGES - validation.rows)
-        sample = replace(validation, pieces=(*training.pieces, *validation.pieces))
-        size = self.network.view.size
-        verdict = run_remotely(plan, _quantize, self.graph.file, sample, size, plan.threads, file)
-        self.notes.append(verdict)
-        return "int8" if file.exists() else "auto"
+        check = quantize(plan, self.graph, self.data, file)
+        self.notes.append(check.verdict)
+        if not check.accepted:
+            file.remove()
+        return "int8" if check.accepted else "auto"
 
     def _find_reusable(self) -> tuple[Earlier | None, np.ndarray, str]:
         """Find this extraction of an earlier version of the data.
@@ -305,12 +301,6 @@ def count_multiply_adds(stage: Stage) -> float:
     if pretrained := _find_import(stage):
         return stage.cost * pretrained.size.multiply_adds / pretrained.forward_cost(1)
     return stage.cost * _SMALL_NETWORK_MULTIPLY_ADDS
-
-
-def measure_milliseconds(network: NetworkStage, precision: str) -> float:
-    """Time a network on one image and one CPU thread of this process."""
-    setup = ExtractorSetup(network.folder, network.digest, "cpu", precision, None)
-    return load_extractor(setup, EVERY_LAYER).measure_milliseconds()
 
 
 def _find_import(stage: Stage) -> Import | None:
@@ -338,13 +328,3 @@ def stream_features(
 
 def _embed_files(setup: ExtractorSetup, root: Location, threads: int, rows: pa.Table) -> Part:
     return load_extractor(setup).of_files(root, rows, threads)
-
-
-def _quantize(graph: Location, sample: Shards, size: int, threads: int, out: Location) -> str:
-    """Write the graph in int8 if it passes the check on the sample, and return the verdict."""
-    quantized = int8.quantize_graph(
-        graph.read_bytes(), [central(sample.read_all()[1], size)], threads
-    )
-    if quantized.accepted:
-        out.write_bytes(quantized.graph)
-    return quantized.verdict

@@ -17,3 +17,7 @@ def find_licence(spec: NetworkSpec) -> str | None:
         return settings.license if settings else None
     known = (licence for start, licence in _BY_PREFIX.items() if spec.backbone.startswith(start))
     return next(known, None)
+
+
+def describe_licence(spec: NetworkSpec) -> str:
+    return find_licence(spec) or "see its own page"

@@ -5,6 +5,7 @@ puts the preprocessing before it and a classifier after it.
 """
 
 import contextlib
+import io
 import logging
 import os
 import tempfile
@@ -24,6 +25,7 @@ from univ_ray.errors import InputError, StageError, cause_of
 from univ_ray.models.int8 import IMAGES, Quantized, open_session, quantize_graph
 from univ_ray.models.onnx_builder import OPSET
 from univ_ray.models.representation import Representation
+from univ_ray.models.spec import INT8_FILE
 from univ_ray.storage import Location
 
 TOLERANCE = 1e-3  # of the largest feature
@@ -50,6 +52,18 @@ def export_networks(
         if quick:
             raise
     return _export_and_check(model, _export_by_torch_export)
+
+
+def trace_unchecked(model: Representation) -> bytes:
+    """Export a model in half the time of `as_graph`, for a graph that is only timed."""
+    images = [torch.zeros(1, 3, view.size, view.size) for view in model.views]
+    content = io.BytesIO()
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            _export_by_tracing(model, images, list(name_inputs(model.views)), content, fold=True)
+    except Exception as error:  # The exporter raises many types.
+        raise StageError(f"This model cannot be traced ({cause_of(error)}).") from error
+    return content.getvalue()
 
 
 def as_graph(model: Representation) -> bytes:
@@ -85,7 +99,7 @@ def in_int8(model: Representation, samples: Samples) -> Quantized:
 
 def read_int8_graph(folder: Location) -> bytes | None:
     """Return a saved model's networks in int8, which it has if `fit` chose it in that form."""
-    file = folder / "int8.onnx"
+    file = folder / INT8_FILE
     return file.read_bytes() if file.exists() else None
 
 
@@ -122,13 +136,17 @@ def _export_and_check(model: Representation, export: Exporter) -> onnx.ModelProt
 
 
 def _export_by_tracing(
-    model: Representation, images: list[torch.Tensor], names: list[str], file: Path, fold: bool
+    model: Representation,
+    images: list[torch.Tensor],
+    names: list[str],
+    file: Path | io.BytesIO,
+    fold: bool,
 ) -> None:
     with _without_stdout():  # If it fails, its C++ code prints the whole graph.
         torch.onnx.export(
             model,
             (images,),
-            str(file),
+            str(file) if isinstance(file, Path) else file,  # type: ignore[arg-type]
             input_names=names,
             output_names=["features"],
             opset_version=OPSET,

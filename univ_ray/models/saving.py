@@ -9,7 +9,9 @@ from univ_ray.models.spec import ModelSpec, Reading, probe_file, weights_file
 from univ_ray.runtime.checksums import checksum
 from univ_ray.storage import Location
 
-MODEL_FILE = re.compile(r"model\.json|(space|training-images|(network|probe)-\d+)\.safetensors")
+MODEL_FILE = re.compile(
+    r"model\.json|int8\.onnx|(space|training-images|(network|probe)-\d+)\.safetensors"
+)
 Probes = Mapping[str, tuple[Location, Reading]]  # by target: a classifier's file
 
 

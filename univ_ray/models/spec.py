@@ -17,6 +17,7 @@ from univ_ray.settings import Section
 from univ_ray.storage import Location
 
 MODEL_FORMAT = 3
+INT8_FILE = "int8.onnx"  # the networks in int8, beside their weights
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TEXT_SPACE = "text_space"  # the backbone that gives a CLIP-style model's unit image vectors
 SMALL_WIDTH = 512  # of the neck on the `small` backbone

@@ -2,18 +2,30 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from univ_ray.data import leaks
 from univ_ray.data.ingest import Ingest
 from univ_ray.data.samples import Samples
 from univ_ray.data.shards import Codec
+from univ_ray.data.unlabelled import draw_sample
 from univ_ray.errors import InputError
-from univ_ray.evaluation.head_stages import CrossValidation, evaluate_candidate, weigh_parts
+from univ_ray.evaluation.head import MOST_ROWS
+from univ_ray.evaluation.head_stages import (
+    CrossValidation,
+    TeacherAnswers,
+    evaluate_candidate,
+    weigh_parts,
+)
+from univ_ray.evaluation.latency import Cost, Timing
 from univ_ray.evaluation.vectors import Vectors
 from univ_ray.jobs.comparison import Method, Model, stage_store
 from univ_ray.jobs.models import import_model
 from univ_ray.models.derived import Interpolated, MultiLayer, SplitPointSearch
 from univ_ray.models.features import Features
+from univ_ray.models.quantization import Quantization
 from univ_ray.models.spec import EVERY_LAYER, default_view
 from univ_ray.models.stages import Import, NetworkStage
 from univ_ray.portfolio.candidates import Candidate, FineTuning, Member, describe, list_streamed
@@ -26,6 +38,7 @@ from univ_ray.storage import digest
 from univ_ray.training.clustering import ClusteredProblem
 from univ_ray.training.data import TrainingSet
 from univ_ray.training.fine_tuning import fine_tune
+from univ_ray.training.imitation import TeacherComponents
 from univ_ray.training.problems import GivenProblem, ProblemStage
 from univ_ray.training.stage import Train, count_probe_rows
 
@@ -33,6 +46,7 @@ _BRIEF_SECONDS = 600
 _MIN_WORK_FOR_INT8 = 2e13  # multiply-adds. For fewer, its export and its check cost too much.
 
 CrossValidations = dict[str, list[CrossValidation]]  # by target, one for each seed
+Images = str | int  # a target's name, or the size of a sample of the unlabelled images
 
 
 @dataclass
@@ -79,6 +93,25 @@ class Builder:
         """Count a candidate's work for one image."""
         return sum(self.pretrained(m.model).size.multiply_adds * (1 + m.mirror) for m in candidate)
 
+    def count_labels(self, target: str) -> int:
+        """Count the images from which a target's classifier learns."""
+        samples = self.data.targets[target]
+        is_whole = leaks.is_cross_validated(samples.table)
+        return len(samples) if is_whole else int(np.sum(samples.splits() != "test"))
+
+    def timing(self, member: Member) -> Timing:
+        """Describe the timing of a member's network, with all the layers that it may use."""
+        network: NetworkStage = self.pretrained(member.model)
+        if self.stores_layers:
+            network = MultiLayer(network, EVERY_LAYER)
+        return Timing(network, self.data.workload, self._quantization(member, network))
+
+    def cost(self, candidate: Candidate) -> Cost:
+        """Add up a candidate's timings, which must have run. A mirrored network runs twice."""
+        costs = [self.timing(member).result for member in candidate]
+        ms = sum(cost.ms * (1 + m.mirror) for cost, m in zip(costs, candidate, strict=True))
+        return Cost(ms, sum(cost.mb for cost in costs), costs[0].cpu)
+
     def split_point_search(self, model: str, share: float | None = None) -> SplitPointSearch:
         return SplitPointSearch(self.pretrained(model), share or self.settings.top.share)
 
@@ -88,6 +121,8 @@ class Builder:
         if (key := (model, tuning, seed)) not in self._trainings:
             network_seed = int(digest([seed, tuning.replica]), 16) % 2**31
             describe_stage = self._train_on_pixels if tuning.depth else self._train_on_activations
+            if tuning.teacher:
+                describe_stage = self._train_student
             self._trainings[key] = stage = describe_stage(model, tuning, network_seed)
             is_short = self.is_on_local_cpus and (tuning.seconds or math.inf) <= _BRIEF_SECONDS
             stage.is_brief = stage.cost <= POOL_COST or is_short or self.runs_trials
@@ -103,14 +138,23 @@ class Builder:
     def cross_validations(self, candidate: Candidate) -> CrossValidations:
         """Describe the stages that cross-validate a candidate."""
 
-        def cross_validate(target: str, seed: int) -> CrossValidation:
+        def cross_validate(target: str, index: int, seed: int) -> CrossValidation:
             features = [self._features(member, target, seed) for member in candidate]
             vectors = Vectors(features[0].data, features, score_on=self.settings.score_on)
-            return CrossValidation("a candidate", vectors, self.settings.probe)
+            student, taught = candidate[0].student, None
+            if student and student.teacher and self.count_labels(target) <= MOST_ROWS:
+                teacher, images = student.teacher, student.unlabelled
+                answers = TeacherAnswers(
+                    self.cross_validations(teacher)[target][index],
+                    [self._features(member, images, seed) for member in teacher],
+                )
+                taught = answers, self._features(candidate[0], images, seed)
+            return CrossValidation("a candidate", vectors, self.settings.probe, taught=taught)
 
         if candidate not in self._cross_validations:
+            seeds = list(enumerate(self.settings.every_seed))
             self._cross_validations[candidate] = {
-                target: [cross_validate(target, seed) for seed in self.settings.every_seed]
+                target: [cross_validate(target, index, seed) for index, seed in seeds]
                 for target in self.data.targets
             }
         return self._cross_validations[candidate]
@@ -169,7 +213,10 @@ class Builder:
                 )
                 evaluations[target] = evaluate_candidate(name, stage, features, seed, *others)
             scorers.append(evaluations)
-        return Method(name, f"{describe(candidate)}.", models, scorers)
+        method = Method(name, f"{describe(candidate)}.", models, scorers)
+        if weighted and (int8 := self._quantization(candidate[0], models[0].networks[0])):
+            return replace(method, attachments=[int8.file], more_stages=[int8])
+        return method
 
     def outline(self, name: str, model: str | None) -> Method:
         """Build a placeholder method, to check its output folder before models are chosen."""
@@ -180,6 +227,11 @@ class Builder:
             stage = CrossValidation(name, vectors, self.settings.probe)
             evaluations[target] = evaluate_candidate(name, stage, vectors, 0)
         return Method(name, "", [Model(networks)], [evaluations])
+
+    def _quantization(self, member: Member, network: NetworkStage) -> Quantization | None:
+        if not (member.student and member.student.int8):
+            return None
+        return Quantization(network, self._images(member.model, next(iter(self.data.targets))))
 
     def _cache_capacity(self, model: str) -> float:
         """Count the images whose activations fit into `trunk_gb`."""
@@ -206,10 +258,44 @@ class Builder:
             sets.append(
                 TrainingSet(data, self._problems(name, frozen, tuning), count, spares, frozen)
             )
-        chosen = {"depth", "epochs", "batch_size", "learning_rate", "flip"}
+        return self._fine_tune(model, tuning, seed, sets)
+
+    def _train_student(self, model: str, tuning: FineTuning, seed: int) -> Train:
+        targets = list(self.data.targets) if tuning.images else []
+        learnt: list[Images] = [*targets, tuning.unlabelled] if tuning.unlabelled else [*targets]
+        sets, features = [], []
+        plain = [replace(member, layers=False, mirror=False) for member in tuning.teacher]
+        for images in learnt:
+            frozen = self._extract(model, self._images(model, images), False)
+            is_target = images in targets
+            count = int(np.sum(frozen.data.samples.splits() == "train"))
+            spares = is_target and self.settings.score_on == "val"
+            sets.append(TrainingSet(frozen.data, (), count, spares, frozen))
+            features.append([self._features(m, images, self.settings.every_seed[0]) for m in plain])
+        return self._fine_tune(model, tuning, seed, sets, TeacherComponents(features))
+
+    def _fine_tune(
+        self,
+        model: str,
+        tuning: FineTuning,
+        seed: int,
+        sets: Sequence[TrainingSet],
+        components: TeacherComponents | None = None,
+    ) -> Train:
+        settings, chosen = self.settings, {"depth", "epochs", "batch_size", "learning_rate", "flip"}
         changed = settings.finetune.model_copy(update={n: getattr(tuning, n) for n in chosen})
-        network, options = self.pretrained(model), (settings.resources, settings.precision)
-        return fine_tune(tuning.problem, sets, network, changed, seed, *options, tuning.seconds)
+        return fine_tune(
+            tuning.problem,
+            sets,
+            self.pretrained(model),
+            changed,
+            seed,
+            settings.resources,
+            settings.precision,
+            tuning.seconds,
+            components,
+            tuning.asks_teacher,
+        )
 
     def _train_on_activations(self, model: str, tuning: FineTuning, seed: int) -> Train:
         sets = []
@@ -235,15 +321,17 @@ class Builder:
             return [GivenProblem(frozen.store, tuning.grouping, table)]
         return []
 
-    def _features(self, member: Member, target: str, seed: int) -> Features:
+    def _features(self, member: Member, images: Images, seed: int) -> Features:
         model = member.model
         network = self.pretrained(model)
-        data = self._ingest(model, target, self.data.targets[target])
+        data = self._images(model, images)
+        if member.student:
+            return self._student_features(member, data, seed, is_scored=isinstance(images, str))
         is_streamed = bool(list_streamed([(member,)]))
         wants_activations = not is_streamed and (
             bool(member.tops) or model == self.shares_extraction
         )
-        is_cached = wants_activations and self._caches_targets(model)
+        is_cached = wants_activations and isinstance(images, str) and self._caches_targets(model)
         frozen = self._extract(model, data, is_cached)
         if member.tops:
             trainings = [self.training(model, tuning, seed) for tuning in member.tops]
@@ -259,6 +347,25 @@ class Builder:
         if not member.mirror:
             return frozen.continue_with(multi_layer)
         return frozen.continue_with(multi_layer, self._extract(model, data, False, mirror=True))
+
+    def _student_features(
+        self, member: Member, data: Ingest, seed: int, is_scored: bool
+    ) -> Features:
+        """Describe a student's features. If it will run in int8, it is scored in int8."""
+        assert member.student
+        network: NetworkStage = self.pretrained(member.model)
+        if member.tops:
+            network = self.training(member.model, member.tops[0], seed)
+        precision = "int8" if member.student.int8 and is_scored else self.settings.precision
+        stage = Features(network, data, precision, layers=self.stores_layers)
+        stage = self._extractions.setdefault(f"{data.label} {stage.key}", stage)
+        return stage.continue_with(MultiLayer(network, EVERY_LAYER)) if member.layers else stage
+
+    def _images(self, model: str, images: Images) -> Ingest:
+        if isinstance(images, str):
+            return self._ingest(model, images, self.data.targets[images])
+        assert self.data.unlabelled
+        return self._ingest(model, "unlabelled", draw_sample(self.data.unlabelled, images), images)
 
     def _extract(
         self, model: str, data: Ingest, with_activations: bool, mirror: bool = False

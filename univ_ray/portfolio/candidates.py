@@ -15,7 +15,7 @@ _DEPTH_NAMES = {"top": "top blocks", "lora": "LoRA", "all": "every layer"}
 class FineTuning:
     """One training of a model. With a `depth` it streams pixels, and else cached activations."""
 
-    images: int  # of all sources together
+    images: int  # labelled ones, of all sources together
     epochs: int
     learning_rate: float
     clusters: int = 0  # into which each source's classes are merged; 0 keeps its own labels
@@ -25,12 +25,20 @@ class FineTuning:
     flip: bool = False
     seconds: int | None = None  # into which its epochs must fit, or else they are fewer
     grouping: str = ""  # of the classes, from the `hierarchy` files, in place of their own labels
+    # A student learns its teacher's features, of the targets' `images` and of unlabelled ones.
+    teacher: Candidate = ()
+    unlabelled: int = 0
+    asks_teacher: bool = False  # whether the teacher runs on each augmented image too
 
     def __str__(self) -> str:
         epochs = "1 epoch" if self.epochs == 1 else f"{self.epochs} epochs"
         if self.seconds:
             epochs = f"up to {epochs} in {duration(self.seconds)}"
-        details = [f"{self.images:,} images", epochs, f"rate {self.learning_rate:.2g}"]
+        details = [
+            f"{self.images + self.unlabelled:,} images",
+            epochs,
+            f"rate {self.learning_rate:.2g}",
+        ]
         if self.flip:
             details.append("with flips")
         return ", ".join(details)
@@ -38,11 +46,22 @@ class FineTuning:
     @property
     def problem(self) -> str:
         """What it learns, in words."""
+        if self.teacher:
+            return "on the teacher's features"
         if self.clusters:
             return f"on {self.clusters} clusters"
         if self.grouping:
             return f"on the {self.grouping} grouping"
         return f"with seed {self.replica + 1}" if self.replica else "on the given labels"
+
+
+@dataclass(frozen=True)
+class Student:
+    """Marks a network that was chosen to meet a limit, and says what its head learns from."""
+
+    int8: bool = False
+    teacher: Candidate = ()
+    unlabelled: int = 0  # images, on which the teacher answers
 
 
 @dataclass(frozen=True)
@@ -54,8 +73,17 @@ class Member:
     mix: float = 0  # the interpolation weight of the fine-tuned copies' mean
     layers: bool = False  # whether a frozen model gives multi-layer features
     mirror: bool = False  # whether those are averaged with the mirrored image's
+    student: Student | None = None
 
     def __str__(self) -> str:
+        words = [self._describe_network()]
+        if self.student and self.student.int8:
+            words.append("in int8")
+        if self.student and self.student.teacher:
+            words.append(f"taught on {self.student.unlabelled:,} unlabelled images")
+        return ", ".join(words)
+
+    def _describe_network(self) -> str:
         if not self.tops:
             words = [self.model]
             if self.layers:
@@ -77,13 +105,25 @@ Candidate = tuple[Member, ...]
 Step = list[Candidate]  # They are made side by side.
 
 
+def is_student(candidate: Candidate) -> bool:
+    return candidate[0].student is not None
+
+
+def find_teacher(candidate: Candidate) -> Candidate:
+    """Return the candidate from which a student's head or network has learnt, if any."""
+    member = candidate[0]
+    if member.student and member.student.teacher:
+        return member.student.teacher
+    return member.tops[0].teacher if member.tops else ()
+
+
 def is_fine_tuned(candidate: Candidate) -> bool:
     """Say whether it is one model with other weights, and so has that model's inference cost."""
-    return len(candidate) == 1 and bool(candidate[0].tops)
+    return len(candidate) == 1 and bool(candidate[0].tops) and not is_student(candidate)
 
 
 def is_frozen(candidate: Candidate) -> bool:
-    return not any(member.tops for member in candidate)
+    return not any(member.tops or member.student for member in candidate)
 
 
 def is_plain(candidate: Candidate) -> bool:

@@ -1,6 +1,7 @@
 """The images that `fit` trains on: its sources, or else the targets' training splits."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -14,7 +15,9 @@ from univ_ray.data.pixel_scale import PixelScale
 from univ_ray.data.reading import read_images
 from univ_ray.data.samples import Samples
 from univ_ray.data.splits import for_joint_tuning, strata_of
+from univ_ray.data.unlabelled import read_unlabelled
 from univ_ray.errors import InputError
+from univ_ray.evaluation.latency import Workload
 from univ_ray.portfolio.settings import FitSettings
 from univ_ray.training import groupings
 from univ_ray.training.problems import Problem
@@ -44,7 +47,16 @@ class FitData:
             name: replace(target, table=target.table.filter(target.splits() == "train"))
             for name, target in self.targets.items()
         }
+        self.unlabelled: Samples | None = None
+        if settings.unlabelled and settings.limit:
+            self.unlabelled = read_unlabelled(settings.unlabelled, self.targets, catalogue)
+        elif settings.unlabelled:
+            catalogue.listing(settings.unlabelled, labelled=False)
+            catalogue.sentences.append("Only a limit (--max-ms or --max-mb) uses those images.")
+        self.unlabelled_images = len(self.unlabelled or ())
+        catalogue.sentences += self.unlabelled.notes if self.unlabelled is not None else ()
         catalogue.check()
+        self._image_size = settings.image_size
         self.groupings = _read_groupings(settings, next(iter(self.sources.values())))
         self.source_images = sum(map(len, self.sources.values()))
         self.target_images = sum(map(len, self.targets.values()))
@@ -54,7 +66,12 @@ class FitData:
 
     @property
     def is_large(self) -> bool:
-        return max(self.source_images, self.target_images) > LARGE_IMAGES
+        return max(self.source_images, self.target_images, self.unlabelled_images) > LARGE_IMAGES
+
+    @cached_property
+    def training_images(self) -> int:
+        """The images of the targets' training splits."""
+        return sum(int(np.sum(target.splits() == "train")) for target in self.targets.values())
 
     @property
     def classes(self) -> int:
@@ -110,14 +127,27 @@ class FitData:
         trained = [_contents(self.sample(name, count)) for name, count in counts.items()]
         return int(np.isin(_contents(self.targets[target]), np.concatenate(trained)).sum())
 
+    @property
+    def image_side(self) -> int:
+        """The usual shorter side of the targets' images, in pixels."""
+        return min(self._usual_size)
+
     @cached_property
-    def image_side(self) -> float:
-        """The median shorter side of the targets' images, in pixels, from a few of each."""
-        sides: list[int] = []
+    def workload(self) -> Workload:
+        """What the models are timed on."""
+        targets = self.targets.values()
+        scale = next(filter(None, (target.pixel_scale for target in targets)), None)
+        classes = max(len(target.classes) for target in targets)
+        return Workload(*(self._image_size or self._usual_size), classes, scale)
+
+    @cached_property
+    def _usual_size(self) -> tuple[int, int]:
+        """The width and height of the median image, from a few of each target."""
+        sizes: list[tuple[int, int]] = []
         for target in self.targets.values():
-            rows = target.table.slice(0, _MEASURED_IMAGES)
-            sides += read_images(target.root, rows, partial(_shorter_side, target.pixel_scale))[1]
-        return float(np.median(sides or [0]))
+            rows = target.table.take(np.argsort(_contents(target))[:_MEASURED_IMAGES])
+            sizes += read_images(target.root, rows, partial(_read_size, target.pixel_scale))[1]
+        return sorted(sizes, key=math.prod)[len(sizes) // 2] if sizes else (224, 224)
 
     def counts(self, images: int) -> dict[str, int]:
         """Divide a number of images among the sources: equally, as far as each has enough."""
@@ -154,8 +184,8 @@ def _read_groupings(settings: FitSettings, first_source: Samples) -> dict[str, P
     return {name: table for name, table in tables.items() if 1 < len(table.groups) < classes}
 
 
-def _shorter_side(scale: PixelScale | None, file: bytes) -> int:
-    return min(decode(file, None, scale).size)
+def _read_size(scale: PixelScale | None, file: bytes) -> tuple[int, int]:
+    return decode(file, None, scale).size
 
 
 def _contents(samples: Samples) -> np.ndarray:

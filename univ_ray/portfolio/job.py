@@ -8,9 +8,8 @@ from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError, OutOfTime, some
 from univ_ray.jobs.comparison import Comparison
 from univ_ray.jobs.execution import Executor
-from univ_ray.models.features import measure_milliseconds
 from univ_ray.portfolio import report
-from univ_ray.portfolio.candidates import Candidate, Member, Step, describe, list_models
+from univ_ray.portfolio.candidates import Candidate, Member, Step, describe
 from univ_ray.portfolio.hardware import Hardware
 from univ_ray.portfolio.journal import UNFINISHED, Entry, Save
 from univ_ray.portfolio.leaderboard import mean_score
@@ -20,6 +19,7 @@ from univ_ray.portfolio.search import Search
 from univ_ray.portfolio.settings import FitSettings
 from univ_ray.portfolio.state import WINNERS, FitState, stages_of
 from univ_ray.portfolio.strategy import Strategy
+from univ_ray.portfolio.students import StudentChooser
 from univ_ray.runtime.session import on_a_cluster
 from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.terminal import say
@@ -38,7 +38,7 @@ class Portfolio:
         self.identity = [state.key, *state.allowance, settings.probe.in_effect()]
         first = next(iter(settings.models), None)
         self.methods = [outline(name, model) for model, name in state.names.items()]
-        self.methods += [outline(name, first) for name in WINNERS]
+        self.methods += [outline(name, first) for name in state.result_names]
         self.data_sets = [DataSet(n, "target", s) for n, s in state.data.targets.items()]
         if state.data.has_sources:
             self.data_sets += [DataSet(n, "source", s) for n, s in state.data.sources.items()]
@@ -122,11 +122,16 @@ class _Run:
                 state.use_hardware(
                     Hardware.measure(state.settings, self.executor, state.data.is_large)
                 )
+        timed = [self.builder.timing(member).done for member in journal.students]
+        if state.settings.limit and not (timed and all(timed)):  # Another CPU times them anew.
+            journal.students = StudentChooser(state, self.executor, self.opener).choose()
+            journal.finished_with = UNFINISHED
         if not journal.models:
             self.opener.choose_models()
         self.executor.note(report.opening(state))
         for number, entry in enumerate(journal.entries, start=1):
             self.budget.run(self.executor, self.builder.stages([entry.candidate]))
+            self._time_models([entry.candidate])
             self.leaderboard.results[entry.candidate] = self.builder.results(entry.candidate)
             self._log_entry(number, entry)
 
@@ -170,19 +175,18 @@ class _Run:
             self.executor.note("the time is up; with more minutes, the last step would go on")
             raise
         self.journal.begun = []
-        self._time_models(step)  # now, while they are still loaded
+        self._time_models(step)
+        self.leaderboard.results |= {c: self.builder.results(c) for c in step}
         for candidate in step:
             self._record(candidate)
 
     def _time_models(self, candidates: Step) -> None:
-        for model in list_models(candidates):
-            if model not in self.journal.milliseconds:
-                network, precision = self.builder.pretrained(model), self.state.settings.precision
-                self.journal.milliseconds[model] = measure_milliseconds(network, precision)
+        """Time each network while nothing else runs."""
+        for member in (member for candidate in candidates for member in candidate):
+            self.budget.run(self.executor, [self.builder.timing(member)])
 
     def _record(self, candidate: Candidate) -> None:
-        """Enter a cross-validated candidate in the leaderboard, the journal and the logs."""
-        self.leaderboard.results[candidate] = self.builder.results(candidate)
+        """Enter a cross-validated candidate in the journal and the logs."""
         self.journal.entries.append(Entry(candidate, self.budget.spent / 60))
         self.state.save_journal()
         self.executor.note(f"{describe(candidate)}: {report.outcome(self.leaderboard, candidate)}")
@@ -199,7 +203,6 @@ class _Run:
     def _score_winners(self) -> Comparison:
         journal, methods = self.journal, self.state.methods()
         self.budget.run(self.executor, stages_of(methods))
-        self._time_models(list(self.state.reported.values()))
         minutes = journal.entries[-1].minutes
         journal.saves = [save for save in journal.saves if save.minutes < minutes]
         for method in methods[-len(WINNERS) :]:

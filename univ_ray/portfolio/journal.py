@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from univ_ray.errors import InputError, check_format
-from univ_ray.portfolio.candidates import Candidate
+from univ_ray.portfolio.candidates import Candidate, Member
 from univ_ray.portfolio.hardware import Hardware
 from univ_ray.storage import Location
 
@@ -48,7 +48,7 @@ class Journal:
     saves: list[Save] = field(default_factory=list)
     hardware: Hardware | None = None  # of the last run that computed
     timings: dict[str, tuple[float, float]] = field(default_factory=dict)  # see `Budget`
-    milliseconds: dict[str, float] = field(default_factory=dict)  # of each model, for one image
+    students: list[Member] = field(default_factory=list)  # the networks that meet the limit
 
     @staticmethod
     def read(file: Location) -> "Journal | None":

@@ -19,7 +19,6 @@ class Rung:
     family: str
     tier: int  # Within a tier, it depends on the images which family is better.
     multiply_adds: float  # for one image
-    licence: str = "Apache-2.0"
 
     @property
     def repository(self) -> str:

@@ -8,7 +8,15 @@ import numpy as np
 
 from univ_ray.evaluation.head_stages import compare
 from univ_ray.evaluation.vectors import CVResult
-from univ_ray.portfolio.candidates import Candidate, Member, is_fine_tuned, is_frozen, is_plain
+from univ_ray.portfolio.candidates import (
+    Candidate,
+    Member,
+    find_teacher,
+    is_fine_tuned,
+    is_frozen,
+    is_plain,
+    is_student,
+)
 
 Results = Mapping[str, Sequence[CVResult]]  # by target, one for each seed
 
@@ -71,6 +79,7 @@ class Leaderboard:
     """The candidates' results in the order in which they came, and the winners so far."""
 
     cost: Callable[[Candidate], float]  # of inference
+    meets_limit: Callable[[Candidate], bool] = lambda candidate: True
     fixed_baseline: str | None = None
     results: dict[Candidate, Results] = field(default_factory=dict)
     _leads: dict[tuple[Candidate, Candidate], Lead] = field(default_factory=dict)
@@ -106,10 +115,29 @@ class Leaderboard:
         return holder
 
     @property
-    def fitted(self) -> Candidate:
-        """The one to recommend: the best at any cost, and the cheaper where they tie."""
+    def best(self) -> Candidate:
+        """The best at any cost, and the cheaper where they tie."""
         tuned = self.fine_tuned
-        return self._improve_on(self.single, (c for c in self.results if c not in tuned))
+        others = (c for c in self.results if c not in tuned and not is_student(c))
+        return self._improve_on(self.single, others)
+
+    @property
+    def fitted(self) -> Candidate:
+        """The one to recommend: the best that meets the limit."""
+        if self.meets_limit(best := self.best):
+            return best
+        return self.choose_within_limit(filter(self.meets_limit, self.results))
+
+    def choose_within_limit(self, candidates: Iterable[Candidate]) -> Candidate:
+        """Choose the one with the lowest loss, whatever it costs."""
+        holder, *others = candidates
+        for challenger in others:
+            lead = self.lead(challenger, holder)
+            # Few labels cannot show a teacher's gain, which on fresh images was seldom negative.
+            has_learnt_more = challenger[0].model == holder[0].model and find_teacher(challenger)
+            if lead.gain > (-lead.error if has_learnt_more else 0):
+                holder = challenger
+        return holder
 
     @property
     def best_frozen(self) -> Candidate:
@@ -135,8 +163,8 @@ class Leaderboard:
 
     @property
     def is_solved(self) -> bool:
-        """Whether `fitted` leaves next to nothing to gain, on every target."""
-        by_target = self.results[self.fitted].values()
+        """Whether the best leaves next to nothing to gain, on every target."""
+        by_target = self.results[self.best].values()
         return all(fmean(result.losses) < _SOLVED_LOSS for seeds in by_target for result in seeds)
 
     def _improve_on(self, holder: Candidate, challengers: Iterable[Candidate]) -> Candidate:

@@ -27,6 +27,7 @@ def preview(state: FitState) -> None:
     strategy, opener = Strategy(state, prepare=lambda stage: None), Opener(state, None)
     state.use_hardware(Hardware.preview(state.settings, state.data.is_large))
     state.forget_lost_work()
+    leaderboard.meets_limit = lambda candidate: True  # Only a run can time the models.
     if not state.journal.models:
         opener.choose_models()
     rows = []
@@ -54,6 +55,11 @@ def preview(state: FitState) -> None:
                 rows.append(("to try", describe(candidate), duration(budget.spent)))
         step = []
     print_table(["state", "candidate", "done by about"], rows, text_columns=2)
+    if state.settings.limit:
+        remarks.append(
+            f"If the best of these misses the limit of {state.settings.limit}, it gets about "
+            f"{state.teacher_share:.0%} of the time, and then teaches smaller networks."
+        )
     for remark in remarks:
         say(remark)
     say(

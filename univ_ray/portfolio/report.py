@@ -1,17 +1,28 @@
 """What `fit` says about its candidates, in the terminal and in the report."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from univ_ray.errors import some
 from univ_ray.jobs.comparison import Comparison, Method
 from univ_ray.models.features import Features
-from univ_ray.portfolio.candidates import Candidate, describe, is_control, list_models
+from univ_ray.models.licences import describe_licence
+from univ_ray.portfolio.candidates import (
+    Candidate,
+    describe,
+    find_teacher,
+    is_control,
+    is_student,
+    list_models,
+)
 from univ_ray.portfolio.journal import Save
-from univ_ray.portfolio.ladder import find_rung
 from univ_ray.portfolio.leaderboard import Leaderboard, mean_score
-from univ_ray.portfolio.state import FitState
+from univ_ray.portfolio.state import UNTAUGHT, FitState
 from univ_ray.report.findings import Recommendation, Section, Table
 from univ_ray.report.plots import plot
 from univ_ray.runtime.stages import in_dependency_order
@@ -36,12 +47,11 @@ def opening(state: FitState) -> str:
 
 def outcome(leaderboard: Leaderboard, candidate: Candidate) -> str:
     """Say how a candidate did. Its score is left out: before the last choice, it may flatter."""
-    others = [other for other in leaderboard.results if other != candidate]
-    if not others:
+    if candidate == (first := next(iter(leaderboard.results))):
         return "the first candidate"
-    lead = leaderboard.lead(candidate, others[0])
+    lead = leaderboard.lead(candidate, first)
     clauses = [f"log loss {-lead.gain:+.0f}% against the first"]
-    if regressions := leaderboard.lead(candidate).regressions:
+    if not is_student(candidate) and (regressions := leaderboard.lead(candidate).regressions):
         clauses.append(f"worse than the baseline on {some(regressions)}")
     if titles := _titles(leaderboard, candidate):
         clauses.append(f"now {' and '.join(titles)}")
@@ -56,12 +66,10 @@ def comparison(state: FitState, methods: Sequence[Method]) -> Comparison:
     sources = [stage.data for stage in stages if isinstance(stage, Features)]
     baseline = state.name_of(state.leaderboard.baseline)
     used = {m.name: _list_used(state, state.reported[m.name]) for m in methods}
-    timed = state.journal.milliseconds
-    milliseconds = {
-        name: sum(timed[member.model] * (1 + member.mirror) for member in members)
-        for name, members in used.items()
-    }
-    tuned_on = state.count_tuned_on()
+    costs = {name: state.builder.cost(members) for name, members in used.items()}
+    recommendation = Recommendation(
+        RECOMMENDED, costs, state.describe_timing(costs[RECOMMENDED]), state.count_tuned_on()
+    )
     return Comparison(
         state.settings,
         state.settings.probe.about,
@@ -71,7 +79,7 @@ def comparison(state: FitState, methods: Sequence[Method]) -> Comparison:
         pretrained_baseline=baseline,
         remarks=list(_remarks(state, used[RECOMMENDED])),
         sections=lambda: [_section(state)],
-        recommendation=Recommendation(RECOMMENDED, milliseconds, tuned_on),
+        recommendation=recommendation,
     )
 
 
@@ -97,11 +105,12 @@ def _remarks(state: FitState, recommended: Candidate) -> Iterator[str]:
         f"{RECOMMENDED} is {describe(recommended)}: the best of {len(journal.entries)} "
         f"candidate(s), in {duration(journal.seconds)} on {state.hardware}. {_outlook(state)}"
     )
-    rungs = {model: find_rung(model) for model in list_models([recommended])}
-    licences = (f"{m}: {r.licence if r else 'see its own page'}" for m, r in rungs.items())
-    yield f"Licence of {'; of '.join(licences)}."
+    if state.settings.limit:
+        yield _describe_limit(state, recommended)
+    models = list_models([recommended, find_teacher(recommended)])
+    yield f"Licence of {'; of '.join(f'{m}: {_find_licence(state, m)}' for m in models)}."
     for member in recommended:
-        for tuning in (top for top in member.tops if top.depth):
+        for tuning in (top for top in member.tops if top.depth and not top.teacher):
             stage = state.builder.training(member.model, tuning)
             yield (
                 f"Its fine-tuning {tuning.problem} took {stage.epochs_run:.3g} epochs of "
@@ -124,6 +133,19 @@ def _remarks(state: FitState, recommended: Candidate) -> Iterator[str]:
         )
     if unchanged := _titles(state.leaderboard, state.leaderboard.baseline):
         yield f"{' and '.join(unchanged)}: the pretrained model itself. {_why_unchanged(state)}"
+
+
+def _describe_limit(state: FitState, recommended: Candidate) -> str:
+    text = f"It meets the limit of {state.settings.limit}, with {state.builder.cost(recommended)}."
+    if teacher := find_teacher(recommended):
+        return f"{text} Its teacher is {describe(teacher)}; {UNTAUGHT} has had none."
+    if state.needs_student and not state.data.unlabelled_images:
+        return f"{text} With --unlabelled images, it could learn from the best model."
+    return text
+
+
+def _find_licence(state: FitState, model: str) -> str:
+    return describe_licence(state.builder.pretrained(model).spec)
 
 
 def _outlook(state: FitState) -> str:
@@ -154,15 +176,24 @@ def _section(state: FitState) -> Section:
     leaderboard = state.leaderboard
     winners = leaderboard.winners
     rows: list[list[str | float]] = []
+    points = []
     for entry in state.journal.entries:
         candidate, lead = entry.candidate, leaderboard.lead(entry.candidate)
         notes = [name for name, winner in winners.items() if winner == candidate]
-        notes += [f"worse on {target}" for target in lead.regressions]
+        if not leaderboard.meets_limit(candidate):
+            notes.append("over the limit")
+        elif not is_student(candidate):
+            notes += [f"worse on {target}" for target in lead.regressions]
         if is_control(candidate):
             notes.append("the control of the other source problems, at equal cost")
         numbers = entry.minutes, mean_score(leaderboard.results[candidate]), lead.gain, lead.error
-        rows.append([describe(candidate), *(round(n, 2) for n in numbers), ", ".join(notes)])
-    header = ["candidate", "minutes", "score", "loss removed (%)", "standard error", "note"]
+        cost = state.builder.cost(candidate)
+        licences = dict.fromkeys(_find_licence(state, m) for m in list_models([candidate]))
+        rounded = (round(number, 2) for number in (*numbers, cost.ms, cost.mb))
+        rows.append([describe(candidate), *rounded, ", ".join(licences), ", ".join(notes)])
+        points.append((cost.ms, numbers[1], cost.mb))
+    header = ["candidate", "minutes", "score", "loss removed (%)", "standard error"]
+    header += ["ms", "MB", "licence", "note"]
     text = (
         "Each candidate is cross-validated, and no test image guides a choice. The one that "
         "removes most of the baseline's log loss wins, and the cheaper where they tie. The scores "
@@ -175,11 +206,41 @@ def _section(state: FitState) -> Section:
         Table(list(Save._fields), saves, "The scores at each save", "progress.csv"),
         *_network_weights(state),
     ]
-    caption = "The mean score of the best so far, against the minutes spent"
-    has_curve = len(saves) > len(winners)
-    return Section(
-        "Search", text, tables, [plot(caption, _plot_progress, saves)] if has_curve else []
-    )
+    candidates = [entry.candidate for entry in state.journal.entries]
+    caption = "Each candidate's score against its latency. A larger disc is a larger file"
+    limit = state.settings.max_ms
+    pictures = [plot(caption, _plot_costs, candidates, points, leaderboard.fitted, limit)]
+    if len(saves) > len(winners):
+        caption = "The mean score of the best so far, against the minutes spent"
+        pictures.append(plot(caption, _plot_progress, saves))
+    return Section("Search", text, tables, pictures)
+
+
+def _plot_costs(
+    figure: Figure,
+    candidates: Sequence[Candidate],
+    points: Sequence[tuple[float, float, float]],
+    recommended: Candidate,
+    max_ms: float | None,
+) -> None:
+    """Draw (ms, score, MB), in one colour for each set of networks."""
+    axes = figure.subplots()
+    names = [" + ".join(m.rpartition("/")[2] for m in list_models([c])) for c in candidates]
+    handles: dict[str, Artist] = {}
+    for name in dict.fromkeys(names):
+        ms, scores, mb = np.transpose([p for p, n in zip(points, names, strict=True) if n == name])
+        label = textwrap.fill(f"{name}, {mb[0]:,.0f} MB", 40)
+        handles[label] = axes.scatter(ms, scores, 15 + 8 * np.sqrt(mb), alpha=0.7)
+    ms, score, _ = points[candidates.index(recommended)]
+    handles["recommended"] = axes.scatter(ms, score, 70, "black", marker="+")
+    if max_ms:
+        handles["the limit"] = axes.axvline(max_ms, color="grey", linestyle="--")
+    axes.set(xlabel="milliseconds an image", ylabel="score (%)", xscale="log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.grid()
+    figure.legend(handles.values(), list(handles), loc="outside right upper")
 
 
 def _network_weights(state: FitState) -> Iterator[Table]:

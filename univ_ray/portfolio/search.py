@@ -9,7 +9,14 @@ from typing import Any
 from univ_ray.errors import OutOfTime
 from univ_ray.jobs.execution import Executor, without_ray
 from univ_ray.portfolio.builder import Builder
-from univ_ray.portfolio.candidates import Candidate, FineTuning, Member, Step, list_streamed
+from univ_ray.portfolio.candidates import (
+    Candidate,
+    FineTuning,
+    Member,
+    Step,
+    is_student,
+    list_streamed,
+)
 from univ_ray.portfolio.leaderboard import Lead
 from univ_ray.portfolio.state import FitState
 from univ_ray.portfolio.streaming import StreamingPlanner
@@ -57,6 +64,8 @@ class Search:
         state, tunings = self.state, list_streamed(step)
         is_settled = state.journal.searched is not None or step == state.journal.begun
         if is_settled or not tunings or self.planner.tried or not state.settings.trials:
+            return None
+        if is_student(step[0]):
             return None
         if not (space := self._space(tunings)) or not self.planner.is_promising(seconds):
             return None

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from univ_ray.data.catalogue import Catalogue
 from univ_ray.errors import InputError
+from univ_ray.evaluation.latency import Cost
 from univ_ray.jobs.comparison import Method
 from univ_ray.jobs.models import model_names
 from univ_ray.keys import key_values
@@ -16,8 +17,10 @@ from univ_ray.portfolio.candidates import (
     Candidate,
     Member,
     Step,
+    find_teacher,
     is_fine_tuned,
     is_plain,
+    is_student,
     list_models,
     list_streamed,
 )
@@ -30,17 +33,20 @@ from univ_ray.runtime import clock
 from univ_ray.runtime.session import on_a_cluster
 from univ_ray.runtime.stages import Stage, in_dependency_order
 from univ_ray.storage import Location, digest
+from univ_ray.training.fine_tuning import default_batch_size
 from univ_ray.training.stage import Train
 
 WINNERS = ("single", "fitted")
+TEACHER, UNTAUGHT = "teacher", "labels-alone"  # what a student is shown beside
 # With the data and the seeds, these settings decide which journal a run continues.
 _JOURNAL_SETTINGS = {"models", "finetune", "top", "hierarchy", "trunk_gb", "precision"}
-_JOURNAL_SETTINGS |= {"split_seed", "score_on"}
+_JOURNAL_SETTINGS |= {"split_seed", "score_on", "max_ms", "max_mb", "students", "image_size"}
 _MIN_IMAGES_TO_STREAM = 1000  # on CPUs
 _MAX_IMAGES_WITH_LAYERS = 100_000  # Every layer of a ViT-B takes 7 GB for so many.
 _MIN_IMAGES_TO_RACE = 500  # of each target. Of fewer, a sample would be much of the work.
+_MIN_TEACHER_SHARE, _MAX_TEACHER_SHARE = 0.4, 0.6
 _FIXED_SECONDS = 20  # of any fit, for imports, loading a model and the report
-_NEW_MODEL_SECONDS = 10  # to load one, and to cross-validate it alone and with the others
+_NEW_MODEL_SECONDS = 20  # to load and time one, and to cross-validate it alone and with the others
 
 
 class FitState:
@@ -51,7 +57,8 @@ class FitState:
         # The scan of a large set may take longer than all the rest, and is outside the budget.
         self.budget = Budget(settings.minutes, clock.now() if data.is_large else started)
         self.names = model_names(settings.models, settings)
-        if taken := set(WINNERS).intersection(self.names.values()):
+        self.result_names = [*((TEACHER, UNTAUGHT) if settings.limit else ()), *WINNERS]
+        if taken := set(self.result_names).intersection(self.names.values()):
             raise InputError(
                 f"fit calls its own result {taken.pop()!r}. Rename that model's folder."
             )
@@ -61,6 +68,8 @@ class FitState:
             [(name, samples.fingerprint) for name, samples in sets.items()]
             for sets in (data.sources, data.targets)
         ]
+        if data.unlabelled:
+            fingerprints.append([("unlabelled", data.unlabelled.fingerprint)])
         self.key = digest(
             [fingerprints, key_values(settings, _JOURNAL_SETTINGS), settings.every_seed]
         )
@@ -75,6 +84,8 @@ class FitState:
             journal.finished_with = UNFINISHED if journal.begun else self.allowance
         self.builder = Builder(settings, data, None, journal.tries_int8, journal.stores_layers)
         self.leaderboard = Leaderboard(self.builder.count_multiply_adds)
+        if settings.limit:
+            self.leaderboard.meets_limit = lambda c: settings.allows(self.builder.cost(c))
         if journal.models or settings.models:
             self.start_with(journal.models or settings.models)
 
@@ -118,6 +129,29 @@ class FitState:
         is_tiny = self.data.source_images < _MIN_IMAGES_TO_STREAM
         return self.may_cache and (is_tiny or self.data.has_sources)
 
+    @property
+    def needs_student(self) -> bool:
+        return not self.leaderboard.meets_limit(self.leaderboard.best)
+
+    @property
+    def teacher_share(self) -> float:
+        """The share of the budget for the best model: less, the more it must then answer on."""
+        if not self.settings.limit:
+            return 1
+        labelled = self.data.target_images
+        share = labelled / (labelled + self.data.unlabelled_images)
+        return min(max(share, _MIN_TEACHER_SHARE), _MAX_TEACHER_SHARE)
+
+    def choose_batch_size(self, images: int) -> int:
+        """Return the batch of a fine-tuning from pixels, for all of its workers together."""
+        hardware, settings = self.hardware, self.settings
+        workers = hardware.units if hardware.gpu else settings.resources.workers or 1
+        return settings.finetune.batch_size or default_batch_size(images, workers)
+
+    def describe_timing(self, cost: Cost) -> str:
+        image = self.data.workload
+        return f"one image of {image.width} x {image.height} pixels, on one thread of {cost.cpu}"
+
     def can_resume(self, step: Step, seconds: float) -> bool:
         """Whether a begun step fits the time. One that streams shortens its schedule to fit."""
         if list_streamed(step):
@@ -125,14 +159,18 @@ class FitState:
         return bool(step) and self.estimate_step(step) <= seconds
 
     def count_tuned_on(self) -> dict[str, int]:
-        """Count the images of each target that the longest fine-tuning saw, whether it won or not."""
-        seen = [
-            int(top.images * min(1, self.builder.training(member.model, top).epochs_run))
-            for candidate in self.leaderboard.results
-            for member in candidate
-            for top in member.tops
-        ]
-        return {t: self.data.count_tuned_on(t, max(seen)) if seen else 0 for t in self.data.targets}
+        """Count each target's images that the longest fine-tuning saw, whether it won or not."""
+        counts = dict.fromkeys(self.data.targets, 0)
+        for member in (member for candidate in self.leaderboard.results for member in candidate):
+            for top in (top for top in member.tops if top.images):
+                share = min(1, self.builder.training(member.model, top).epochs_run)
+                for name, target in self.data.targets.items():
+                    if top.teacher:
+                        seen = int(share * (target.splits() == "train").sum())
+                    else:
+                        seen = self.data.count_tuned_on(name, int(share * top.images))
+                    counts[name] = max(counts[name], seen)
+        return counts
 
     def start_with(self, models: Sequence[str]) -> None:
         self.journal.models = list(models)
@@ -150,12 +188,12 @@ class FitState:
     def choose_opening(self) -> ladder.Opening:
         """Choose the first default models. Neither the clock nor the machine's load has a say."""
         images = self.data.target_images
-        seconds = self.budget.total - _FIXED_SECONDS
+        seconds = self.teacher_share * self.budget.total - _FIXED_SECONDS
         choose = ladder.choose_opening
         if self.data.has_sources:  # Of a large one, only a sample is sure to be used.
             images += min(self.data.source_images, 4 * images)
-            seconds, choose = self.budget.total, ladder.choose_for_fine_tuning
-        elif self.hardware.gpu and self.data.is_large:  # With so many labels, fine-tuning pays.
+            seconds, choose = seconds + _FIXED_SECONDS, ladder.choose_for_fine_tuning
+        elif self.hardware.gpu and images > LARGE_IMAGES:  # With so many labels, fine-tuning pays.
             choose = ladder.choose_for_fine_tuning
         estimate = self.budget.estimate_extraction
         opening = choose(self.rungs, lambda rung: estimate(rung.multiply_adds, images), seconds)
@@ -189,12 +227,32 @@ class FitState:
     @property
     def reported(self) -> dict[str, Candidate]:
         """The candidates to report, by name: each model as it is, and the winners so far."""
-        return {self.name_of(c): c for c in self.leaderboard.plain} | self.leaderboard.winners
+        leaderboard = self.leaderboard
+        reported = {self.name_of(c): c for c in leaderboard.plain}
+        if self.needs_student:
+            fitted = leaderboard.fitted
+            reported[TEACHER] = find_teacher(fitted) or leaderboard.best
+            if find_teacher(fitted):
+                reported[UNTAUGHT] = next(
+                    c
+                    for c in leaderboard.results
+                    if is_student(c) and c[0].model == fitted[0].model
+                )
+        return reported | leaderboard.winners
 
     def methods(self) -> list[Method]:
-        reported = self.reported
-        rivals, shown = list(self.leaderboard.results), list(reported.values())
-        return [self.builder.method(name, c, rivals, shown) for name, c in reported.items()]
+        """Describe the reported candidates. Those within a limit were chosen among themselves."""
+        reported, meets_limit = self.reported, self.leaderboard.meets_limit
+        methods = []
+        for name, candidate in reported.items():
+            is_small = self.needs_student and meets_limit(candidate)
+            rivals = [
+                c
+                for c in self.leaderboard.results
+                if (meets_limit(c) if is_small else not is_student(c))
+            ]
+            methods.append(self.builder.method(name, candidate, rivals, list(reported.values())))
+        return methods
 
     def estimate_step(self, step: Step) -> float:
         """Estimate the seconds to make and cross-validate a step's candidates."""
@@ -207,9 +265,9 @@ class FitState:
 
     def estimate_scoring(self) -> float:
         """Estimate the seconds to score the winners, once a further candidate is among them."""
-        fitted = self.leaderboard.fitted
+        best = self.leaderboard.best
         layered = tuple(
-            Member(model, layers=self.builder.stores_layers) for model in list_models([fitted])
+            Member(model, layers=self.builder.stores_layers) for model in list_models([best])
         )
         candidates = [*dict.fromkeys(self.reported.values()), layered]
         methods = (self.builder.method("", c, weighted=False) for c in candidates)

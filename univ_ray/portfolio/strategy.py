@@ -19,6 +19,7 @@ from univ_ray.portfolio.candidates import (
 from univ_ray.portfolio.ladder import RESIZABLE_FAMILY, Rung, find_rung
 from univ_ray.portfolio.state import FitState
 from univ_ray.portfolio.streaming import StreamingPlanner
+from univ_ray.portfolio.teaching import TeachingPlanner
 from univ_ray.runtime.stages import Stage
 from univ_ray.training.clustering import default_group_count
 
@@ -29,6 +30,7 @@ _WORK_OF_TRAINING = 3.75  # on one image, in forward passes through the trained 
 _FINE_TUNING_SHARE = 0.8  # A training that is cut short gives nothing.
 _EXTRA_EPOCHS_SHARE = 0.55  # More than the fewest epochs gain little.
 _CHEAP_SHARE = 0.1  # A frozen candidate that takes less comes before any fine-tuning.
+_BRIEF_SHARE = 0.02  # of the whole budget. A teacher may take such a step beyond its share.
 _INTERPOLATION_STEP = 0.2
 _FLAT_GAIN = 2  # A line search stops where a step changes the gain by less.
 _INPUT_GROWTH = 2**0.5  # of the input's side, which doubles the work
@@ -46,15 +48,29 @@ class Strategy:
         self.estimate = state.estimate_step
         self.prepare = prepare
         self.streaming = StreamingPlanner(state, prepare)
+        self.teaching = TeachingPlanner(state)
 
     def first_step(self) -> Step:
         """List the untried candidates that are scored however small the budget is."""
         models = self.state.settings.models or self.state.journal.models[:1]
-        return self._untried([(Member(model),) for model in models])
+        members = [*map(Member, models), *self.state.journal.students]
+        return self._untried([(member,) for member in members])
 
     def next_step(self, seconds: float) -> Step:
-        """Return the first untried step that fits into the time, or an empty one."""
-        for step in map(self._untried, self._propose(seconds)):
+        """Return the first untried step that fits into the time, or an empty one.
+
+        If the best model misses the limit, it gets a share of the time, and its students the rest.
+        """
+        if not self.state.needs_student:
+            return self._first_that_fits(self._propose, seconds)
+        total = self.state.budget.total
+        for_teacher = seconds - (1 - self.state.teacher_share) * total
+        for_teacher = max(for_teacher, min(seconds, _BRIEF_SHARE * total))
+        step = self._first_that_fits(self._propose, for_teacher)
+        return step or self._first_that_fits(self.teaching.propose, seconds)
+
+    def _first_that_fits(self, propose: Callable[[float], Iterator[Step]], seconds: float) -> Step:
+        for step in map(self._untried, propose(seconds)):
             if step and self.estimate(step) <= seconds:
                 return step
         return []
@@ -62,6 +78,8 @@ class Strategy:
     @property
     def has_more_to_try(self) -> bool:
         """Whether any step is left, however long it would take."""
+        if self.state.needs_student and any(map(self._untried, self.teaching.propose(_YEAR))):
+            return True
         if self.is_solved:
             return False
         (baseline,) = self.leaderboard.baseline
@@ -272,7 +290,7 @@ class Strategy:
         leaderboard = self.leaderboard
         if not (tuned := leaderboard.best_fine_tuned):
             return False
-        has_won = is_fine_tuned(leaderboard.single) or not is_frozen(leaderboard.fitted)
+        has_won = is_fine_tuned(leaderboard.single) or not is_frozen(leaderboard.best)
         return has_won or (self.state.data.has_sources and leaderboard.lead(tuned).gain > 0)
 
     @property

@@ -14,7 +14,6 @@ from univ_ray.training.settings import Depth
 
 _PROMISING_EPOCHS = 2  # With time for so many, fine-tuning comes before costly frozen candidates.
 _MIN_IMAGES_SEEN = 3000  # over all epochs
-_MIN_IMAGES_FOR_ALL = 50_000  # With fewer, LoRA does as well on a transformer, and costs less.
 _MAX_SOURCE_EPOCHS = 3  # A longer training on a source transfers no better.
 _TIME_SHARE = 0.95  # of what the rest of its step leaves. The remainder is for fusing the result.
 _AMPLE = 2  # With this many times its estimate, a training needs no limit of its own.
@@ -106,10 +105,7 @@ class StreamingPlanner:
     @property
     def _usual_depth(self) -> Depth:
         spec = self.builder.pretrained(self.model).spec
-        is_large = self.state.data.source_images >= _MIN_IMAGES_FOR_ALL
-        return self.settings.depth or (
-            "all" if is_large or fine_tuning.has_batch_norm(spec) else "lora"
-        )
+        return self.settings.depth or fine_tuning.default_depth(spec, self.state.data.source_images)
 
     def _choose_depth(self, seconds: float) -> FineTuning:
         """Take the usual depth. With too little time for it, the top blocks see more images."""
@@ -120,12 +116,9 @@ class StreamingPlanner:
 
     def _default(self, depth: Depth, batch_size: int | None = None) -> FineTuning:
         """Describe a fine-tuning on all the images, with what the user has set or the defaults."""
-        settings, hardware, data = self.settings, self.state.hardware, self.state.data
+        settings, data = self.settings, self.state.data
         images, spec = data.source_images, self.builder.pretrained(self.model).spec
-        workers = hardware.units if hardware.gpu else self.state.settings.resources.workers or 1
-        batch_size = (
-            batch_size or settings.batch_size or fine_tuning.default_batch_size(images, workers)
-        )
+        batch_size = batch_size or self.state.choose_batch_size(images)
         epochs = fine_tuning.default_epochs(images)
         if data.has_sources:
             epochs = min(epochs, max(_MAX_SOURCE_EPOCHS, math.ceil(_MIN_IMAGES_SEEN / images)))

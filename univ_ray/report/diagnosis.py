@@ -34,7 +34,7 @@ def describe_weakest(classes: Sequence[ClassScore]) -> str:
     chances = np.where(images >= LEAST_IMAGES, bdtr(right, images, right.sum() / images.sum()), 1)
     if chances.min() > _SIGNIFICANCE / len(classes):
         return "no class is clearly weaker than the others"
-    weakest = classes[chances.argmin()]
+    weakest = classes[int(chances.argmin())]
     return f"{weakest.name} is weak, with {weakest.right:,} of {weakest.images:,} right"
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from univ_ray.data.samples import Skipped
 from univ_ray.evaluation.intervals import Evidence
+from univ_ray.evaluation.latency import Cost
 from univ_ray.evaluation.metrics import PER_CLASS
 from univ_ray.evaluation.mistakes import ClassScore
 from univ_ray.evaluation.outcome import ON_GIVEN_LABELS, Diagnostics, Scored
@@ -115,7 +116,8 @@ class Recommendation:
     """The method that a job tells the user to take."""
 
     method: str
-    milliseconds: Mapping[str, float]  # by method: for one image, on one CPU thread
+    costs: Mapping[str, Cost]  # by method, of its exported graph
+    timed_on: str  # completes "The milliseconds are for"
     tuned_on: Mapping[str, int]  # by target: how many of its images a fine-tuning saw
 
 

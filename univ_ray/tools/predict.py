@@ -199,7 +199,7 @@ def _predict_by_names(
 
 
 def _open_finished_rows(
-    output: OutputFile, classifier: ImageClassifier, listed: list[Samples], key: list[object]
+    output: OutputFile, classifier: ImageClassifier, listed: list[Samples], key: Sequence[object]
 ) -> FinishedRows:
     roots = [samples.root.uri for samples in listed]
     return FinishedRows(output.file, [*key, roots, classifier.reading.model_dump(mode="json")])

@@ -14,6 +14,7 @@ from univ_ray.data.samples import Samples, Task, single_labels, truth_of
 from univ_ray.data.shards import Shards
 from univ_ray.models.features import Features
 from univ_ray.runtime.stages import Stage
+from univ_ray.training.imitation import StoredComponents
 from univ_ray.training.problems import ProblemStage
 
 IGNORED = -1  # a label that adds nothing to the loss
@@ -24,7 +25,7 @@ class TrainingSet:
     """One data set of a training."""
 
     data: DataStage | Features  # its pixels, or an extraction that cached its activations
-    problems: Sequence[ProblemStage] = ()  # to learn, with a head each; with none, its own labels
+    problems: Sequence[ProblemStage] = ()  # to learn, with a head each; with none, any labels
     limit: int | None = None  # Use only so many of its training images.
     # Leave out the training images that `score_on=val` validates on.
     spares_validation: bool = False
@@ -106,24 +107,35 @@ class LabelEncoder:
     """Turns rows of the joined training sets into the label matrix that every `Task` takes.
 
     Each problem has its own columns: one with the class index if it is single-label, and one of
-    0 or 1 for each class if it is multi-label. The rows of other sets are `IGNORED` there.
+    0 or 1 for each class if it is multi-label. The rows of other sets are `IGNORED` there. Last
+    come a teacher's `components`, if there are any.
     """
 
-    def __init__(self, sets: Sequence[TrainingSet]) -> None:
+    def __init__(
+        self, sets: Sequence[TrainingSet], components: StoredComponents | None = None
+    ) -> None:
+        self.components = components
+        self._tables: dict[int, np.ndarray] = {}  # of the components, read by each worker
         self._heads: list[_Head] = []
         for index, training_set in enumerate(sets):
             for problem in training_set.problems:
                 classes = len(problem.result.groups)
                 self._heads.append(_Head(index, classes, relabelling=problem.labelling()))
-            if not training_set.problems:
-                samples = training_set.samples
+            samples = training_set.samples
+            if samples.classes and not training_set.problems:
                 self._heads.append(_Head(index, len(samples.classes), samples.task))
         self.classes = [head.classes for head in self._heads]
         self.multi_label = [head.multi_label for head in self._heads]
 
     def __call__(self, rows: pa.Table) -> np.ndarray:
-        labels = np.concatenate([head.encode(rows) for head in self._heads], axis=1)
-        return labels.astype(np.min_scalar_type(-max(self.classes)))  # They may all be in memory.
+        blocks = [head.encode(rows) for head in self._heads]
+        dtype = np.min_scalar_type(-max(self.classes, default=1))  # They may all be in memory.
+        if self.components:
+            if (index := rows["member"][0].as_py()) not in self._tables:
+                self._tables[index] = self.components.read_table(index)
+            blocks.append(self._tables[index][rows["row"].to_numpy()])
+            dtype = np.promote_types(dtype, blocks[-1].dtype)
+        return np.concatenate(blocks, axis=1).astype(dtype)
 
     def one_hot(self, labels: np.ndarray) -> np.ndarray:
         """Expand encoded labels to booleans, with a column for each class of each problem."""

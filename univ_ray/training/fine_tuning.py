@@ -9,6 +9,7 @@ from univ_ray.models.spec import ModelSpec, NetworkSpec
 from univ_ray.models.stages import Import, NetworkStage
 from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.training.data import TrainingSet
+from univ_ray.training.imitation import TeacherComponents
 from univ_ray.training.settings import (
     IMAGES_PER_WORKER,
     Depth,
@@ -27,6 +28,7 @@ _BATCH_NORM_RATE = 1e-3
 _LAYER_DECAY, _BATCH_NORM_LAYER_DECAY = 0.75, 0.9
 _IMAGES_TO_SEE, _MIN_EPOCHS, _MAX_EPOCHS = 400_000, 10, 30
 _MIN_CROP_AREA = 0.6
+_MIN_IMAGES_FOR_ALL = 50_000  # With fewer, LoRA does as well on a transformer, and costs less.
 
 
 def fine_tune(
@@ -38,6 +40,8 @@ def fine_tune(
     resources: ResourceSettings,
     precision: str = "auto",
     seconds: float | None = None,
+    components: TeacherComponents | None = None,
+    asks_teacher: bool = False,
 ) -> Train:
     """Describe a fine-tuning that streams pixels, with a head that starts as a linear probe.
 
@@ -51,6 +55,8 @@ def fine_tune(
         resources: The job's.
         precision: Of its forward and backward passes.
         seconds: The most time to train for. The schedule is shortened to end within it.
+        components: A teacher's features of the `sets`, which it learns beside any labels.
+        asks_teacher: Whether that teacher also runs on each augmented image.
     """
     spec = start.spec if isinstance(start, Import) else ModelSpec.read(start.folder).networks[0]
     images = int(sum(training_set.planned_images for training_set in sets))
@@ -86,7 +92,12 @@ def fine_tune(
     if depth == "top":
         assert isinstance(start, Import)
         search = SplitPointSearch(start, settings.share)
-    return Train(label, sets, recipe, start, (), resources, search)
+    teachers = components.teachers if components and asks_teacher else ()
+    return Train(label, sets, recipe, start, teachers, resources, search, components)
+
+
+def default_depth(spec: NetworkSpec, images: int) -> Depth:
+    return "all" if images >= _MIN_IMAGES_FOR_ALL or has_batch_norm(spec) else "lora"
 
 
 def default_batch_size(images: int, workers: int) -> int:

@@ -1,7 +1,7 @@
 """What a network is asked to learn: the losses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -107,6 +107,37 @@ class Distillation(Task):
             errors.append(functional.mse_loss(predicted.float(), features))
         label_loss = super().loss(logits, labels, inputs)
         return torch.stack(errors).mean() + _DISTILLATION_LABEL_WEIGHT * label_loss
+
+
+class Imitation(Task):
+    """Beside any labels, it regresses the principal components of a teacher's features.
+
+    They are the last `count` columns of the labels, in integers of which `unit` make one, and were
+    computed on the plain images. A `teacher` computes them anew, on the augmented ones.
+    """
+
+    def __init__(
+        self,
+        classes: Sequence[int],
+        smoothing: float,
+        multi_label: Sequence[bool],
+        count: int,
+        unit: int,
+        teacher: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__(classes, smoothing, multi_label=multi_label)
+        self.count, self.unit, self.teacher = count, unit, teacher
+        self.outputs += count
+
+    def loss(self, outputs: Tensor, labels: Tensor, inputs: Tensor) -> Tensor:
+        wanted = labels[:, -self.count :] / self.unit
+        if self.teacher and inputs.ndim == 4:  # The head's first fit is on features.
+            with torch.no_grad():
+                wanted = self.teacher(inputs).float()
+        loss = functional.mse_loss(outputs[:, -self.count :].float(), wanted)
+        if not self.classes:
+            return loss
+        return loss + super().loss(outputs[:, : -self.count], labels[:, : -self.count], inputs)
 
 
 LOSSES: dict[Loss, type[Task]] = {"softmax": Task, "sigmoid": JointSigmoid}

@@ -18,6 +18,7 @@ from univ_ray.runtime.stages import Stage
 from univ_ray.runtime.training import TrainingStage
 from univ_ray.runtime.worker import History, Work
 from univ_ray.training.data import LabelEncoder, TrainingSet
+from univ_ray.training.imitation import TeacherComponents
 from univ_ray.training.pace import TimeLimit
 from univ_ray.training.problems import ProblemStage
 from univ_ray.training.settings import (
@@ -46,7 +47,8 @@ class Train(TrainingStage[Trained], NetworkStage):
     Three choices are independent: `sets` says what it is fed (pixels or cached activations) and
     which problems it learns; `recipe` gives the loss and the head; and `recipe.trainable` says
     which layers learn. Training only the top blocks needs a `split_point_search`. Cached
-    activations allow nothing else, and cannot be augmented or shown to `teachers`.
+    activations allow nothing else, and cannot be augmented or shown to `teachers`. A student
+    learns a teacher's stored `components`, which its `teachers`, if given, compute anew.
     """
 
     outlived_by = ("train", "problem")
@@ -61,11 +63,13 @@ class Train(TrainingStage[Trained], NetworkStage):
         teachers: Sequence[NetworkStage] = (),
         resources: ResourceSettings | None = None,
         split_point_search: SplitPointSearch | None = None,
+        components: TeacherComponents | None = None,
     ) -> None:
         self.sets = sets
         self.recipe = recipe
         self.start = start
         self.teachers = teachers
+        self.components = components
         self.resources = resources or ResourceSettings()
         self.split_point_search = split_point_search
         self.view = recipe.spec.view
@@ -81,7 +85,7 @@ class Train(TrainingStage[Trained], NetworkStage):
         trained_share = split_point_search.share if split_point_search else 1
         passes = _LORA_PASSES if recipe.lora_rank else 3 * trained_share
         if self.reads_pixels:  # Cached activations already rest on the start and the split point.
-            needs += filter(None, [start, *teachers, split_point_search])
+            needs += filter(None, [start, *teachers, split_point_search, components])
             passes += 1 - trained_share + sum(teacher.passes for teacher in teachers)
         cost = passes * self.forward_cost(sum(s.planned_images for s in sets) * self.epochs)
         super().__init__(sets[0].data.store, label, self._key_fields(), needs, cost)
@@ -214,7 +218,7 @@ class Train(TrainingStage[Trained], NetworkStage):
         inputs = JoinedShards.of_members([s.inputs() for s in self.sets])
         in_memory = inputs.rows * inputs.row_bytes <= self.resources.hold_gb * 2**30
         batch_size = max(plan.workers, min(self.batch_size, inputs.of("train").rows))
-        encoder = LabelEncoder(self.sets)
+        encoder = LabelEncoder(self.sets, self.components.stored if self.components else None)
         dealer = ElasticLoader if self.is_fine_tuning else Loader
         search = self.split_point_search
         limit = TimeLimit(self.recipe.seconds or math.inf, self.finish_by)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from univ_ray.data.loader import Loader
@@ -12,10 +13,14 @@ from univ_ray.runtime.plan import ResourceSettings
 from univ_ray.runtime.worker import Worker
 from univ_ray.storage import Location
 from univ_ray.training.data import LabelEncoder, mean_features, read_features
+from univ_ray.training.imitation import UNIT, StoredComponents
 from univ_ray.training.pace import TimeLimit
 from univ_ray.training.settings import TrainingSpec
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from univ_ray.models.network import Network
     from univ_ray.training.heads import Head
     from univ_ray.training.losses import Task
 
@@ -97,15 +102,29 @@ def _build_task(
 ) -> Task:
     from univ_ray.models.devices import on_device
     from univ_ray.models.network import Network
-    from univ_ray.training.losses import LOSSES, Distillation
+    from univ_ray.training.losses import LOSSES, Distillation, Imitation
 
-    smoothing = recipe.settings.label_smoothing
-    if not teachers:
-        return LOSSES[recipe.loss](
-            encoder.classes, smoothing, recipe.variation, encoder.multi_label
-        )
+    problems = encoder.classes, recipe.settings.label_smoothing
     loaded = [on_device(Network.load(folder), worker.device) for folder in teachers]
-    return Distillation(encoder.classes, smoothing, loaded, encoder.multi_label)
+    if components := encoder.components:
+        teacher = _build_teacher(loaded, components, worker) if loaded else None
+        return Imitation(*problems, encoder.multi_label, components.count, UNIT, teacher)
+    if loaded:
+        return Distillation(*problems, loaded, encoder.multi_label)
+    return LOSSES[recipe.loss](*problems, recipe.variation, encoder.multi_label)
+
+
+def _build_teacher(
+    networks: list[Network], components: StoredComponents, worker: Worker
+) -> Callable[[Tensor], Tensor]:
+    """Return the function from images to the principal components of the networks' features."""
+    import torch
+
+    from univ_ray.models.network import Fusion
+
+    fusion = Fusion(networks, normalize=False).eval()
+    mean, matrix = (torch.tensor(a, device=worker.device) for a in components.read_projection())
+    return lambda images: (fusion(images) - mean) @ matrix
 
 
 def _build_head(
