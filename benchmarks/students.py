@@ -54,7 +54,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     predicted = {"fitted": [session.run(["labels"], {"image": image})[0][0] for image in images]}
     for method in ("labels-alone", "teacher"):
         if (model := out / "models" / method).exists():
-            predicted[method] = univ_ray.load_classifier(model).predict(data.fresh).tolist()
+            predicted[method] = univ_ray.load_classifier(model).predict(data.fresh)
     for method, labels in predicted.items():
         row[method] = {"accuracy": score(labels, data), "mean recall": score(labels, data, True)}
     return row

@@ -113,7 +113,7 @@ def test_a_limit_that_nothing_meets_is_refused_with_the_least(no_ray, data, tmp_
 
 def test_the_best_model_is_recommended_if_it_meets_the_limit(no_ray, data, tmp_path):
     assert fit(*data.job, "--max-ms", 1e4, "--unlabelled", data.archive, "--out", tmp_path) == 0
-    assert not stages(tmp_path, "answers")
+    assert not stages(tmp_path, "teacher")
     assert not (tmp_path / "models/teacher").exists()
 
 

@@ -105,7 +105,7 @@ class CrossValidation(Stage[CVResult]):
 class TeacherAnswers(Stage[None]):
     """A candidate's probabilities for unlabelled images, given its `features` of them."""
 
-    kind = "answers"
+    kind = "teacher"
 
     def __init__(self, teacher: CrossValidation, features: Sequence[Features]) -> None:
         self.teacher = teacher

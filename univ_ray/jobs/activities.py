@@ -21,12 +21,16 @@ _ACTIVITIES = {
     "scale": "weighting the layers of {}",
     "reduce": "reducing dimensions ({})",
     "graph": "converting {} to ONNX",
+    "int8": "converting {} to int8",
+    "timing": "exporting and timing {}",
     # features
     **dict.fromkeys(["features", "pass", "toppass", "layers", "scaled"], _EXTRACTING),
     "names": "embedding {}",
     # evaluation
     "cv": "cross-validating {}",
     **dict.fromkeys(["probe", "head", "zeroshot"], _FITTING),
+    "teacher": "labelling the unlabelled images with {}",
+    "components": "reducing {}",
     # linear
     "codes": "compressing the features of {}",
     "descent": "training {}",

@@ -133,9 +133,9 @@ class Leaderboard:
         holder, *others = candidates
         for challenger in others:
             lead = self.lead(challenger, holder)
-            # Few labels cannot show a teacher's gain, which on fresh images was seldom negative.
-            has_learnt_more = challenger[0].model == holder[0].model and find_teacher(challenger)
-            if lead.gain > (-lead.error if has_learnt_more else 0):
+            # Few labels may not show what a teacher adds to the same network, so it wins a tie.
+            is_taught = challenger[0].model == holder[0].model and find_teacher(challenger)
+            if lead.gain > (-lead.error if is_taught and lead.points is not None else 0):
                 holder = challenger
         return holder
 

@@ -197,6 +197,8 @@ class FitState:
             choose = ladder.choose_for_fine_tuning
         estimate = self.budget.estimate_extraction
         opening = choose(self.rungs, lambda rung: estimate(rung.multiply_adds, images), seconds)
+        if self.settings.limit and not opening.contenders:  # A student is the first classifier.
+            return ladder.Opening(opening.models[-1:])
         if opening.contenders and images < _MIN_IMAGES_TO_RACE * len(self.data.targets):
             return ladder.Opening(opening.contenders[:1])
         return opening

@@ -18,7 +18,7 @@ _OPTIMISM = (
 )
 _INT8_SPEED_UP, _INT8_SIZE = 3, 0.26
 _CONVOLUTION_SIZES = (64, 96, 128, 160, 192, 224)
-_PATCH_SIZES = (70, 84, 98, 112, 140, 168, 224)
+_PATCH_SIZES = (98, 112, 140, 168, 224)  # At 70 pixels, DINOv2 trailed MobileNetV3 by far.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ DEFAULT_STUDENTS = [  # from the cheapest up
     SmallNetwork("timm/mobilenetv3_large_100.ra_in1k", _CONVOLUTION_SIZES, 0.22e9, 16),
     SmallNetwork("timm/efficientnet_b0.ra_in1k", _CONVOLUTION_SIZES, 0.39e9, 16),
     SmallNetwork("facebook/dinov2-small", _PATCH_SIZES, 6.1e9, 88, tries_int8=True),
-    SmallNetwork("facebook/dinov2-base", _PATCH_SIZES[2:], 23.2e9, 346, tries_int8=True),
+    SmallNetwork("facebook/dinov2-base", _PATCH_SIZES, 23.2e9, 346, tries_int8=True),
 ]
 
 

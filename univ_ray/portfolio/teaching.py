@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from univ_ray.evaluation.head import MOST_ROWS
 from univ_ray.evaluation.teaching import FOLDS, MOST_UNLABELLED
+from univ_ray.models.features import Features
 from univ_ray.portfolio.candidates import Candidate, FineTuning, Member, Step, Student, is_student
 from univ_ray.portfolio.state import FitState
+from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.training import fine_tuning
 
 _TAUGHT_STUDENTS = 2
@@ -15,6 +17,7 @@ _MIN_UNLABELLED = 20
 _ANSWERS_SHARE = 0.6  # of the time, that the teacher may take for the head's unlabelled images
 _FEATURES_SHARE = 0.3  # that it may take for those of a network's training
 _TRAINING_SHARE = 0.9  # of what the rest of its step leaves
+_PASSES_OF_TRAINING = 3.5  # that take as long as one training step
 _MIN_IMAGES, _MIN_IMAGES_SEEN = 200, 3000  # The latter are over all epochs.
 # The default rate is for residual networks. Depthwise convolutions need smaller steps.
 _CONVOLUTIONAL_RATE_FACTOR = 0.5
@@ -36,7 +39,9 @@ class TeachingPlanner:
         if unlabelled:
             for member in self._untaught[:_TAUGHT_STUDENTS]:
                 yield [(_taught(member, teacher, unlabelled),)]
-        (best,) = self.leaderboard.choose_within_limit(filter(is_student, self.leaderboard.results))
+        models = {member.model for member in self._untaught}
+        tried = (c for c in self.leaderboard.results if is_student(c) and c[0].model in models)
+        (best,) = self.leaderboard.choose_within_limit(tried)
         student = replace(_taught(best, teacher, unlabelled), tops=(), mix=0)
         if training := self._plan_training(student, teacher, seconds):
             yield [(replace(student, tops=(training,), mix=1),)]
@@ -115,6 +120,7 @@ class TeachingPlanner:
         allowed = _TRAINING_SHARE * (seconds - rest)
         whole = state.budget.estimate_training(self.builder.training(student.model, training))
         planned = images * training.epochs
+        whole = max(whole, _PASSES_OF_TRAINING * planned * self._measure_extraction(student))
         seen = planned * min(1, allowed / whole)
         if seen < max(min(_MIN_IMAGES_SEEN, planned), 3 * self._most_images_seen):
             return None
@@ -123,6 +129,14 @@ class TeachingPlanner:
         )
         limit = math.floor(allowed)
         return replace(training, seconds=limit, asks_teacher=whole + asking < allowed)
+
+    def _measure_extraction(self, student: Member) -> float:
+        """Return an image's seconds. Depthwise convolutions are slow for their multiply-adds."""
+        (untaught,) = (member for member in self._untaught if member.model == student.model)
+        stages = in_dependency_order(self.builder.stages([(untaught,)]))
+        ran = [stage for stage in stages if isinstance(stage, Features) and not stage.is_view]
+        images = sum(len(stage.data.samples) for stage in ran)
+        return sum(stage.result.busy_seconds for stage in ran) / images / self.state.hardware.units
 
     @property
     def _most_images_seen(self) -> float:
