@@ -3,6 +3,7 @@
 python -m benchmarks.fine_tuning [--sets eurosat] [--runs fit 1e-3] [--minutes 3] [--out DIR]
 
 Both are scored on images that neither was given. Each run appends a row to results.jsonl.
+A run `RATE:frozen` keeps the pretrained statistics of batch normalisation, as `fit` does.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from benchmarks import timm_script
 from benchmarks.measure import run_job, shared_data
 from benchmarks.timm_script import Labelled
 
-MINUTES = {"tiny-imagenet": 4.0, "eurosat": 1.5}
+MINUTES = {"tiny-imagenet": 3.0, "eurosat": 1.5}
 _TINY_A_CLASS, _EUROSAT_FRESH = 100, 900
 
 
@@ -53,8 +54,9 @@ def run_fit(
     usage = run_job("fit", table, "--model", model, "--minutes", minutes, "--out", out, *settings)
     row: dict[str, Any] = {"seconds": round(usage.seconds)}
     files, labels = [file for file, _ in fresh], [f"class {y}" for _, y in fresh]
-    for folder in sorted((out / "models").iterdir()):
-        row[folder.name] = round(100 * univ_ray.load_classifier(folder).score(files, labels), 1)
+    for method in (model, "single", "fitted"):
+        classifier = univ_ray.load_classifier(out / "models" / method)
+        row[method] = round(100 * classifier.score(files, labels), 1)
     for marker in out.glob("stages/train/*/done.json"):
         stage = json.loads(marker.read_text())
         result, batch = stage["result"], stage["inputs"]["settings"]["batch_size"]
@@ -67,7 +69,7 @@ def run_fit(
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--sets", nargs="+", choices=MINUTES, default=list(MINUTES))
-    parser.add_argument("--runs", nargs="+", default=["fit", "3e-4", "1e-3", "3e-3"])
+    parser.add_argument("--runs", nargs="+", default=["fit", "1e-3", "3e-3", "3e-4:frozen"])
     parser.add_argument("--model", default="resnet18.a1_in1k")
     parser.add_argument("--size", type=int, default=64)
     parser.add_argument("--minutes", type=float)
@@ -87,8 +89,9 @@ def main() -> None:
                 model, folder = f"timm/{arguments.model}@{arguments.size}", arguments.out / name
                 row |= run_fit(model, train, fresh, minutes, folder, arguments.settings)
             else:
-                how = arguments.model, arguments.size, train, fresh, 60 * minutes, float(run)
-                row |= timm_script.fine_tune(*how)._asdict()
+                rate, _, frozen = run.partition(":")
+                how = arguments.model, arguments.size, train, fresh, 60 * minutes, float(rate)
+                row |= timm_script.fine_tune(*how, bool(frozen))._asdict()
             with (arguments.out / "results.jsonl").open("a") as file:
                 print(json.dumps(row), file=file)
             print(row, flush=True)

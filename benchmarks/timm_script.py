@@ -40,12 +40,18 @@ class Files(Dataset):
 
 
 def fine_tune(
-    name: str, size: int, train: Labelled, test: Labelled, seconds: float, rate: float
+    name: str,
+    size: int,
+    train: Labelled,
+    test: Labelled,
+    seconds: float,
+    rate: float,
+    freezes_statistics: bool = False,
 ) -> Outcome:
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = timm.create_model(name, pretrained=True, num_classes=1 + max(y for _, y in train))
-    model = model.to(device, memory_format=torch.channels_last)
+    model = model.to(device, memory_format=torch.channels_last).train(not freezes_statistics)
     config = timm.data.resolve_model_data_config(model)
     last = [transforms.ToTensor(), transforms.Normalize(config["mean"], config["std"])]
     augmentation = [

@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 import time
 import zlib
 from pathlib import Path
@@ -162,16 +163,20 @@ class Server:
         self.command, self.port, self.options = list(map(str, command)), port, options
 
     def __enter__(self):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(self.command, **quiet, **self.options)
+        self.log = tempfile.TemporaryFile("w+")
+        output = {"stdout": self.log, "stderr": self.log}
+        self.process = subprocess.Popen(self.command, **output, **self.options)
         until(self._listens)
         return self
 
     def __exit__(self, *_):
         stop(self.process)
+        self.log.close()
 
     def _listens(self):
-        assert self.process.poll() is None, f"{self.command} ended"
+        if self.process.poll() is not None:
+            self.log.seek(0)
+            raise AssertionError(f"{self.command} ended: {self.log.read()[-3000:]}")
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 

@@ -41,6 +41,23 @@ def test_changed_labels_come_first_with_the_true_one_suggested():
     assert [(one.id, one.suggested) for one in found if one.kind == "duplicate"] == [("7", "1")]
 
 
+@pytest.mark.parametrize("changed", [0, 12])
+def test_the_scores_add_up_to_the_errors_among_the_findings(changed):
+    """The classes overlap, so that the probe confidently disagrees with some right labels."""
+    expected = actual = 0
+    for seed in range(8):
+        rng, labels = np.random.default_rng(seed), np.arange(180) % 6
+        features = 3 * np.eye(6, 24)[labels] + rng.normal(size=(180, 24))
+        given = np.where(np.arange(180) < changed, (labels + rng.integers(1, 6, 180)) % 6, labels)
+        findings = reviewed(features, given)
+        assert len({finding.id for finding in findings}) == len(findings)
+        doubtful = [finding for finding in findings if finding.kind == "label"]
+        expected += sum(finding.score for finding in doubtful) / 8
+        actual += sum(int(finding.id) < changed for finding in doubtful) / 8
+    assert actual >= changed / 2
+    assert expected == pytest.approx(actual, abs=2)
+
+
 def test_a_missing_label_among_several_is_found():
     truth = (RNG.random((600, 6)) < 0.3).astype(np.int8)
     truth[0] = [1, 1, 0, 0, 0, 0]

@@ -10,7 +10,16 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
-from tests.helpers import WEAVES, download, pretend_gpus, stages, until, weave_folders
+from tests.helpers import (
+    COLOURS,
+    WEAVES,
+    class_folders,
+    download,
+    pretend_gpus,
+    stages,
+    until,
+    weave_folders,
+)
 from univ_ray.cli import main
 from univ_ray.training.stage import Train
 
@@ -54,7 +63,8 @@ def test_it_goes_on_with_fewer_workers_and_the_same_batch(cluster, tmp_path, mon
 
     work = Train.work
     monkeypatch.setattr(Train, "work", lambda *a: partial(hold_after_a_checkpoint, work(*a)))
-    job = ["fit", weave_folders(tmp_path / "weaves", WEAVES, 60), "--out", tmp_path / "out"]
+    job = ["fit", weave_folders(tmp_path / "weaves", WEAVES, 10), "--out", tmp_path / "out"]
+    job += ["--source", class_folders(tmp_path / "colours", COLOURS, 40)]
     job += ["--model", download(tmp_path / "model"), "--minutes", 600, "trials=0"]
     job += ["finetune={epochs: 6, batch_size: 65}", "resources.checkpoint_minutes=0"]
     with ThreadPoolExecutor(1) as pool:

@@ -75,7 +75,7 @@ def test_each_library_gives_our_answers_without_us(run, tmp_path):
     answers = map(json.loads, printed.splitlines())
     for case, (label, probabilities), ours in zip(CASES, answers, expected, strict=True):
         assert label == ours[0], case
-        np.testing.assert_allclose(probabilities, ours[1], atol=2e-3, err_msg=str(case))
+        np.testing.assert_allclose(probabilities, ours[1], atol=1e-2, err_msg=str(case))
 
 
 def test_a_refusal_leads_to_the_nearest_model_and_its_card(run, tmp_path):

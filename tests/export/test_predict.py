@@ -81,11 +81,11 @@ def test_an_interrupted_run_goes_on(command, model, photos, run, tmp_path, monke
     monkeypatch.setattr(Extractor, "embed", embed_until_interrupted)
     out = tmp_path / "out/rows.parquet"
     run(*given, out, status=130)
-    assert (computed, out.exists()) == ([8, 7, 8], False)
+    assert (computed, out.exists()) == ([8, 8, 7], False)
     write(photos / "blue/0.png", picture("changed", "red", side=25))
     (photos / "blue/1.png").unlink()
-    assert "after the 13 images" in run(*given, out).err
-    assert sum(computed[3:]) == 29 - 13
+    assert "after the 14 images" in run(*given, out).err
+    assert sum(computed[3:]) == 29 - 14
     assert not list(out.parent.glob("*.unfinished"))
 
     run(*given, tmp_path / "whole.parquet")

@@ -147,7 +147,9 @@ def test_test_labels_change_no_choice_and_a_useless_source_gives_the_baseline_ba
         out = tmp_path / f"{shift}/out"
         job = ["--model", data.model, "--source", noise, "--target", target, "--out", out]
         assert fit(*job, "--minutes", 600, TOP, "trials=0") == 0
-        tables.append([{**row, "minutes": ""} for row in read_csv(out / "candidates.csv")])
+        tables.append(
+            [{**row, "minutes": "", "ms": ""} for row in read_csv(out / "candidates.csv")]
+        )
         weights = [out / f"models/{name}/network-0.safetensors" for name in ("start", "single")]
         assert weights[0].read_bytes() == weights[1].read_bytes()
         assert "the pretrained model itself" in (out / "report.html").read_text("utf-8")

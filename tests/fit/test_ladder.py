@@ -82,8 +82,8 @@ def tiny_rungs(tmp_path_factory):
     siglip = save_random(root / "siglip", "SigLIP 2", intermediate_size=64, **TINY)
     return [
         Rung(save_random(root / "small", "DINOv2", 8, **TINY), "DINOv2", SMALL, 1e9),
-        Rung(siglip, "SigLIP 2", BASE, 17e9, "MIT"),
-        Rung(save_random(root / "dino", "DINOv2", **TINY), "DINOv2", BASE, 23e9, "MIT"),
+        Rung(siglip, "SigLIP 2", BASE, 17e9),
+        Rung(save_random(root / "dino", "DINOv2", **TINY), "DINOv2", BASE, 23e9),
     ]
 
 
@@ -92,7 +92,7 @@ def climb(no_ray, tiny_rungs, tmp_path, monkeypatch):
     """Fit where SigLIP seems to take 1.7 seconds an image, and no time passes."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ladder, "LADDER", list(tiny_rungs))
-    monkeypatch.setattr(Hardware, "preview", lambda _: Hardware(1, False, 1e10))
+    monkeypatch.setattr(Hardware, "preview", lambda *_: Hardware(1, False, 1e10))
     monkeypatch.setattr(clock, "now", lambda: 1e9)
     weave_folders(tmp_path / "weaves", WEAVES, 10)
 
@@ -116,8 +116,8 @@ def test_one_answer_everywhere_and_more_photos_keep_the_models(climb, tiny_rungs
 
     summary = json.loads((out / "summary.json").read_text())
     assert list(summary) == ["model", "ms", "mb", "targets"] and summary["ms"] > 0
-    size = sum(file.stat().st_size for file in (out / summary["model"]).iterdir())
-    assert summary["mb"] == pytest.approx(size / 1e6, abs=1e-3)
+    assert main(["export", "--model", "out", "--out", "m.onnx"]) == 0
+    assert summary["mb"] == pytest.approx((tmp_path / "m.onnx").stat().st_size / 1e6, rel=0.2)
     target = summary["targets"]["weaves"]
     assert list(target) == ["metric", "score", "low", "high", "baseline", "labels", "tuned_on"]
     assert (target["labels"], target["tuned_on"]) == (40, 0)
@@ -129,7 +129,7 @@ def test_one_answer_everywhere_and_more_photos_keep_the_models(climb, tiny_rungs
     assert (marked.name, marked.params["method"]) == ("weaves classifier", "fitted")
     assert target["score"] in [metric.value for metric in marked.metrics]
     assert all(headline in text for text in (printed.out, page, str(run.data.tags)))
-    assert "mNRG" not in printed.out + page and ": MIT" in page
+    assert "mNRG" not in printed.out + page and "Licence of" in page
     assert "More time is unlikely to help" in printed.out
     assert printed.out.endswith("univ-ray predict --model out NEW_IMAGES\n")
 
@@ -187,7 +187,7 @@ def test_it_ends_when_nothing_is_left_to_gain(climb, tmp_path, capsys):
 @pytest.mark.slow
 def test_without_bf16_long_extractions_are_in_int8(climb, tiny_rungs, tmp_path, monkeypatch):
     ladder.LADDER[:] = tiny_rungs[2:]
-    monkeypatch.setattr(Hardware, "preview", lambda _: Hardware(1, False, 1e10, has_bf16=False))
+    monkeypatch.setattr(Hardware, "preview", lambda *_: Hardware(1, False, 1e10, has_bf16=False))
     monkeypatch.setattr("univ_ray.portfolio.builder._MIN_WORK_FOR_INT8", 0)
     assert climb(60) == climb(60, "precision=fp32", "out=exact") == 0
     assert {m["result"]["precision"] for m in stages(tmp_path / "out", "pass").values()} == {"int8"}

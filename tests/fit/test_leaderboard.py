@@ -30,7 +30,7 @@ def start(*targets, baseline="m"):
     def cost(candidate):
         return sum(3 if member.model == "large" else 1 for member in candidate)
 
-    return Leaderboard(cost, baseline, {BASELINE: results(*targets)})
+    return Leaderboard(cost, fixed_baseline=baseline, results={BASELINE: results(*targets)})
 
 
 def tuned(mix):

@@ -65,7 +65,8 @@ def test_a_student_learns_from_the_teacher_and_its_export_meets_the_limit(no_ray
     summary = summary_of(out)
     target = summary["targets"]["weaves"]
     assert (target["labels"], target["tuned_on"]) == (40, 0)
-    assert main(["export", "--model", str(out), "--out", str(file := tmp_path / "m.onnx")]) == 0
+    file = tmp_path / "m.onnx"
+    assert main(["export", "--model", str(out), "--out", str(file)]) == 0
     assert 0.9 * summary["mb"] < file.stat().st_size / 1e6 < 1.01 * summary["mb"] < data.max_mb
     assert "the limit of" in (out / "report.html").read_text()
 
@@ -93,7 +94,8 @@ def test_a_student_in_int8_is_saved_and_exported_so(no_ray, data, tmp_path, monk
     monkeypatch.setattr("univ_ray.models.int8.LEAST_AGREEMENT", 0.5)
     max_mb, out = data.max_mb / 2, tmp_path / "out"
     assert fit(*data.job, "--max-mb", max_mb, "--out", out) == 0
-    assert main(["export", "--model", str(out), "--out", str(file := tmp_path / "m.onnx")]) == 0
+    file = tmp_path / "m.onnx"
+    assert main(["export", "--model", str(out), "--out", str(file)]) == 0
     assert file.stat().st_size / 1e6 < max_mb
     files = sorted(data.labelled.glob("*/*"))
     session = open_session(file)

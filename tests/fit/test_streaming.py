@@ -53,6 +53,7 @@ def test_it_trains_for_the_time_that_is_left_and_longer_with_more(
         return train_step(trainer, batch)
 
     monkeypatch.setattr(Trainer, "train_step", timed_step)
+    monkeypatch.setattr("univ_ray.portfolio.leaderboard._SOLVED_LOSS", 0)
     monkeypatch.setattr(clock, "now", lambda: 1e9 + len(steps))
     job = ["--model", data.model, "--target", data.weaves, "--out", tmp_path, "trials=0"]
     job += ["finetune={depth: all, epochs: 100, learning_rate: 0.004}"]

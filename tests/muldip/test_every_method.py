@@ -24,9 +24,9 @@ from univ_ray.muldip.recipes import built_in_recipes
 from univ_ray.training.stage import Train
 
 # `names` needs a sentence encoder; the other two differ from `categorical` only in their table.
-# The tops need a pretrained network, and have a test of their own.
+# The fine-tunings need a pretrained network, and have tests of their own.
 LEFT_OUT = ("names", "superordinate", "hierarchical", "top", "merged-tops", "merged-tops-control")
-METHODS = [m for m in built_in_recipes() if m not in LEFT_OUT]
+METHODS = [m for m in built_in_recipes() if m not in LEFT_OUT and "finetuned" not in m]
 ADDED = ["cyan", "pink"]
 
 

@@ -166,7 +166,7 @@ def test_a_diverged_training_fails_and_a_damaged_one_takes_its_scores_along(
     (weights,) = root.glob("out/stages/train/*/*.safetensors")
     weights.write_bytes(b"")  # It is a hard link, so the saved model is damaged too.
     assert main(job) == 0
-    (model,) = root.glob("out/models/*")
+    model = root / "out/models/reference"
     assert (model / "network-0.safetensors").samefile(weights)
     assert [file.read_bytes() for file in model.glob("*.damaged-*")] == [b""]
     again = [s["kind"] for path, s in stages(root / "out").items() if before[path] != s]

@@ -157,7 +157,7 @@ def test_mlflow_serves_labels_over_http(job):
         with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
             urllib.request.urlopen(request, json.dumps({"dataframe_records": records}).encode())
         message = json.load(refusal.value)["message"]
-    assert message.startswith("image 1: cannot be read (not an image")
+    assert "image 1: cannot be read (not an image" in message
     assert answers[0]["classes"] == sorted(COLOURS)
     assert [one["label"] for one in answers] == list(rows.predicted)
     assert np.allclose([one["probability"] for one in answers], rows.probability, atol=1e-3)

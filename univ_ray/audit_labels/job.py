@@ -33,6 +33,7 @@ from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.settings import Listed, PathText
 from univ_ray.storage import Location
 from univ_ray.terminal import say
+from univ_ray.tracking.datasets import DataSet
 
 _DEFAULT_MODEL = "facebook/dinov2-small@140"
 
@@ -61,7 +62,8 @@ def review(path: str, settings: ReviewSettings, model: str | None = None) -> pd.
     model = model or _DEFAULT_MODEL
     networks = import_model(model, settings, samples) if has_images else Model()
     stage = Review(vectors(networks, name, samples, settings))
-    with recording("review", settings, stage.key) as tracker:
+    data_sets = [DataSet(name, "target", samples)]
+    with recording("review", settings, stage.key, data_sets=data_sets) as tracker:
         execute(in_dependency_order([stage]), settings, tracker)
         findings = stage.result
         rows = [(*finding, name, "") for finding in findings]

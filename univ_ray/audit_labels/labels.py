@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logit
 
+from univ_ray.audit_labels.noise import NoiseModel
 from univ_ray.evaluation.calibration import Calibration
 from univ_ray.linear.base import stratified_folds
 from univ_ray.linear.refits import Refits
@@ -14,7 +15,7 @@ _FOLDS, _FOLDS_IF_LARGE = 10, 3
 _MOST_TRAINING_ROWS = 30_000  # of one fold
 _ROWS_AT_ONCE = 8192
 _DISTRUSTED = 0.07  # More would take the hard images of each class along.
-_LEAST_SCORE = 0.75
+_LEAST_SCORE = 0.2
 _PENALTY = 0.3
 _VOTES_WEIGHT, _UNVOTED = 0.5, 0.05
 
@@ -24,8 +25,8 @@ class Doubts:
     """For each row, the class that is most in doubt: the likeliest other one, or one to flip."""
 
     classes: np.ndarray
-    scores: np.ndarray  # one minus the probability of the row's label
-    disputed: np.ndarray  # whether another label is far likelier
+    scores: np.ndarray  # the probability that the row's label is wrong
+    disputed: np.ndarray  # whether that is worth a person's look
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,17 @@ class LabelCheck:
         fits = list(self._fits(trusted))
         if not fits:
             return doubts
-        calibration_rows = [rows[trusted[rows]][: _ROWS_AT_ONCE // len(fits)] for rows, _ in fits]
-        margins = [
-            self._margins(rows, fit, trusted)
-            for rows, (_, fit) in zip(calibration_rows, fits, strict=True)
-        ]
-        calibration = Calibration.fit(
-            np.concatenate(margins), self.truth[np.concatenate(calibration_rows)]
-        )
+        sampled = [rows[: _ROWS_AT_ONCE // len(fits)] for rows, _ in fits]
+        pairs = zip(sampled, fits, strict=True)
+        margins = np.concatenate([self._margins(rows, fit, trusted) for rows, (_, fit) in pairs])
+        labels = self.truth[np.concatenate(sampled)]
+        calibration = Calibration.fit(margins, labels)
+        is_known = _mask_known(margins, labels)
+        noise = NoiseModel.fit(calibration.logits(margins[is_known]), labels[is_known])
         for held, fit in fits:
             for rows in np.array_split(held, -(-len(held) // _ROWS_AT_ONCE)):
-                probabilities = calibration.probabilities(self._margins(rows, fit, trusted))
-                of_rows = _doubts(probabilities, self.truth[rows])
+                logits = calibration.logits(self._margins(rows, fit, trusted))
+                of_rows = _doubts(logits, self.truth[rows], noise)
                 for name, values in vars(of_rows).items():
                     getattr(doubts, name)[rows] = values
         return doubts
@@ -102,12 +102,16 @@ class LabelCheck:
         return self.features[rows] @ fit[0] + fit[1] + _VOTES_WEIGHT * voted
 
 
-def _doubts(probabilities: np.ndarray, truth: np.ndarray) -> Doubts:
-    rows = np.arange(len(truth))
+def _doubts(logits: np.ndarray, truth: np.ndarray, noise: NoiseModel) -> Doubts:
+    wrong = noise.probability_wrong(logits, truth)
     if truth.ndim == 2:
-        wrong = np.select([truth == 1, truth == 0], [1 - probabilities, probabilities])
         return Doubts(wrong.argmax(1), wrong.max(1), wrong.max(1) > _LEAST_SCORE)
-    given = probabilities[rows, truth].astype(float)
-    # A class that the other folds lack cannot be predicted, which says nothing against its label.
-    disputed = (probabilities.argmax(1) != truth) & (given > 0) & (1 - given > _LEAST_SCORE)
-    return Doubts(probabilities.argmax(1), 1 - given, disputed)
+    disputed = (logits.argmax(1) != truth) & _mask_known(logits, truth) & (wrong > _LEAST_SCORE)
+    return Doubts(logits.argmax(1), wrong, disputed)
+
+
+def _mask_known(logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Mask the rows whose class the other folds have. Of the others, nothing can be said."""
+    if truth.ndim == 2:
+        return np.ones(len(truth), bool)
+    return np.isfinite(logits[np.arange(len(truth)), truth])

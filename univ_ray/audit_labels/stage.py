@@ -29,6 +29,7 @@ class Finding(NamedTuple):
 
 class Review(Stage[list[Finding]]):
     kind = "review"
+    format = 2
     uses_gpu = True
 
     def __init__(self, vectors: Vectors) -> None:
@@ -80,6 +81,7 @@ def findings_in(
 ) -> Iterator[Finding]:
     """Yield the doubtful labels, the duplicates and the outliers among these rows.
 
+    An image gets one finding. One that should be left out needs no new label.
     Rows with equal `pictures` are copies. `features` is normalised in place.
     """
     from univ_ray.audit_labels.labels import LabelCheck
@@ -93,12 +95,15 @@ def findings_in(
     sets = neighbourhood.duplicate_sets(pictures, cosines, near)
     whole = components(len(ids), [equal_pairs(sets), equal_pairs(groups)])
     doubts = LabelCheck(features, truth, len(classes), whole, near, device).doubts()
+    by_row = {}
     for row in np.flatnonzero(doubts.disputed).tolist():
         other = doubts.classes[row]
         if truth.ndim == 2:
             other = truth[row] ^ (np.arange(len(classes)) == other)
-        yield Finding(ids[row], "label", label(other), float(doubts.scores[row]), label(truth[row]))
-    for row, first, score in neighbourhood.duplicates(sets, pictures):
-        yield Finding(ids[row], "duplicate", ids[first], score, label(truth[row]))
+        by_row[row] = "label", label(other), float(doubts.scores[row])
     for row, score in neighbourhood.outliers(sets, cosines, near):
-        yield Finding(ids[row], "outlier", "", score, label(truth[row]))
+        by_row[row] = "outlier", "", score
+    for row, first, score in neighbourhood.duplicates(sets, pictures):
+        by_row[row] = "duplicate", ids[first], score
+    for row, finding in by_row.items():
+        yield Finding(ids[row], *finding, label(truth[row]))

@@ -87,6 +87,7 @@ def choose_pixel_scale(samples: Samples, given: PixelScale | None = None) -> Pix
         sample = table.take(np.arange(0, len(samples), -(-len(samples) // _RANGE_SAMPLE)))
         sample = sample.append_column("place", sample["id"])
         table = _scan(samples.root, bands_only(given), sample)
+        table = table.append_column("id", table["place"])
     _refuse_open_choice_of_bands(samples.root, table)
     ranges = pc.list_flatten(table["range"]).to_numpy().reshape(-1, 2, 3)
     if not len(ranges) and not pc.max(table["bands"]).as_py():

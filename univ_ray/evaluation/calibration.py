@@ -21,8 +21,11 @@ class Calibration:
     offset: float | list[float] = 0.0  # of the logits; for each class, its log prior
     thresholds: list[float] | None = None  # for each class's probability, if multi-label
 
+    def logits(self, margins: np.ndarray) -> np.ndarray:
+        return margins * self.inverse_temperature + np.asarray(self.offset, np.float32)
+
     def probabilities(self, margins: np.ndarray) -> np.ndarray:
-        logits = margins * self.inverse_temperature + np.asarray(self.offset, np.float32)
+        logits = self.logits(margins)
         return expit(logits) if self.thresholds else softmax(logits, axis=1)
 
     def chosen(self, margins: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ raises `Unsupported`, with the reason.
 
 import contextlib
 import copy
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +91,9 @@ def write_timm_folder(network: Network, head: LinearHead, folder: Path) -> None:
     timm.models.save_for_hf(
         model, folder, about, safe_serialization=True, data_config=preprocessing
     )
+    config = json.loads((file := folder / "config.json").read_text("utf-8"))
+    config.get("model_args", {}).pop("num_classes", None)  # transformers would pass it twice.
+    file.write_text(json.dumps(config, indent=2), "utf-8")
 
     loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded))

@@ -195,9 +195,12 @@ class Budget:
 
 
 def _kind_of(stage: Stage) -> str:
-    """Return its kind. Any extraction by a pretrained network counts as a `pass`."""
-    is_frozen = isinstance(stage, Features) and isinstance(stage.network, Import)
-    return "pass" if is_frozen else stage.kind
+    """Return its kind. An extraction is a `pass` if, and only if, its network is pretrained."""
+    if not isinstance(stage, Features):
+        return stage.kind
+    if isinstance(stage.network, Import):
+        return "pass"
+    return "features" if stage.kind == "pass" else stage.kind
 
 
 def _count_busy_seconds(stages: Sequence[Stage], units: int, on_gpus: bool) -> float:

@@ -340,6 +340,8 @@ class Builder:
                 (tuned,) = trainings
             if is_cached:
                 return frozen.continue_with(tuned)
+            if is_streamed:
+                return self._with_layers(member, tuned, data, self.settings.precision)
             return Features(tuned, data, self.settings.precision)
         if not member.layers:
             return frozen
@@ -357,6 +359,12 @@ class Builder:
         if member.tops:
             network = self.training(member.model, member.tops[0], seed)
         precision = "int8" if member.student.int8 and is_scored else self.settings.precision
+        return self._with_layers(member, network, data, precision)
+
+    def _with_layers(
+        self, member: Member, network: NetworkStage, data: Ingest, precision: str
+    ) -> Features:
+        """Extract every layer, and give those that the member uses."""
         stage = Features(network, data, precision, layers=self.stores_layers)
         stage = self._extractions.setdefault(f"{data.label} {stage.key}", stage)
         return stage.continue_with(MultiLayer(network, EVERY_LAYER)) if member.layers else stage

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from univ_ray.terminal import duration
 from univ_ray.training.settings import Depth
 
-_DEPTH_NAMES = {"top": "top blocks", "lora": "LoRA", "all": "every layer"}
+_DEPTH_NAMES = {"top": "top blocks", "lora": "LoRA", "all": "whole network"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Member:
     model: str
     tops: tuple[FineTuning, ...] = ()
     mix: float = 0  # the interpolation weight of the fine-tuned copies' mean
-    layers: bool = False  # whether a frozen model gives multi-layer features
+    layers: bool = False  # whether it gives multi-layer features
     mirror: bool = False  # whether those are averaged with the mirrored image's
     student: Student | None = None
 
@@ -97,7 +97,8 @@ class Member:
         else:
             more = (f" and {top.problem}" if top.clusters else " twice" for top in others)
             how = f"{self.model}, top blocks fine-tuned{''.join(more)} ({first})"
-        return how if self.mix == 1 else f"{how}, interpolated at {self.mix:.2g}"
+        how = how if self.mix == 1 else f"{how}, interpolated at {self.mix:.2g}"
+        return f"{how}, every layer" if self.layers else how
 
 
 # Networks whose features are concatenated, with weights for their layers chosen on each target.
@@ -118,8 +119,9 @@ def find_teacher(candidate: Candidate) -> Candidate:
 
 
 def is_fine_tuned(candidate: Candidate) -> bool:
-    """Say whether it is one model with other weights, and so has that model's inference cost."""
-    return len(candidate) == 1 and bool(candidate[0].tops) and not is_student(candidate)
+    """Say whether it is one model with other weights, and so has that model's cost and width."""
+    first, *others = candidate
+    return bool(first.tops) and not (others or first.layers or first.student)
 
 
 def is_frozen(candidate: Candidate) -> bool:

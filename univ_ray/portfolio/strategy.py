@@ -138,6 +138,8 @@ class Strategy:
     def _fuse_with_frozen(self, tuned: Candidate) -> Step:
         layers = self.builder.stores_layers
         frozen = (replace(member, layers=layers) for member in self.leaderboard.best_frozen)
+        if list_streamed([tuned]):
+            tuned = (replace(tuned[0], layers=layers),)
         return [(*frozen, *tuned)]
 
     def _heads(self) -> Step:

@@ -52,9 +52,9 @@ class StreamingPlanner:
         """Propose the long run: with its branches if there are GPUs to spare for them."""
         tuning = self.with_values(self._choose_depth(seconds), self.state.journal.searched or {})
         if self.has_spare_gpus(tuning, seconds):
-            yield [(self.member(tuning),), *self._with_branches(tuning)]
+            yield [*self._alone(tuning), *self._with_branches(tuning)]
         elif fitted := self._fit_to_time(tuning, seconds):
-            yield [(self.member(fitted),)]
+            yield self._alone(fitted)
 
     def further(self, best: Member, seconds: float, has_helped: bool) -> Iterator[Step]:
         """Propose a longer run if the last one lacked time, and else the branches."""
@@ -65,7 +65,7 @@ class StreamingPlanner:
             affordable = whole.images * seconds / self._estimate_epoch(whole)
             longer = self._fit_to_time(whole, seconds)
             if longer and affordable >= 3 * self._count_images_seen(longest):
-                yield [(self.member(longer),)]
+                yield self._alone(longer)
         elif has_helped:
             yield self._with_branches(tuning)
 
@@ -93,6 +93,12 @@ class StreamingPlanner:
         search = self.builder.split_point_search(self.model, self.settings.share)
         self.prepare(search)
         return search.preview() is not None
+
+    def _alone(self, tuning: FineTuning) -> Step:
+        """List its network as it is, and with the features of every layer."""
+        member = self.member(tuning)
+        layered = replace(member, layers=self.builder.stores_layers)
+        return list(dict.fromkeys([(member,), (layered,)]))
 
     def _estimate_epoch(self, tuning: FineTuning) -> float:
         stage = self.builder.training(self.model, replace(tuning, epochs=1, seconds=None))
@@ -142,7 +148,7 @@ class StreamingPlanner:
         if state.data.has_sources and 2 * seconds < epoch:
             tuning = replace(tuning, images=int(tuning.images * 2 * seconds / epoch))
             epoch = 2 * seconds
-        rest = state.estimate_step([(self.member(replace(tuning, seconds=1)),)])
+        rest = state.estimate_step(self._alone(replace(tuning, seconds=1)))
         allowed = _TIME_SHARE * (seconds - rest)
         if tuning.images * allowed / epoch < least_seen:
             return None

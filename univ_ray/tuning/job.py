@@ -27,6 +27,8 @@ from univ_ray.tuning.report import search_section, values_text
 from univ_ray.tuning.spaces import TuneSettings, search_space, with_values
 
 TRIAL_FORMAT = 1
+# Where settings suit several jobs, the first of these is taken.
+_LIKELIEST_JOBS = ("muldip", "transfer", "linear", "analyze", "zeroshot", "semantic")
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,11 @@ def job_for(values: Mapping[str, Any], jobs: Iterable[Job]) -> Job:
             return error.error_count()
         return 0
 
-    return min(jobs, key=count_errors)
+    return min(jobs, key=lambda job: (count_errors(job), _rank_in_a_tie(job.name)))
+
+
+def _rank_in_a_tie(job: str) -> int:
+    return _LIKELIEST_JOBS.index(job) if job in _LIKELIEST_JOBS else len(_LIKELIEST_JOBS)
 
 
 def _score(stages: Sequence[Stage]) -> float:

@@ -149,7 +149,7 @@ def install(bf16=True):
     decode, group = torchvision.io.decode_jpeg, torch.distributed.init_process_group
     vars(torch.cuda).update(
         dict.fromkeys(["stream", "device", "set_device", "synchronize"], nothing),
-        Stream=lambda *_, **__: stream,
+        Stream=type("Stream", (), {"__new__": lambda *_, **__: stream}),  # Annotations need a type.
         current_stream=lambda *_: torch.Stream(device="cpu"),
         is_current_stream_capturing=lambda: False,
         is_bf16_supported=lambda including_emulation=True: bf16 or including_emulation,
