@@ -20,7 +20,7 @@ from benchmarks import timm_script
 from benchmarks.measure import run_job, shared_data
 from benchmarks.timm_script import Labelled
 
-MINUTES = {"tiny-imagenet": 3.0, "eurosat": 1.5}
+MINUTES = {"tiny-imagenet": 5.0, "eurosat": 1.5}
 _TINY_A_CLASS, _EUROSAT_FRESH = 100, 900
 
 

@@ -285,7 +285,7 @@ class Builder:
         settings, chosen = self.settings, {"depth", "epochs", "batch_size", "learning_rate", "flip"}
         changed = settings.finetune.model_copy(update={n: getattr(tuning, n) for n in chosen})
         return fine_tune(
-            "the student" if components else tuning.problem,
+            "the student" if components else f"the network {tuning.problem}",
             sets,
             self.pretrained(model),
             changed,
