@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCH ?= job transfer scale feeding extraction runtimes device linear linear_scale small_data \
-	signatures fit classifiers bucket rehearsal
+	signatures fit fine_tuning students review classifiers bucket rehearsal driver_memory
 
 .PHONY: install run test test-fast test-cluster test-gpu lint bench
 

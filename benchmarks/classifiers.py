@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from benchmarks.fit_data import TARGETS, cut
+from benchmarks.target_samples import TARGETS, cut
 from benchmarks.measure import run_job
 from univ_ray.data.layouts import read_samples
 from univ_ray.evaluation.calibration import calibration_error, reliability

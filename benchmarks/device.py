@@ -1,4 +1,4 @@
-"""Training from JPEG files against synthetic tensors, on a GPU if there is one.
+"""Training and fine-tuning from JPEG files against resident tensors, on a GPU if there is one.
 
 It needs only torch, torchvision, timm and pyarrow: `python -m benchmarks.device [--compile]`.
 """
@@ -9,6 +9,7 @@ import io
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import timm
@@ -23,7 +24,7 @@ from univ_ray.training.augment import augment
 from univ_ray.training.optimizers import build_optimizers
 from univ_ray.training.trainer import Trainer
 
-CLASSES = 8
+CLASSES, SIDE, STORED_SIDE = 8, 224, 256
 
 
 class Classifying(Trainer):
@@ -37,7 +38,8 @@ class Classifying(Trainer):
         device: torch.device,
         compiled: bool = False,
     ) -> None:
-        backbone = timm.create_model(name, num_classes=0)
+        sized = {"img_size": SIDE} if name.startswith("vit") else {}
+        backbone = timm.create_model(name, num_classes=0, **sized)
         head = nn.Linear(backbone.num_features, CLASSES)
         super().__init__(nn.Sequential(backbone, head), steps, device, compiled, "auto")
         self.prepare, self.optimizers = prepare, build_optimizers("adamw", [(backbone, 1)], head)
@@ -46,6 +48,15 @@ class Classifying(Trainer):
         inputs = self.prepare(batch[0])
         with autocast(self.device, self.precision):
             return nn.functional.cross_entropy(self.parallel(inputs), batch[1])
+
+
+class FineTuning(Classifying):
+    """The step of `finetune.depth=all`: no dropout, and a moving average of the weights."""
+
+    def start_training(self) -> None:
+        self.model.eval()
+        if not self.average:
+            self.average_weights()
 
 
 def stored_images(count: int, side: int) -> tuple[np.ndarray, np.ndarray]:
@@ -68,16 +79,25 @@ def rate(trainer: Trainer, batch: tuple[np.ndarray, np.ndarray], steps: int) -> 
     return steps * len(batch[1]) / (time.perf_counter() - started)
 
 
-if __name__ == "__main__":
+def compare(kind: type[Classifying], name: str, size: int, min_area: float) -> None:
+    """Print the rate of one kind of training, in batches of `size`."""
     on_gpu, compiled = torch.cuda.is_available(), "--compile" in sys.argv
-    device = torch.device("cuda" if on_gpu else "cpu")
-    name, size, steps = ("resnet50", 256, 100) if on_gpu else ("resnet18", 16, 8)
-    files, labels = stored_images(size, 256)
-    ready = torch.rand(size, 3, 224, 224, device=device).to(memory_format=torch.channels_last)
-    synthetic = Classifying(name, lambda _: ready, 10_000, device, compiled)
-    fed = Classifying(name, lambda images: augment(images, 224, True), 10_000, device, compiled)
-    best, ours = rate(synthetic, (labels, labels), steps), rate(fed, (files, labels), steps)
-    where = torch.cuda.get_device_name() if on_gpu else "the CPU"
+    device, steps = (torch.device("cuda"), 100) if on_gpu else (torch.device("cpu"), 8)
+    files, labels = stored_images(size, STORED_SIDE)
+    ready = torch.rand(size, 3, SIDE, SIDE, device=device).to(memory_format=torch.channels_last)
+    crop = partial(augment, size=SIDE, flip=True, min_area=min_area)
+    resident = rate(kind(name, lambda _: ready, 10_000, device, compiled), (labels, labels), steps)
+    fed = rate(kind(name, crop, 10_000, device, compiled), (files, labels), steps)
     print(
-        f"{name} on {where}: {ours:,.0f} images/s from JPEG files, {ours / best:.0%} of {best:,.0f}"
+        f"{kind.__name__}, {name} on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}: "
+        f"{fed:,.1f} images/s from JPEG files, {fed / resident:.0%} of {resident:,.1f}"
     )
+
+
+if __name__ == "__main__":
+    if torch.cuda.is_available():
+        compare(Classifying, "resnet50", 256, min_area=0.25)
+        compare(FineTuning, "vit_base_patch14_dinov2", 64, min_area=0.6)
+    else:
+        compare(Classifying, "resnet18", 16, min_area=0.25)
+        compare(FineTuning, "vit_small_patch14_dinov2", 16, min_area=0.6)

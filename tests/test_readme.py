@@ -1,4 +1,4 @@
-"""The README's own commands, on folders that are named as it names them."""
+"""The README's and the tutorial's own commands, on folders that are named as they name them."""
 
 import re
 import shlex
@@ -7,7 +7,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import COLOURS, class_folders, read_csv, scores
+from tests.browser import open_page
+from tests.helpers import COLOURS, class_folders, picture, read_csv, scores, write
 from tests.pretrained import DINO, needs
 from univ_ray.cli import build_parser, main
 from univ_ray.cli.flags import split_settings
@@ -25,18 +26,57 @@ def commands(page, program="univ-ray"):
     ]
 
 
-@pytest.mark.slow
-@needs(DINO)
-def test_the_readmes_commands_and_the_python_page_run(ray_session, tmp_path, monkeypatch, capsys):
+def run_python_of(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    exec("".join(blocks), names := {})
+    return names
+
+
+def run_briefly(words):
+    """Give `fit` less than the manual's minutes: each of its steps has a test of its own."""
+    assert main([*words, "minutes=0.5"] if words[0] == "fit" else words) == 0
+
+
+@pytest.fixture
+def newcomers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A faster machine would choose a model that is not in the cache.
     monkeypatch.setattr(ladder, "LADDER", ladder.LADDER[:1])
+
+
+@pytest.mark.slow
+@needs(DINO)
+def test_the_tutorial_leads_from_a_folder_to_an_exported_model(newcomers_folder, browser):
+    birds = class_folders(Path("my/birds"), ["red", "green", "blue"], 15, noise=10)
+    write(birds / "red/misfiled.png", picture("misfiled", "green", noise=10))
+    write(Path("new/photos/first.jpg"), picture("new", "blue", noise=10))
+    tutorial = ROOT / "docs/tutorial.md"
+    for words in commands(tutorial):
+        run_briefly(words)
+        if words[0] == "review":
+            with open_page(browser, Path("runs/review/report.html").absolute()) as page:
+                card = page.get_by_role("article", name="red/misfiled.png")
+                card.get_by_role("button", name="Accept").click()
+                with page.expect_download() as started:
+                    page.keyboard.press("d")
+                started.value.save_as("runs/review/corrections.csv")
+
+    before, after = (scores(Path(out)) for out in ("runs/birds/earlier/1", "runs/birds"))
+    assert after["fitted", "birds"] > before["fitted", "birds"]
+    assert "misfiled.png" in Path("runs/birds/report.html").read_text("utf-8")
+    assert read_csv(Path("labels.csv").read_text("utf-8"))[0]["label"] == "blue"
+    assert list(run_python_of(tutorial)["labels"]) == ["blue"]
+
+
+@pytest.mark.slow
+@needs(DINO)
+def test_the_readmes_commands_and_the_python_page_run(
+    newcomers_folder, ray_session, tmp_path, capsys
+):
     for folder, count in {"my/photos": 6, "my/birds": 3, "my/shops": 2, "new/photos": 3}.items():
         class_folders(tmp_path / folder, list(COLOURS)[:count], 12)
     for words in commands(ROOT / "README.md"):
-        # Less than the README's ten minutes: each step of `fit` has a test of its own.
-        shorter = ["minutes=0.5"] * (words[0] == "fit")
-        assert main([*words, *shorter]) == 0
+        run_briefly(words)
         printed = capsys.readouterr().out
         if words[0] == "predict":
             assert read_csv(printed)[0]["label"] == "blue"
@@ -44,8 +84,7 @@ def test_the_readmes_commands_and_the_python_page_run(ray_session, tmp_path, mon
     assert scores(tmp_path / "runs/scratch")["best", "birds"] > 80
     assert pq.read_table("features.parquet").num_rows == 36
 
-    page = (ROOT / "docs/python.md").read_text("utf-8")
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
+    names = run_python_of(ROOT / "docs/python.md")
     assert names["scores"]["muldip"]["birds"] > 80
     assert names["probe"].score(names["features"], names["labels"]) > 0.8
 
