@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from benchmarks.target_samples import TARGETS, cut
 from benchmarks.measure import run_job
+from benchmarks.target_samples import TARGETS, cut
 from univ_ray.data.layouts import read_samples
 from univ_ray.evaluation.calibration import calibration_error, reliability
 from univ_ray.evaluation.image_classifier import ImageClassifier
