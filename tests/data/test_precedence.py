@@ -268,3 +268,14 @@ def test_a_lone_column_that_looks_like_no_label_is_refused(header, cell, tmp_pat
 def test_a_lone_column_that_may_be_a_label_is_one(name, header, tmp_path):
     lay_out(tmp_path, ["{n}.jpg"], [(name, f"file,{header}", "{path},{c}")])
     assert read_samples(str(tmp_path)).classes == BIRDS
+
+
+def test_a_file_of_boxes_for_each_class_gets_one_short_warning(tmp_path):
+    for name in NAMES:
+        images = [write(tmp_path / name / f"{name}_{n}.png", b"").name for n in range(12)]
+        rows = (f"{file}\t{n % 2}\t{n % 3}\t{60 + n % 4}\t63\n" for n, file in enumerate(images))
+        write(tmp_path / name / f"{name}_boxes.txt", "".join(rows))
+    samples = read_samples(str(tmp_path))
+    assert list(samples.classes) == NAMES
+    (warning,) = samples.warnings
+    assert warning.startswith("12 tables give no clear labels.")

@@ -152,7 +152,8 @@ class StreamingPlanner:
         allowed = _TIME_SHARE * (seconds - rest)
         if tuning.images * allowed / epoch < least_seen:
             return None
-        if _AMPLE * epoch * tuning.epochs <= allowed:
+        # One that was tried was cut short by the deadline. Its own limit makes this another stage.
+        if _AMPLE * epoch * tuning.epochs <= allowed and tuning not in self.tried:
             return tuning
         return replace(tuning, seconds=int(allowed))
 

@@ -37,6 +37,7 @@ from univ_ray.data.samples import (
 from univ_ray.errors import InputError, some
 
 _CLASS_IN_NAME = r"^(.*?[^-_. \d])[-_. ]*\d+$"  # as in cat.12.jpg
+_MOST_FAULTS_SHOWN = 3
 _MAIN, _NAMED_COLUMN, _OTHER, _DOUBTFUL = range(4)  # the ranks of tables that give labels
 
 
@@ -61,7 +62,11 @@ def read_folder(tree: Tree) -> Listing:
         _add_splits_from_lists(listing, [table for table in tables if table not in used])
     add_groups(listing, tables)
 
-    listing.warnings += [f"A table gives no labels. {fault}" for fault in faults[:3]]
+    if len(faults) > _MOST_FAULTS_SHOWN:  # as where each class has a file of boxes
+        count = f"{len(faults):,} tables give no clear labels"
+        listing.warnings.append(f"{count}. To read one of them, name it with table=.")
+    else:
+        listing.warnings += [f"A table gives no labels. {fault}" for fault in faults]
     listed = {sample.id for sample in listing.samples} | {entry.path for entry in listing.skipped}
     listing.skipped += [Skipped(p, why) for p, why in folders.left_out.items() if p not in listed]
     return listing
