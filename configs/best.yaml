@@ -1,4 +1,4 @@
-# The recommended methods against their controls, on three seeds. See docs/results.md.
+# The recommended methods against their controls, on three seeds.
 source: ${UNIV_RAY_DATA}/tiny-imagenet-200
 targets:
   - ${UNIV_RAY_DATA}/voc2007
@@ -9,7 +9,6 @@ targets:
   - ${UNIV_RAY_DATA}/dtd
   - ${UNIV_RAY_DATA}/eurosat
 out: runs/best
-cache: runs/tiny-imagenet/stages
 methods: [reference, best, best-control, distilled]
 seeds: [0, 1, 2]
 hierarchy:

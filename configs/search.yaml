@@ -1,4 +1,4 @@
-# A search over lambda, rho, alpha and the cluster count, on a small source. See docs/results.md.
+# A search over lambda, rho, alpha and the cluster count, on a small source.
 source: ${UNIV_RAY_DATA}/caltech101
 targets:
   - ${UNIV_RAY_DATA}/scene15

@@ -1,4 +1,4 @@
-# A bank of Tiny ImageNet's classes and their WordNet ancestors. See docs/results.md.
+# A bank of Tiny ImageNet's classes and their WordNet ancestors.
 source: ${UNIV_RAY_DATA}/tiny-imagenet-200
 models: timm/resnet18.a1_in1k@96  # The shared images have 64 pixels.
 targets: ${UNIV_RAY_DATA}/voc2007

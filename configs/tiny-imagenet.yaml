@@ -16,6 +16,6 @@ hierarchy:
   names: ${UNIV_RAY_DATA}/hierarchy/words.txt
 image_size: 32
 train:
-  epochs: 5
+  epochs: 3
 fsft:
-  epochs: 2
+  epochs: 1

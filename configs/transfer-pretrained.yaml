@@ -1,5 +1,5 @@
 # Two pretrained models and their fusion. The targets have 64 pixels, so the models see 98 and
-# not their own 224, which takes a fifth of the time. See docs/results.md.
+# not their own 224, which takes a fifth of the time.
 models:
   - timm/resnet18.a1_in1k@98
   - facebook/dinov2-small@98
