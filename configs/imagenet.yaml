@@ -1,5 +1,5 @@
 # The thesis's set-up: AlexNet on four source problems, and its ten targets.
-# It has only been rehearsed, with tiny images and networks: see docs/performance.md.
+# It has not been run at this size: docs/clusters.md estimates what it needs.
 # The thesis mostly trains on 483 of these classes, and gives no number of epochs.
 source: ${UNIV_RAY_DATA}/imagenet
 targets:  # Folders of any layout in docs/data.md; a class folder for each class will do.
