@@ -23,6 +23,8 @@ def two_gpus():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds Ray to 127.0.0.1
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", os.urandom(16).hex())  # `ray start` does not make one.
         patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")
         patch.setattr(idle, "SECONDS", 600)  # from one test to the next
         environment = os.environ | ({} if torch.cuda.device_count() > 1 else pretend_gpus())
