@@ -11,7 +11,7 @@ from univ_ray import linear, zeroshot
 
 PROMISED = {
     univ_ray.load: "model",
-    univ_ray.fit: "data labels groups minutes out models settings",
+    univ_ray.fit: "data labels groups minutes out models max_ms max_mb unlabelled settings",
     univ_ray.embed: "images model device precision settings",
     univ_ray.review: "data labels groups model out settings",
     univ_ray.load_classifier: "model target device",
