@@ -127,6 +127,8 @@ def test_absolute_paths(read, tmp_path):
         (f'path,label\n{A},"cat,dog"\n{B},dog\n{C},cat', "one class or several"),
         (f"path,label\n{A},cat, tabby\n{B},dog\n{C},dog", "line 2: 3 cells"),
         (f"path,label\n{A},Dog\n{B},dog\n{C},cat", "letter case"),
+        (f"path,label\n{A},dog.\n{B},dog\n{C},cat", "closing full stop"),
+        (f"path,label\n{A},\uff44\uff4f\uff47\n{B},dog\n{C},cat", "form of their letters"),
         (f"path,colour,shape\n{A},red,round\n{B},red,flat", "which column holds the labels"),
         (f"path,cat,dog\n{A},1,0\n{B},0,1\n{C},2,0", "line 4: '2' under 'cat'"),
         (f"path,labels\n{A},red car\n{B},blue car\n{C},red bus\n{C},blue bus", "or several"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -117,13 +118,16 @@ def cell_text(cell: object) -> str:
 
 
 def check_spelling(labels: Iterable[Iterable[str]], where: object) -> None:
+    """Refuse two labels that may be one class, typed in two ways."""
     spellings: dict[str, str] = {}
     for name in sorted(
         {normalize_unicode(name) for row in labels for name in row if len(name) > 1}
     ):
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".。")
+        if (other := spellings.setdefault(plain, name)) != name:
             raise InputError(
-                f"{where}: the labels {some([other, name])} differ only in letter case. "
+                f"{where}: the labels {some([other, name])} differ only in letter case, "
+                "the form of their letters or a closing full stop. "
                 "Spell them the same if they are one class, or rename one."
             )
 
