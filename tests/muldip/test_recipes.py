@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.helpers import load_settings, picture, write
+from tests.helpers import load_settings, picture, small_model, write
 from univ_ray.cli import job_named
 from univ_ray.cli.commands import COMMANDS
 from univ_ray.data.layouts import read_samples
+from univ_ray.errors import InputError
 from univ_ray.muldip.settings import MuldipSettings
 from univ_ray.runtime.stages import in_dependency_order
 from univ_ray.training.stage import Train
@@ -42,6 +43,14 @@ def epochs(stages):
 def test_a_setting_recomputes_what_depends_on_it(override, first_phase_changes, fsft_changes):
     changed = [networks(m)[0].key != networks(m, override)[0].key for m in ("reference", "muldip")]
     assert changed == [first_phase_changes, fsft_changes]
+
+
+@pytest.mark.parametrize("method", ["finetuned", "reference:top=true"])
+def test_fine_tuning_refuses_a_size_that_it_would_not_train_at(here, method):
+    start = f"train.backbone={small_model(here / 'start')}", "train.pretrained=true"
+    assert planned(f"methods=[{method}]", *start)
+    with pytest.raises(InputError, match="keeps the pretrained network's size"):
+        planned(f"methods=[{method}]", *start, "image_size=24")
 
 
 def test_groupings_follow_from_the_files_that_are_given(here):

@@ -88,6 +88,12 @@ def _pretrained_for(step: str, recipe: MethodRecipe, builder: Builder) -> Import
         raise InputError("top and finetune are two ways to fine-tune. Remove one.")
     if recipe.joint or recipe.then or recipe.distil:
         raise InputError(f"{step} cannot be combined with joint, then or distil. Remove one.")
+    size, own_size = builder.source.spec.view.size, builder.source.pretrained.spec.view.size
+    if size != own_size:
+        raise InputError(
+            f"image_size={size}: {step} keeps the pretrained network's size, {own_size}. Leave "
+            f"image_size out; for a library's model, write train.backbone=NAME@{size}."
+        )
     return builder.source.pretrained
 
 
